@@ -1,0 +1,1 @@
+"""Messages to tokens and back, over any sampler. Import from the submodules."""
