@@ -1,0 +1,52 @@
+"""Fixtures that any test may use. Each imports what it needs, so tests of the adapters load no torch."""
+
+import os
+from functools import cache
+
+import pytest
+
+# Several libraries report home unless told not to, and read these settings on import.
+os.environ.update(
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    LANGCHAIN_TRACING_V2="false",
+    LANGSMITH_TRACING="false",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    OPENAI_BASE_URL="http://127.0.0.1:9/v1",
+    RAY_USAGE_STATS_ENABLED="0",
+    TINKER_BASE_URL="http://127.0.0.1:9",
+    TINKER_TELEMETRY="0",
+    TOKENIZERS_PARALLELISM="false",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on "cpu", and on "cuda" where there is one (`-k cuda` picks those)."""
+    if "device" in metafunc.fixturenames:
+        import torch
+
+        metafunc.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(name)` is the folder of one of `checkpoints.ARCHITECTURES`. Copy it before changing it."""
+    from tests.support.checkpoints import build_checkpoint
+
+    @cache
+    def folder(name="qwen3.5"):
+        return str(build_checkpoint(name, tmp_path_factory.mktemp("checkpoint")))
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of the pretrained SmolLM2-135M-Instruct."""
+    from tests.support.checkpoints import smollm2_folder
+
+    return str(smollm2_folder())

@@ -1,0 +1,174 @@
+"""Small real checkpoints with random weights, built and saved by transformers' own classes."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from tests.support.tokenizer import make_tokenizer
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT = 8192
+
+_SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": CONTEXT,
+}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+    },
+}
+_PUBLISHED = {
+    **_HYBRID,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "linear_value_head_dim": 32,
+}
+_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+_LLAMA3_ROPE = {
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 5e5,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        # Short, so that each of the three frequency bands moves the logits of a short prompt.
+        "original_max_position_embeddings": 64,
+    }
+}
+_TIED = {"tie_word_embeddings": True}
+
+# name: (tokenizer family, transformers' model class, its configuration)
+_RECIPES = {
+    "qwen3.5": ("qwen3.5", "Qwen3_5ForCausalLM", _HYBRID),
+    "qwen3.5-published": ("qwen3.5", "Qwen3_5ForCausalLM", _PUBLISHED),
+    "qwen3.5-published-tied": ("qwen3.5", "Qwen3_5ForCausalLM", _PUBLISHED | _TIED),
+    "qwen3": ("qwen3", "Qwen3ForCausalLM", _ROPE),
+    "qwen2.5": ("qwen2.5", "Qwen2ForCausalLM", _ROPE | _TIED | {"hidden_size": 128, "head_dim": None}),
+    "llama": (
+        "llama3",
+        "LlamaForCausalLM",
+        {"num_attention_heads": 3, "hidden_size": 96, "num_key_value_heads": 1},
+    ),
+    "llama3-rope-tied": ("llama3.1", "LlamaForCausalLM", _LLAMA3_ROPE | _TIED),
+}
+ARCHITECTURES = tuple(_RECIPES)
+
+
+def new_model(name, tokenizer, **overrides):
+    """An fp32 transformers model of the named architecture, as transformers initialises it."""
+    _, class_name, settings = _RECIPES[name]
+    model_class = getattr(transformers, class_name)
+    settings = {
+        # As in the published models, some logits have no token, and the config names another end token.
+        "vocab_size": (len(tokenizer) // 64 + 2) * 64,
+        "eos_token_id": tokenizer.pad_token_id,
+        "bos_token_id": tokenizer.bos_token_id,
+        "tie_word_embeddings": False,
+        **_SHAPE,
+        **settings,
+        **overrides,
+    }
+    settings = json.loads(json.dumps({key: value for key, value in settings.items() if value is not None}))
+    return model_class(model_class.config_class(**settings)).eval()
+
+
+@torch.no_grad()
+def _randomise(model):
+    """Fresh models have unit norms, zero biases and decays that forget at once, all of which hide faults."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.copy_(torch.linspace(0.02, 2.0, len(weight)).log())
+        elif name.endswith("dt_bias"):
+            weight.normal_(-1.0, 1.0)
+        elif "norm" in name:
+            weight.add_(0.3 * torch.randn_like(weight))
+        elif name.endswith("bias") or "conv1d" in name:
+            weight.normal_(0.0, 0.5)
+        else:
+            weight.normal_(0.0, weight.shape[-1] ** -0.5)
+        # Exact in bf16, so that runs in either dtype have the same weights.
+        weight.copy_(weight.bfloat16())
+
+
+def random_model(name, seed=0, **overrides):
+    """The transformers model that `build_checkpoint` saves for the same arguments."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = new_model(name, make_tokenizer(_RECIPES[name][0]), **overrides)
+        _randomise(model)
+    return model
+
+
+def _save_published(model, folder):
+    """Qwen3.5 as on the Hub: bf16 shards, the text model under a wrapper, and tensors that are not ours."""
+    tied = model.config.tie_word_embeddings
+    tensors = {
+        name.replace("model.", "model.language_model.", 1): weight.to(
+            torch.float32 if name.endswith("A_log") else torch.bfloat16
+        )
+        for name, weight in model.state_dict().items()
+        if not (tied and name == "lm_head.weight")
+    }
+    for name in ("model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight", "mtp.layers.0.mlp.up_proj.weight"):
+        tensors[name] = torch.ones(3, 5, dtype=torch.bfloat16)
+    shard_of = {
+        name: f"model.safetensors-{index % 3 + 1:05d}-of-00003.safetensors"
+        for index, name in enumerate(sorted(tensors))
+    }
+    for shard in set(shard_of.values()):
+        part = {name: weight for name, weight in tensors.items() if shard_of[name] == shard}
+        save_file(part, folder / shard, metadata={"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
+    config = transformers.Qwen3_5Config(text_config=model.config.to_dict(), tie_word_embeddings=tied)
+    config.architectures = ["Qwen3_5ForConditionalGeneration"]
+    config.save_pretrained(folder)
+
+
+def build_checkpoint(name, folder, seed=0, **overrides):
+    """Save one of ARCHITECTURES with its tokenizer. `overrides` are fields of transformers' configuration."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    model = random_model(name, seed, **overrides)
+    if "published" in name:
+        _save_published(model, folder)
+    else:
+        # Sampling defaults that the engine must not pick up.
+        model.generation_config.update(do_sample=True, temperature=0.6, top_k=20, top_p=0.9)
+        model.save_pretrained(folder)
+    make_tokenizer(_RECIPES[name][0]).save_pretrained(folder)
+    return folder
+
+
+def smollm2_folder():
+    """The pretrained model's local folder. Skips the test on a machine that is offline and lacks it."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    try:
+        return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    except LocalEntryNotFoundError:
+        if os.environ.get("HF_HUB_OFFLINE") == "1":
+            pytest.skip(f"{SMOLLM2} is not cached, and HF_HUB_OFFLINE=1")
+        raise
