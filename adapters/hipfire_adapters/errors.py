@@ -1,0 +1,44 @@
+"""The one exception that a turn fails with."""
+
+from typing import Any
+
+from hipfire_adapters.sampling import (
+    InvalidSampleError,
+    OverloadedError,
+    SamplerDeadError,
+    SamplerError,
+    UnknownModelError,
+)
+
+_SAMPLER_ERRORS: tuple[tuple[type[SamplerError], int, str], ...] = (
+    (InvalidSampleError, 400, "invalid_request"),
+    (UnknownModelError, 404, "model_not_found"),
+    (OverloadedError, 429, "overloaded"),
+    (SamplerDeadError, 503, "sampler_dead"),
+)
+
+
+class TurnError(Exception):
+    """A refused or failed turn, with the HTTP status and the code that a client sees."""
+
+    def __init__(
+        self, message: str, *, code: str = "invalid_request", status: int = 400, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.status = status
+        self.param = param
+
+    @classmethod
+    def from_sampler(cls, error: SamplerError) -> "TurnError":
+        for kind, status, code in _SAMPLER_ERRORS:
+            if isinstance(error, kind):
+                return cls(str(error), code=code, status=status)
+        return cls(str(error), code="sampler_failed", status=500)
+
+    def body(self) -> dict[str, Any]:
+        """The error as OpenAI's APIs shape it."""
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}

@@ -1,0 +1,79 @@
+"""The immutable record that every choice of every request leaves."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+from pydantic import TypeAdapter
+
+from hipfire_adapters.records import Message
+from hipfire_adapters.sampling import SamplingParams
+
+FinishReason = Literal["stop", "tool_calls", "length", "aborted"]
+History = Literal["new", "appended", "rebuilt"]
+
+
+@dataclass(frozen=True, slots=True)
+class Certificate:
+    """Which evidence a sample gave, beside the raw kind. `reason` says why it is not complete."""
+
+    complete: bool
+    reasoning: bool
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Observation:
+    """The tokens as they were served and sampled, and what was made of them."""
+
+    id: str
+    turn: str  # shared by the choices of one request
+    index: int  # which choice
+    session: str
+    model: str
+
+    prompt_ids: tuple[int, ...]
+    ids: tuple[int, ...]  # with the stop token, and with any call that the client did not see
+    logprobs: tuple[float, ...]
+    params: SamplingParams
+    version: int | None  # of the adapter; None for the base model
+    finish_reason: FinishReason
+    message: Message  # as the client saw it
+    certificate: Certificate
+    history: History
+    history_reason: str | None = None
+
+    parallel_tool_calls: bool | None = None
+    hidden_calls: int = 0  # dropped by serial projection
+    flags: tuple[str, ...] = ()  # what the parser noticed, such as "malformed_call"
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    top_logprobs: tuple[tuple[tuple[int, float], ...], ...] = ()
+
+    def extension(self) -> dict[str, Any]:
+        """The `hipfire` field of a reply."""
+        certificate = self.certificate
+        return {
+            "session": self.session,
+            "observation": self.id,
+            "history": self.history,
+            "history_reason": self.history_reason,
+            "certificate": {
+                "complete": certificate.complete,
+                "reasoning": certificate.reasoning,
+                "reason": certificate.reason,
+            },
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, from which `from_dict` gives an equal record."""
+        return _adapter().dump_python(self, mode="json")
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> "Observation":
+        return _adapter().validate_python(data)
+
+
+@cache
+def _adapter() -> TypeAdapter[Observation]:
+    return TypeAdapter(Observation)
