@@ -50,3 +50,11 @@ def smollm2():
     from tests.support.checkpoints import smollm2_folder
 
     return str(smollm2_folder())
+
+
+@pytest.fixture(scope="session")
+def taught():
+    """The folder of a small Qwen3.5 model that makes tool calls. tests/support/taught.py lists its lines."""
+    from tests.support.taught import taught_checkpoint
+
+    return str(taught_checkpoint())

@@ -2,6 +2,7 @@
 
 import json
 import os
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -76,22 +77,24 @@ _RECIPES = {
 ARCHITECTURES = tuple(_RECIPES)
 
 
+def settings(name):
+    """The named architecture's fields of transformers' configuration."""
+    return {"tie_word_embeddings": False, **_SHAPE, **_RECIPES[name][2]}
+
+
 def new_model(name, tokenizer, **overrides):
     """An fp32 transformers model of the named architecture, as transformers initialises it."""
-    _, class_name, settings = _RECIPES[name]
-    model_class = getattr(transformers, class_name)
-    settings = {
+    model_class = getattr(transformers, _RECIPES[name][1])
+    fields = {
         # As in the published models, some logits have no token, and the config names another end token.
         "vocab_size": (len(tokenizer) // 64 + 2) * 64,
         "eos_token_id": tokenizer.pad_token_id,
         "bos_token_id": tokenizer.bos_token_id,
-        "tie_word_embeddings": False,
-        **_SHAPE,
-        **settings,
+        **settings(name),
         **overrides,
     }
-    settings = json.loads(json.dumps({key: value for key, value in settings.items() if value is not None}))
-    return model_class(model_class.config_class(**settings)).eval()
+    fields = deepcopy({key: value for key, value in fields.items() if value is not None})
+    return model_class(model_class.config_class(**fields)).eval()
 
 
 @torch.no_grad()
