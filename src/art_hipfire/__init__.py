@@ -1,0 +1,43 @@
+"""Train tool-using agents by reinforcement learning, on the weights that sample them."""
+
+from art_hipfire import dev
+from art_hipfire.capture import no_capture
+from art_hipfire.gather import gather_trajectories, gather_trajectory_groups, trajectory_group
+from art_hipfire.model import Model, TrainableModel
+from art_hipfire.runs.files import RunError
+from art_hipfire.settings import LoRAConfig, TrainConfig, TrainResult, TrainSFTConfig
+from art_hipfire.trajectories import (
+    History,
+    Messages,
+    MessagesAndChoices,
+    Tools,
+    Trajectory,
+    TrajectoryGroup,
+    current_trajectory,
+    trajectory,
+)
+from art_hipfire.utils import retry
+
+__all__ = [
+    "History",
+    "LoRAConfig",
+    "Messages",
+    "MessagesAndChoices",
+    "Model",
+    "RunError",
+    "Tools",
+    "TrainConfig",
+    "TrainResult",
+    "TrainSFTConfig",
+    "TrainableModel",
+    "Trajectory",
+    "TrajectoryGroup",
+    "current_trajectory",
+    "dev",
+    "gather_trajectories",
+    "gather_trajectory_groups",
+    "no_capture",
+    "retry",
+    "trajectory",
+    "trajectory_group",
+]

@@ -1,0 +1,59 @@
+"""Progress bars on standard error. They show on a terminal or in a notebook, and stay out of log files."""
+
+from typing import ClassVar, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+
+class Bar:
+    """One line of a display that all open bars share. With no label it shows nothing."""
+
+    _display: ClassVar[Progress | None] = None
+
+    def __init__(self, label: str | None, total: int, done: int = 0) -> None:
+        self._label, self.total, self._done = label, total, done
+        self._note = ""
+        self._shown: Progress | None = None
+
+    def __enter__(self) -> Self:
+        console = Console(stderr=True)
+        if self._label is not None and (console.is_terminal or console.is_jupyter):
+            self._shown = Bar._display = Bar._display or _start(console)
+            self._task = self._shown.add_task(self._label, total=self.total, completed=self._done, note="")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._shown:
+            self._shown.remove_task(self._task)
+            if not self._shown.tasks:
+                self._shown.stop()
+                Bar._display = None
+            self._shown = None
+
+    def advance(self, note: str | None = None) -> None:
+        self._note = note or self._note
+        if self._shown:
+            self._shown.update(self._task, advance=1, note=self._note)
+
+    def grow(self, by: int) -> None:
+        self.total += by
+        if self._shown:
+            self._shown.update(self._task, total=self.total)
+
+
+def _start(console: Console) -> Progress:
+    display = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        # Lines printed to a terminal go above the bars; those printed to a file must still reach it.
+        redirect_stdout=Console().is_terminal,
+    )
+    display.start()
+    return display

@@ -1,0 +1,111 @@
+"""The typed flags that every experiment shares, with an optional TOML file."""
+
+import argparse
+import re
+import sys
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, get_origin
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from art_hipfire._text import numbered_lines
+
+if TYPE_CHECKING:
+    from art_hipfire.backend import Backend
+
+__all__ = ["Experiment"]
+
+
+class Experiment(BaseModel):
+    """Subclass this to change a default or to add a flag: `learning_rate` becomes `--learning-rate`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    model: str = Field(description="the base model: a Hub name or a folder")
+    steps: int = Field(100, description="train until the run has this many steps")
+    seed: int = Field(0, description="fixes every sample and the adapter's start")
+    path: str = Field(".art", description="where runs are kept; the same command resumes its run")
+    backend: Literal["local"] = Field("local", description="where to sample and train")
+    device: str | None = Field(None, description="such as cpu or cuda:1; the best one if omitted")
+    dtype: Literal["float32", "bfloat16"] | None = Field(None, description="float32 or bfloat16")
+    slots: int | None = Field(None, description="sequences sampled at once")
+    context: int | None = Field(None, description="the longest sequence, in tokens")
+
+    @classmethod
+    def parse(cls, argv: Sequence[str] | None = None) -> Self:
+        """Flags beat the `--config` file, which beats the defaults. Bad input exits with status 2."""
+        parser = cls._parser()
+        flags = vars(parser.parse_args(argv))
+        file = flags.pop("config", None)
+        try:
+            values, places = _read_toml(Path(file)) if file else ({}, {})
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+        try:
+            return cls.model_validate(values | flags)
+        except ValidationError as error:
+            places = {name: place for name, place in places.items() if name not in flags}
+            parser.error("; ".join(_explain(problem, places) for problem in error.errors()))
+
+    def open_backend(self) -> "Backend":
+        """The backend that the flags describe, for `async with`."""
+        from art_hipfire.local import LocalBackend
+
+        options = self.model_dump(include={"device", "dtype", "slots", "context"}, exclude_none=True)
+        return LocalBackend(path=self.path, seed=self.seed, **options)
+
+    def model_post_init(self, context: Any, /) -> None:
+        # Not a field constraint, since a subclass that changes the default would drop it.
+        if self.steps < 0:
+            raise ValueError("steps must not be negative")
+
+    @classmethod
+    def _parser(cls) -> argparse.ArgumentParser:
+        about = getattr(sys.modules.get(cls.__module__), "__doc__", None)
+        parser = argparse.ArgumentParser(
+            description=about, argument_default=argparse.SUPPRESS, allow_abbrev=False
+        )
+        parser.add_argument("--config", metavar="FILE", help="a TOML file whose keys are these flags")
+        for name, field in cls.model_fields.items():
+            text = field.description or getattr(Experiment.model_fields.get(name), "description", "")
+            if not field.is_required() and field.default is not None:
+                text += f" (default: {field.get_default(call_default_factory=True)})"
+            shape: dict[str, Any] = {}
+            if field.annotation in (bool, bool | None):
+                shape = {"action": argparse.BooleanOptionalAction}
+            elif get_origin(field.annotation) in (list, tuple):
+                shape = {"nargs": "*"}
+            parser.add_argument(_flag(name), help=text.replace("%", "%%"), **shape)
+        return parser
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _read_toml(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's values by field name, and the place of each as `file:line`."""
+    lines = [line for _, line in numbered_lines(path)]
+    try:
+        table = tomllib.loads("\n".join(lines) + "\n")
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path}: {error}") from error
+    values, places = {}, {}
+    for key, value in table.items():
+        start = re.compile(rf"""\s*\[*["']?{re.escape(key)}["']?\s*[=.\]]""")
+        number = next((n for n, line in enumerate(lines, start=1) if start.match(line)), 1)
+        name = key.replace("-", "_")
+        if name in values:
+            raise ValueError(f"{path}:{number}: {name} is set twice")
+        values[name], places[name] = value, f"{path}:{number}"
+    return values, places
+
+
+def _explain(problem: Any, places: dict[str, str]) -> str:
+    message = "no such setting" if problem["type"] == "extra_forbidden" else problem["msg"]
+    if not problem["loc"]:
+        return message
+    name = str(problem["loc"][0])
+    return f"{places[name]}: {name}: {message}" if name in places else f"{_flag(name)}: {message}"

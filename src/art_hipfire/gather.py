@@ -1,0 +1,195 @@
+"""Running many rollouts at once. Each has a place (split, group, member) from which its seeds derive."""
+
+import asyncio
+import inspect
+import logging
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from art_hipfire import capture
+from art_hipfire._progress import Bar
+from art_hipfire.trajectories import PydanticException, Trajectory, TrajectoryGroup
+
+T = TypeVar("T")
+AfterEach = Callable[[TrajectoryGroup], Awaitable[TrajectoryGroup | list[TrajectoryGroup] | None]]
+
+_log = logging.getLogger("art_hipfire")
+
+
+class _Tally:
+    """One gather's progress, and its allowance of failures."""
+
+    def __init__(self, label: str | None, total: int, max_exceptions: float, max_metrics: int | None) -> None:
+        if not max_exceptions >= 0:
+            raise ValueError("max_exceptions is a count, or a fraction below 1; it cannot be negative")
+        self.bar = Bar(label, total)
+        self._allowed, self._shown = max_exceptions, max_metrics
+        self._sums: dict[str, float] = {}
+        self._counts: Counter[str] = Counter()
+        self._failures = 0
+        self._refused: BaseException | None = None
+
+    def succeed(self, trajectories: Iterable[Trajectory]) -> None:
+        for trajectory in trajectories:
+            for key, value in {"reward": trajectory.reward, **trajectory.metrics}.items():
+                if isinstance(value, int | float) and math.isfinite(value):
+                    self._sums[key] = self._sums.get(key, 0.0) + value
+                    self._counts[key] += 1
+        means = [f"{key}={total / self._counts[key]:.3g}" for key, total in self._sums.items()]
+        self.bar.advance(" ".join(means[: self._shown]))
+
+    def fail(self, error: Exception, *, expected: bool = False) -> None:
+        """Counts a failure, and raises it unless it may be tolerated."""
+        if capture.is_fatal(error) or self._refused:
+            raise error
+        if not (expected or capture.is_overflow(error)):
+            self._failures += 1
+            if self._failures > (self._allowed * self.bar.total if self._allowed < 1 else self._allowed):
+                self._refused = error
+                raise error
+        _log.warning("A rollout failed and is left out: %r", error)
+        self.bar.advance()
+
+
+@dataclass
+class _Entry:
+    """One item of a gather. It counts as one rollout until it turns out to have members."""
+
+    tally: _Tally
+    expanded: bool = False
+
+
+_entry: ContextVar[_Entry | None] = ContextVar("art_hipfire_gather", default=None)
+
+
+def trajectory_group(
+    trajectories: Iterable[Awaitable[Trajectory] | Trajectory | BaseException],
+    *,
+    exceptions: Iterable[BaseException | PydanticException] = (),
+    metadata: dict[str, Any] | None = None,
+    metrics: dict[str, float] | None = None,
+    logs: list[str] | None = None,
+    return_exceptions: bool = False,
+) -> Coroutine[Any, Any, TrajectoryGroup]:
+    """Runs a group's rollouts at once. Failures that are tolerated go to the group's `exceptions`."""
+    # Read now: a generator that closes over a loop's variable would later see only its last value.
+    members = list(trajectories)
+
+    async def run() -> TrajectoryGroup:
+        entry = _entry.get() or _Entry(_Tally(None, 1, 0, None))
+        entry.tally.bar.grow(len(members) - (not entry.expanded))
+        entry.expanded = True
+        with capture.open_rollout():
+            results = await _all(
+                [
+                    _member(item, (index,), entry.tally, return_exceptions)
+                    for index, item in enumerate(members)
+                ],
+                members,
+            )
+        return TrajectoryGroup(results, exceptions=exceptions, metadata=metadata, metrics=metrics, logs=logs)
+
+    return run()
+
+
+async def gather_trajectory_groups(
+    groups: Iterable[Awaitable[TrajectoryGroup]],
+    *,
+    pbar_desc: str | None = "gather",
+    max_exceptions: float = 0,
+    max_metrics: int | None = None,
+    after_each: AfterEach | None = None,
+    split: str = "",
+) -> list[TrajectoryGroup]:
+    """The groups in the order given. `after_each` may replace one by a group, a list of them or None."""
+    items = list(groups)
+    tally = _Tally(pbar_desc, len(items), max_exceptions, max_metrics)
+
+    async def finish(index: int, item: Awaitable[TrajectoryGroup]) -> list[TrajectoryGroup]:
+        with capture.open_rollout(split, index) as rollout:
+            group = await _group(item, rollout, tally)
+            result = await after_each(group) if after_each and group.trajectories else group
+        return [] if result is None else result if isinstance(result, list) else [result]
+
+    with tally.bar:
+        results = await _all([finish(index, item) for index, item in enumerate(items)], items)
+    return [group for result in results for group in result]
+
+
+async def gather_trajectories(
+    trajectories: Iterable[Awaitable[Any]],
+    *,
+    pbar_desc: str | None = "gather",
+    max_exceptions: float = 0,
+    split: str = "",
+) -> list[Any]:
+    """Each rollout's trajectory, or list of them, in the order given. A tolerated failure takes its place."""
+    items = list(trajectories)
+    tally = _Tally(pbar_desc, len(items), max_exceptions, None)
+    with tally.bar:
+        return await _all([_member(item, (split, index), tally) for index, item in enumerate(items)], items)
+
+
+async def _member(item: Any, place: capture.Place, tally: _Tally, expected: bool = False) -> Any:
+    if isinstance(item, Trajectory | BaseException):
+        tally.bar.advance()
+        return item
+    _entry.set(None)  # a group that this rollout runs is its own business
+    turns: list[capture.Exchange] = []
+    with capture.open_rollout(*place, sink=turns) as rollout:
+        try:
+            result = await item
+        except Exception as error:
+            tally.fail(error, expected=expected)
+            return error
+    if isinstance(result, Exception):
+        tally.fail(result, expected=True)
+        return result
+    found = list(result) if isinstance(result, Iterable) and not isinstance(result, Trajectory) else [result]
+    for trajectory in found:
+        if not isinstance(trajectory, Trajectory):
+            raise TypeError(f"a rollout must return a Trajectory, not {type(trajectory).__name__}")
+        trajectory._settle(rollout)
+    if isinstance(result, Trajectory) and not (result.messages_and_choices or result._captured):
+        result._captured = turns
+    tally.succeed(found)
+    return result if isinstance(result, Trajectory | TrajectoryGroup) else found
+
+
+async def _group(
+    item: Awaitable[TrajectoryGroup], rollout: capture.Rollout, tally: _Tally
+) -> TrajectoryGroup:
+    _entry.set(entry := _Entry(tally))
+    try:
+        group = item if isinstance(item, TrajectoryGroup) else await item
+    except Exception as error:
+        tally.fail(error)
+        return TrajectoryGroup([error])
+    finally:
+        _entry.set(None)
+    if not isinstance(group, TrajectoryGroup):
+        raise TypeError(f"expected a TrajectoryGroup, not {type(group).__name__}; see gather_trajectories")
+    for trajectory in group:
+        trajectory._settle(rollout)
+    if not entry.expanded:
+        tally.succeed(group)
+    return group
+
+
+async def _all(jobs: Sequence[Coroutine[Any, Any, T]], given: Sequence[object]) -> list[T]:
+    """Like `asyncio.gather`, but when one job fails, the others have ended by the time that it raises."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        for item in given:
+            if inspect.iscoroutine(item):
+                item.close()  # one that never started would warn about it
+        raise

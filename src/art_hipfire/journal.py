@@ -1,0 +1,100 @@
+"""What `model.log` writes: a row of means, and the trajectories behind it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from art_hipfire.episodes import number
+from art_hipfire.runs.trackers import Tracker, open_tracker
+from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory
+from art_hipfire.runs.writer import RunWriter
+from art_hipfire.trajectories import Trajectory, TrajectoryGroup
+
+
+class Journal:
+    def __init__(self, writer: RunWriter) -> None:
+        self.writer = writer
+        self._trackers: list[Tracker] = []
+
+    def start(self, description: dict[str, Any], trackers: Iterable[str], entity: str | None) -> None:
+        run = self.writer.run
+        if not run.description_file.exists():
+            self.writer.describe(description)
+        run.description()  # refuses a folder that another program, or a later version, wrote
+        for name in trackers:
+            self._trackers.append(open_tracker(name, run, entity))
+
+    def log(
+        self, groups: Sequence[TrajectoryGroup], split: str, step: int, metrics: Mapping[str, Any]
+    ) -> None:
+        """A key of `metrics` goes under the split unless it has a slash of its own."""
+        row = {f"{split}/{key}": value for key, value in _summary(groups).items()}
+        for key, value in metrics.items():
+            try:
+                row[key if "/" in key else f"{split}/{key}"] = float(value)
+            except (TypeError, ValueError):
+                raise TypeError(f"the metric {key!r} must be a number, not {value!r}") from None
+        if groups:
+            self.writer.log_trajectories(split, step, [_stored_group(group) for group in groups])
+        self.writer.log(step, row)
+        for tracker in self._trackers:
+            tracker.log(step, row)
+
+    def close(self) -> None:
+        try:
+            for tracker in self._trackers:
+                tracker.close()
+        finally:
+            self.writer.close()
+
+
+def as_groups(items: Iterable[Any] | None) -> list[TrajectoryGroup]:
+    """Groups stay as they are, and so do lists. Loose trajectories and exceptions make one more group."""
+    given = [items] if isinstance(items, Trajectory | TrajectoryGroup) else list(items or ())
+    loose = [item for item in given if not isinstance(item, TrajectoryGroup | list)]
+    groups = [item for item in given if isinstance(item, TrajectoryGroup | list)] + ([loose] if loose else [])
+    return [TrajectoryGroup(group) if isinstance(group, list) else group for group in groups]
+
+
+def _summary(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
+    """Means of the values that are finite numbers."""
+    values: defaultdict[str, list[Any]] = defaultdict(list)
+    for group in groups:
+        for key, value in group.metrics.items():
+            values[key].append(value)
+        for trajectory in group:
+            for key, value in (trajectory.metrics | {"reward": trajectory.reward}).items():
+                values[key].append(value)
+        if rewards := _finite(trajectory.reward for trajectory in group):
+            values["reward_std_dev"].append(pstdev(rewards))
+        values["exception_rate"] += [0] * len(group) + [1] * len(group.exceptions)
+    return {key: fmean(found) for key, some in values.items() if (found := _finite(some))}
+
+
+def _finite(values: Iterable[Any]) -> list[float]:
+    return [found for value in values if (found := number(value)) is not None]
+
+
+def _stored_group(group: TrajectoryGroup) -> StoredGroup:
+    failures = [StoredTrajectory(exception=error.model_dump()) for error in group.exceptions]
+    details = {"metadata": group.metadata, "metrics": group.metrics, "logs": group.logs}
+    return StoredGroup([*map(_stored, group), *failures], details)
+
+
+def _stored(trajectory: Trajectory) -> StoredTrajectory:
+    return StoredTrajectory(
+        reward=number(trajectory.reward),
+        advantage=trajectory._advantage,
+        skipped=trajectory._skipped,
+        messages=trajectory.messages(),
+        tools=trajectory._tools(),
+        additional_histories=[
+            {"messages": history.messages(), "tools": history.tools}
+            for history in trajectory.additional_histories
+        ],
+        metrics={key: number(value) for key, value in trajectory.metrics.items()},
+        metadata=trajectory.metadata,
+        logs=trajectory.logs,
+        observations=tuple(turn for turn in trajectory._turns() if turn),
+    )

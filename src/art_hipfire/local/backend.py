@@ -1,0 +1,69 @@
+"""The backend that needs nothing but this process."""
+
+import asyncio
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from art_hipfire.backend import Backend
+from art_hipfire.learner import Learner
+from art_hipfire.model import TrainableModel
+from art_hipfire.runs.folder import Run
+
+if TYPE_CHECKING:
+    from art_hipfire.local.host import Host
+
+
+class LocalBackend(Backend):
+    """Loads each base model once, however many trainable models use it.
+
+    `path` is where runs are kept. `seed` fixes every sample and each new adapter. `slots` is how many
+    sequences are sampled at once, and `context` the longest of them. What is omitted is picked to fit.
+    """
+
+    def __init__(
+        self,
+        *,
+        path: str | Path | None = None,
+        seed: int = 0,
+        device: str | None = None,
+        dtype: str | None = None,
+        slots: int | None = None,
+        context: int | None = None,
+        in_process: bool = True,
+    ) -> None:
+        if not in_process:
+            raise ValueError("LocalBackend cannot honour in_process=False: it always runs in this process")
+        super().__init__(path=path, seed=seed)
+        options = {"device": device, "dtype": dtype, "slots": slots, "context": context}
+        self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        self._hosts: dict[str, Host] = {}
+
+    async def export_merged(
+        self,
+        model: TrainableModel[Any],
+        folder: str | Path,
+        *,
+        step: int | None = None,
+        dtype: str | None = None,
+    ) -> Path:
+        """Writes the base model with a step's adapter merged in, as a new folder that transformers loads."""
+        from art_hipfire.local.export import export_merged
+
+        run = model._folder()
+        checkpoint = run.checkpoint(await model.get_step() if step is None else step)
+        base_model, target = run.description()["base_model"], Path(folder).expanduser().absolute()
+        await asyncio.to_thread(export_merged, base_model, checkpoint.folder, target, dtype)
+        return target
+
+    async def _learner(self, name: str, base_model: str, run: Run, hints: dict[str, Any]) -> Learner[Any]:
+        # Imported here so that a script's flags and names are checked before torch takes its seconds.
+        from art_hipfire.local.host import Host
+        from art_hipfire.local.learner import LocalLearner
+
+        if base_model not in self._hosts:
+            self._hosts[base_model] = Host(base_model, **hints | self._options)
+        return LocalLearner(self._hosts[base_model], name, run)
+
+    def _release(self) -> None:
+        while self._hosts:
+            self._hosts.popitem()[1].engine.close()

@@ -1,0 +1,1 @@
+"""Runs on disk: checkpoints, metrics and trajectories. Nothing here needs torch, and nothing is pickled."""

@@ -1,0 +1,195 @@
+"""From scored episodes to the next adapter version. Call it only on the worker that owns the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from art_hipfire.network.lora import Adapter
+from art_hipfire.settings import TrainSettings
+from art_hipfire.train.losses import importance_ratio, policy_loss
+from art_hipfire.train.optimizer import AdamW, State
+from art_hipfire.train.scorer import Batch, Sample, Scorer
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One trajectory's turns. `logprobs` and `versions` have one entry for each sampled token."""
+
+    samples: tuple[Sample, ...]
+    logprobs: tuple[float, ...]
+    versions: tuple[int | None, ...]
+    advantage: float
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The rollouts of one update, packed."""
+
+    rollouts: Sequence[Rollout]
+    batch: Batch
+
+    @property
+    def tokens(self) -> int:
+        return sum(int(free.sum()) for free in self.batch.free)
+
+    def sampled(self) -> list[Tensor]:
+        return [torch.tensor(rollout.logprobs, dtype=torch.float32) for rollout in self.rollouts]
+
+    def sampled_by(self, version: int) -> Tensor:
+        return torch.tensor([own == version for rollout in self.rollouts for own in rollout.versions])
+
+    def trained(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """Each episode's values without those of forced tokens."""
+        return [value[free] for value, free in zip(values, self.batch.free, strict=True)]
+
+
+class Trainer:
+    """Returns a new state, or the given one where no update could be made."""
+
+    def __init__(self, scorer: Scorer, adam: AdamW | None = None) -> None:
+        self._scorer = scorer
+        self._adam = adam or AdamW()
+
+    def reinforce(
+        self,
+        state: State,
+        rollouts: Sequence[Rollout],
+        settings: TrainSettings,
+        version: int,
+        reference: Adapter | None = None,
+    ) -> tuple[State, Metrics]:
+        """One pass over the rollouts, cut into `settings.updates` consecutive parts."""
+        parts = [
+            _Part(some, self._scorer.prepare([rollout.samples for rollout in some]))
+            for some in _cut(rollouts, settings.updates)
+        ]
+        counts = _counts(parts)
+        live = [part for part in parts if part.tokens]
+        if not live:
+            return state, counts
+        # The batch mean of |advantage| x weight, where a token weighs 1 / its episode's trained tokens.
+        mass = sum(
+            abs(rollout.advantage)
+            for part in live
+            for rollout, free in zip(part.rollouts, part.batch.free, strict=True)
+            if free.any()
+        )
+        scale, start, rows = mass / counts["trained/tokens"], state, []
+        for part in live:
+            gradients, logprobs, row = self._policy_gradient(state.adapter, part, settings, scale, reference)
+            if not rows:  # later parts meet weights that have sampled nothing
+                counts |= _parity(part, logprobs, start.adapter.version)
+            state = self._step(state, gradients, settings.learning_rate, version, row)
+            rows.append(row)
+        return state, counts | _summarise(rows)
+
+    def imitate(
+        self, state: State, episodes: Sequence[Sequence[Sample]], rate: float, version: int
+    ) -> tuple[State, Metrics]:
+        """One update on the mean cross-entropy of the episodes' target tokens."""
+        batch = self._scorer.prepare(episodes)
+        tokens = sum(len(free) for free in batch.free)
+        gradients, _, total = self._gradient(state.adapter, batch, lambda _, new: -new.sum() / tokens)
+        row = {"loss/train": total, "trained/tokens": tokens}
+        return self._step(state, gradients, rate, version, row), row
+
+    def _policy_gradient(
+        self, adapter: Adapter, part: _Part, settings: TrainSettings, scale: float, reference: Adapter | None
+    ) -> tuple[dict[str, Tensor], list[Tensor], Metrics]:
+        sampled, tokens, row = part.trained(part.sampled()), part.tokens, {}
+        advantages = [
+            torch.full_like(old, rollout.advantage / scale)
+            for old, rollout in zip(sampled, part.rollouts, strict=True)
+        ]
+        if settings.kl_penalty_coef:
+            drifts = self._drifts(adapter, part, reference)
+            mean = torch.cat(drifts).mean()
+            row["loss/kl_policy_ref"] = mean.item()
+            for advantage, drift in zip(advantages, drifts, strict=True):
+                advantage += settings.kl_penalty_coef * (mean - drift)
+
+        def loss(index: int, logprobs: Tensor) -> Tensor:
+            new = logprobs[part.batch.free[index]]
+            return (
+                policy_loss(new, sampled[index], advantages[index], settings) / tokens
+                if len(new)
+                else new.sum()
+            )
+
+        gradients, logprobs, row["loss/train"] = self._gradient(adapter, part.batch, loss)
+        return gradients, logprobs, row | _ratios(part.trained(logprobs), sampled, settings)
+
+    def _drifts(self, adapter: Adapter, part: _Part, reference: Adapter | None) -> list[Tensor]:
+        """Per trained token, the learner's logprob less the reference's."""
+        # The sampler's logprobs are the learner's own where it sampled them, which saves a pass.
+        on_policy = part.sampled_by(adapter.version).all()
+        learner = part.sampled() if on_policy else self._scorer.logprobs(part.batch, adapter)
+        anchor = self._scorer.logprobs(part.batch, reference)
+        return part.trained([new - old for new, old in zip(learner, anchor, strict=True)])
+
+    def _gradient(
+        self, adapter: Adapter, batch: Batch, loss: Callable[[int, Tensor], Tensor]
+    ) -> tuple[dict[str, Tensor], list[Tensor], float]:
+        """The gradient of the episodes' summed loss, their logprobs, and that sum."""
+        learner = adapter.trainable()
+        logprobs = self._scorer.backward(batch, learner, loss)
+        gradients = {
+            name: torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+            for name, tensor in learner.tensors.items()
+        }
+        return gradients, logprobs, sum(loss(index, new).item() for index, new in enumerate(logprobs))
+
+    def _step(
+        self, state: State, gradients: dict[str, Tensor], rate: float, version: int, row: Metrics
+    ) -> State:
+        """Applies the gradient unless something is not finite, and notes the outcome in `row`."""
+        stepped, row["loss/grad_norm"] = state.stepped(gradients, rate, version, self._adam)
+        row["trained/updates"] = float(stepped is not None)
+        row["skipped/updates_not_finite"] = float(stepped is None)
+        return stepped or state
+
+
+def _summarise(rows: Sequence[Metrics]) -> Metrics:
+    """Several updates' metrics as one set: losses are averaged and counts are added."""
+    return {key: (fmean if key.startswith("loss/") else sum)([row[key] for row in rows]) for key in rows[0]}
+
+
+def _cut(rollouts: Sequence[Rollout], updates: int) -> list[Sequence[Rollout]]:
+    count = min(updates, len(rollouts))
+    return [rollouts[len(rollouts) * i // count : len(rollouts) * (i + 1) // count] for i in range(count)]
+
+
+def _counts(parts: Sequence[_Part]) -> Metrics:
+    frees = [free for part in parts for free in part.batch.free]
+    packed = sum(part.batch.packed_tokens for part in parts)
+    flat = sum(part.batch.flat_tokens for part in parts)
+    return {
+        "trained/tokens": sum(part.tokens for part in parts),
+        "trained/forced_tokens": sum(int((~free).sum()) for free in frees),
+        "trained/sequences": sum(sum(part.batch.sequences) for part in parts),
+        "skipped/trajectories_all_forced": sum(not free.any() for free in frees),
+        "prefix_tree/tokens": packed,
+        "prefix_tree/compression_ratio": flat / packed if packed else 1.0,
+    }
+
+
+def _parity(part: _Part, logprobs: Sequence[Tensor], version: int) -> Metrics:
+    gaps = (torch.cat(list(logprobs)) - torch.cat(part.sampled()))[part.sampled_by(version)].abs()
+    return {"parity/logprob_gap_max": gaps.max().item() if len(gaps) else 0.0, "parity/tokens": len(gaps)}
+
+
+def _ratios(logprobs: Sequence[Tensor], sampled: Sequence[Tensor], settings: TrainSettings) -> Metrics:
+    level, (low, high) = settings.importance_sampling_level, settings.bounds
+    ratios = torch.cat(
+        [importance_ratio(new, old, level) for new, old in zip(logprobs, sampled, strict=True)]
+    )
+    return {
+        "loss/importance_ratio": ratios.mean().item(),
+        "loss/clipped_share": ((ratios < low) | (ratios > high)).float().mean().item(),
+        "loss/surprisal": -torch.cat(list(sampled)).mean().item(),
+    }

@@ -1,0 +1,170 @@
+"""Supervised data from lists and JSONL files, with learning-rate schedules."""
+
+import json
+import math
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from art_hipfire._progress import Bar
+from art_hipfire._text import numbered_lines
+from art_hipfire.model import TrainableModel
+from art_hipfire.settings import TrainResult, TrainSFTConfig
+from art_hipfire.trajectories import Trajectory
+
+__all__ = [
+    "SFTChunk",
+    "create_lr_schedule",
+    "create_sft_dataset_iterator",
+    "get_file_row_count",
+    "iterate_file",
+    "train_sft_from_file",
+]
+
+Schedule = Literal["cosine", "linear", "constant"]
+_SHAPES = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "constant": lambda done: 1.0,
+}
+
+
+class SFTChunk(NamedTuple):
+    """The arguments of one call to `train_sft`. `step` and `epoch_step` count batches."""
+
+    trajectories: list[Trajectory]
+    config: TrainSFTConfig
+    step: int
+    epoch: int
+    epoch_step: int
+
+
+def create_lr_schedule(
+    total_steps: int, peak_lr: float, method: Schedule = "linear", warmup_steps: int = 0, min_lr: float = 0.0
+) -> list[float]:
+    """A rate for each step: a straight rise that reaches the peak, then a fall that ends at `min_lr`."""
+    if method not in _SHAPES:
+        raise ValueError(f"the schedule must be one of {', '.join(_SHAPES)}, not {method!r}")
+    rise = [(step + 1) / warmup_steps for step in range(min(warmup_steps, total_steps))]
+    left = total_steps - len(rise)
+    fall = [_SHAPES[method](step / max(left - 1, 1)) for step in range(left)]
+    return [min_lr + (peak_lr - min_lr) * share for share in rise + fall]
+
+
+def create_sft_dataset_iterator(
+    trajectories: Sequence[Trajectory],
+    chunk_size: int = 10,
+    epochs: int = 1,
+    batch_size: int = 2,
+    peak_lr: float = 2e-4,
+    schedule_type: Schedule = "linear",
+    warmup_ratio: float = 0.1,
+    shuffle: bool = True,
+    seed: int = 42,
+    initial_step: int = 0,
+    show_progress: bool = True,
+) -> Iterator[SFTChunk]:
+    """Chunks of up to `chunk_size` batches under one schedule, from batch `initial_step` on."""
+    _check(chunk_size=chunk_size, epochs=epochs, batch_size=batch_size)
+    per_epoch = math.ceil(len(trajectories) / batch_size)
+    rates = _schedule(per_epoch * epochs, peak_lr, schedule_type, warmup_ratio)
+    starts = [(epoch, start) for epoch in range(epochs) for start in range(0, per_epoch, chunk_size)]
+    order: list[Trajectory] = []
+    with Bar("chunks" if show_progress else None, len(starts)) as bar:
+        for epoch, start in starts:
+            if start == 0:
+                order = _shuffled(trajectories, seed, epoch) if shuffle else list(trajectories)
+            offset = epoch * per_epoch
+            first, end = max(start, initial_step - offset), min(start + chunk_size, per_epoch)
+            if first < end:
+                config = TrainSFTConfig(
+                    learning_rate=rates[offset + first : offset + end], batch_size=batch_size
+                )
+                yield SFTChunk(
+                    order[first * batch_size : end * batch_size], config, offset + first, epoch, first
+                )
+            bar.advance()
+
+
+def iterate_file(
+    file_path: str | Path, epochs: int = 1, *, seed: int = 42, initial_skip: int = 0
+) -> Iterator[Trajectory]:
+    """A JSONL file's records, shuffled anew for each epoch. Each has `messages`, and may have `tools`."""
+    records = list(_read(Path(file_path)))
+    order = [record for epoch in range(epochs) for record in _shuffled(records, seed, epoch)]
+    return iter(order[initial_skip:])
+
+
+def get_file_row_count(file_path: str | Path) -> int:
+    return sum(1 for _ in _read(Path(file_path)))
+
+
+async def train_sft_from_file(
+    model: TrainableModel[Any],
+    file_path: str | Path,
+    epochs: int = 1,
+    batch_size: int = 2,
+    peak_lr: float = 2e-4,
+    schedule_type: Schedule = "linear",
+    warmup_ratio: float = 0.1,
+    initial_step: int = 0,
+    final_step: int | None = None,
+    *,
+    assistant_turns: Literal["all", "last"] = "all",
+    chat_template_kwargs: dict[str, Any] | None = None,
+    seed: int = 42,
+    verbose: bool = True,
+    log_metrics: bool = True,
+) -> TrainResult:
+    """Batches `initial_step` up to `final_step` of the file's schedule, as one step of the run."""
+    _check(epochs=epochs, batch_size=batch_size)
+    records = list(iterate_file(file_path, epochs, seed=seed))
+    if not records:
+        raise ValueError(f"{file_path} has no records")
+    rates = _schedule(math.ceil(len(records) / batch_size), peak_lr, schedule_type, warmup_ratio)
+    end = len(rates) if final_step is None else min(final_step, len(rates))
+    if not 0 <= initial_step < end:
+        raise ValueError(f"batches {initial_step} up to {end} leave nothing to train on, of {len(rates)}")
+    config = TrainSFTConfig(
+        learning_rate=rates[initial_step:end],
+        batch_size=batch_size,
+        assistant_turns=assistant_turns,
+        chat_template_kwargs=chat_template_kwargs or {},
+    )
+    chosen = records[initial_step * batch_size : end * batch_size]
+    return await model.train_sft(chosen, config, verbose=verbose, log_metrics=log_metrics)
+
+
+def _read(path: Path) -> Iterator[Trajectory]:
+    for number, line in numbered_lines(path):
+        if not line.strip():
+            continue
+        place = f"{path}:{number}"
+        try:
+            record = json.loads(line.strip())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{place}: not JSON: {getattr(error, 'msg', error)}") from error
+        if not isinstance(record, dict) or not isinstance(record.get("messages"), list):
+            raise ValueError(f'{place}: a record must be an object with a list of "messages"')
+        if not isinstance(record.get("tools"), list | None):
+            raise ValueError(f'{place}: "tools" must be a list')
+        yield Trajectory(
+            messages_and_choices=record["messages"], tools=record.get("tools"), metadata={"source": place}
+        )
+
+
+def _schedule(batches: int, peak: float, method: Schedule, warmup_ratio: float) -> list[float]:
+    if not 0 <= warmup_ratio <= 1:
+        raise ValueError(f"warmup_ratio must be from 0 to 1, not {warmup_ratio}")
+    return create_lr_schedule(batches, peak, method, int(batches * warmup_ratio))
+
+
+def _shuffled(records: Sequence[Trajectory], seed: int, epoch: int) -> list[Trajectory]:
+    return random.Random(f"{seed}/{epoch}").sample(records, len(records))
+
+
+def _check(**counts: int) -> None:
+    for name, count in counts.items():
+        if count < 1:
+            raise ValueError(f"{name} must be at least 1, not {count}")
