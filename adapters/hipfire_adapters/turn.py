@@ -1,13 +1,77 @@
 """The one pipeline: validate, claim, render, splice, sample, parse, observe, commit."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
 from typing import Any
 
-from hipfire_adapters.events import Event, Reply
+from hipfire_adapters.draft import Draft
+from hipfire_adapters.errors import TurnError
+from hipfire_adapters.events import Called, Event, ReasoningDelta, Reply, Started, TextDelta, Tokens
+from hipfire_adapters.history.certificate_policy import POLICY, Policy
+from hipfire_adapters.history.demonstration import Demonstration, demonstrations
 from hipfire_adapters.history.observation import Observation
+from hipfire_adapters.history.prefix_store import PrefixStore
+from hipfire_adapters.observer import Accepted, Observer, Plan
 from hipfire_adapters.records import Turn
-from hipfire_adapters.sampling import Sampler
+from hipfire_adapters.sampling import Sampler, SamplerError
 from hipfire_adapters.settings import Settings
+from hipfire_adapters.validation import validate
+
+_log = logging.getLogger("hipfire_adapters")
+
+
+class _Run:
+    """The sampling of one turn's choices, side by side."""
+
+    def __init__(self, accepted: Accepted, sampler: Sampler) -> None:
+        self.accepted = accepted
+        self.aborted = False
+        self.over = asyncio.Event()
+        self._queue: asyncio.Queue[Event | asyncio.Task[None]] = asyncio.Queue()
+        self._tasks = [asyncio.create_task(self._sample(draft, sampler)) for draft in accepted.drafts]
+        for task in self._tasks:
+            task.add_done_callback(self._queue.put_nowait)
+
+    async def _sample(self, draft: Draft, sampler: Sampler) -> None:
+        async with aclosing(sampler.sample(draft.request)) as chunks:
+            async for chunk in chunks:
+                for event in draft.feed(chunk):
+                    self._queue.put_nowait(event)
+                if draft.finish:
+                    return
+        raise SamplerError("The sampler stopped before it finished the sequence.")
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        await asyncio.sleep(0)  # a sampler refuses on its first step, and refusals come before `Started`
+        for task in self._tasks:
+            _raise_failure(task)
+        yield self.accepted.started
+        running = len(self._tasks)
+        while running:
+            item = await self._queue.get()
+            if isinstance(item, asyncio.Task):
+                _raise_failure(item)
+                running -= 1
+            else:
+                yield item
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def stopped(self) -> None:
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+def _raise_failure(task: asyncio.Task[None]) -> None:
+    if not task.done() or task.cancelled() or (error := task.exception()) is None:
+        return
+    if isinstance(error, SamplerError):
+        raise TurnError.from_sampler(error) from error
+    _log.error("Sampling failed.", exc_info=error)
+    raise TurnError(f"Sampling failed: {error!r}", code="sampler_failed", status=500) from error
 
 
 class Pipeline:
@@ -20,46 +84,171 @@ class Pipeline:
         *,
         end_tokens: Sequence[int] = (),
         settings: Settings | None = None,
+        store: PrefixStore | None = None,
+        policy: Policy = POLICY,
     ) -> None:
         """`end_tokens` end a turn, beside the template's own end of turn and the tokenizer's."""
-        raise NotImplementedError
+        self.sampler = sampler
+        self.settings = settings or Settings()
+        self._observer = Observer(tokenizer, end_tokens, self.settings, store, policy)
+        self.codec = self._observer.codec
+        self.stop_ids = self._observer.stop_ids
+        self._runs: dict[str, _Run] = {}
+        self._listeners: list[Callable[[Turn, Reply], None]] = []
 
-    def stream(self, turn: Turn) -> AsyncGenerator[Event, None]:
+    async def stream(self, turn: Turn) -> AsyncGenerator[Event, None]:
         """Raises only TurnError. Closing or cancelling before the commit frees the slots and the claim."""
-        raise NotImplementedError
+        try:
+            plan = self._observer.plan(turn, self.sampler.capabilities)
+            earlier = await self._earlier_reply(plan) if turn.caller.retry else None
+            accepted = None if earlier else self._observer.accept(plan)
+        except TurnError as error:
+            self._observer.counters[f"refused/{error.code}"] += 1
+            raise
+        if accepted is None:
+            assert earlier is not None
+            self._observer.counters["retried_turns"] += 1
+            for event in _replay(earlier):
+                yield event
+            return
+
+        run = self._runs[accepted.id] = _Run(accepted, self.sampler)
+        try:
+            async with aclosing(run.events()) as events:
+                async for event in events:
+                    yield event
+            held, reply = self._observer.commit(accepted, run.aborted)
+        except BaseException:
+            # Before any await, which a cancelled scope would interrupt.
+            run.cancel()
+            self._observer.fail(accepted)
+            self._end(run)
+            await run.stopped()
+            raise
+        self._end(run)
+        self._tell(plan.turn, reply)
+        for event in (*held, *_calls(reply), reply):
+            yield event
 
     async def complete(self, turn: Turn) -> Reply:
         """The last event of `stream`."""
-        raise NotImplementedError
+        async with aclosing(self.stream(turn)) as events:
+            async for event in events:
+                if isinstance(event, Reply):
+                    return event
+        raise AssertionError("a stream ends in its reply")
 
     def open_session(self, session: str, *, key: str | None = None, tenant: str = "") -> None:
-        """Keep a session until it is released. Its seeds and call IDs derive from `key`."""
-        raise NotImplementedError
+        """Keep a session until it is released. Its seeds and call IDs derive from `key`, or else its id."""
+        self._observer.sessions.hold(tenant, session, key)
 
     def observations(self, session: str, *, tenant: str = "") -> tuple[Observation, ...]:
         """In commit order. An unknown session is a 404."""
-        raise NotImplementedError
+        if not (known := self._observer.sessions.get(tenant, session)):
+            raise _no_session(session)
+        return known.observations()
 
     def release(self, session: str, *, tenant: str = "") -> tuple[Observation, ...]:
         """Abort and forget a session, and give its observations, if any."""
-        raise NotImplementedError
+        if not (known := self._observer.sessions.get(tenant, session)):
+            return ()
+        self.abort(session, tenant=tenant)
+        self._observer.forget(known)
+        return known.observations()
 
     def abort(self, session: str, *, tenant: str = "") -> int:
         """End a session's running turns, which it counts, and abandon its calls. Unknown is a 404."""
-        raise NotImplementedError
+        known = self._observer.sessions.get(tenant, session)
+        if not self._observer.broker.abandon_session(tenant, session) and not known:
+            raise _no_session(session)
+        runs = [id for id, run in self._runs.items() if run.accepted.session is known]
+        return sum(self.cancel(id, tenant=tenant) for id in runs)
 
     def cancel(self, turn_id: str, *, tenant: str = "") -> bool:
         """Abort one turn. False if it is not running."""
-        raise NotImplementedError
+        run = self._runs.get(turn_id)
+        if run is None or run.aborted or run.accepted.session.tenant != tenant:
+            return False
+        run.aborted = True
+        run.cancel()
+        self._observer.broker.abandon(run.accepted.claim)
+        return True
 
     def listen(self, listener: Callable[[Turn, Reply], None]) -> Callable[[], None]:
         """Call `listener` at each commit, in the request's context. Gives a function that removes it."""
-        raise NotImplementedError
+        self._listeners.append(listener)
+        return lambda: self._listeners.remove(listener)
 
-    def demonstrations(self, turn: Turn) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    def demonstrations(self, turn: Turn) -> list[Demonstration]:
         """(prompt ids, target ids) for each assistant message, as it would be served: for SFT."""
-        raise NotImplementedError
+        dialect = self._observer.dialect
+        return demonstrations(dialect, *validate(turn, dialect, self.sampler.capabilities, self.settings))
+
+    def describe(self) -> dict[str, Any]:
+        """What was found out about the chat template."""
+        dialect = self._observer.dialect
+        return {
+            "dialect": dialect.name,
+            "tools": dialect.calls is not None,
+            "reasoning": dialect.reasons,
+            "splicing": dialect.splices,
+        }
 
     def stats(self) -> dict[str, int]:
         """Counters and gauges. A name such as `rebuilt/edited_turn` counts one reason."""
-        raise NotImplementedError
+        observer = self._observer
+        return {
+            **observer.counters,
+            "store_evictions": observer.store.evictions,
+            "running_turns": len(self._runs),
+            "pending_turns": len(observer.broker),
+            "sessions": len(observer.sessions),
+            "store_entries": len(observer.store),
+            "store_tokens": observer.store.tokens,
+        }
+
+    async def _earlier_reply(self, plan: Plan) -> Reply | None:
+        """What the request that this one retries was answered, waiting if that is still being sampled."""
+        while session := self._observer.sessions.get(plan.turn.caller.tenant, plan.session):
+            if (id := session.answers.get(plan.identity)) is None:
+                break
+            if id not in self._runs:
+                return Reply(session.observations(id))
+            await self._runs[id].over.wait()
+        return None
+
+    def _end(self, run: _Run) -> None:
+        if self._runs.get(run.accepted.id) is run:
+            del self._runs[run.accepted.id]
+        run.over.set()
+
+    def _tell(self, turn: Turn, reply: Reply) -> None:
+        for listener in list(self._listeners):
+            try:
+                listener(turn, reply)
+            except Exception:
+                self._observer.counters["listener_errors"] += 1
+                _log.exception("A listener failed. The reply is sent all the same.")
+
+
+def _calls(reply: Reply) -> Iterator[Called]:
+    for choice in reply.choices:
+        for position, call in enumerate(choice.message.calls):
+            yield Called(choice.index, position, call)
+
+
+def _replay(reply: Reply) -> Iterator[Event]:
+    first, ids = reply.choices[0], tuple(choice.id for choice in reply.choices)
+    yield Started(reply.id, reply.session, ids, first.prompt_ids, first.history, first.history_reason)
+    for choice in reply.choices:
+        yield Tokens(choice.index, choice.ids, choice.logprobs, choice.top_logprobs)
+        if choice.message.reasoning:
+            yield ReasoningDelta(choice.index, choice.message.reasoning)
+        if choice.message.content:
+            yield TextDelta(choice.index, choice.message.content)
+    yield from _calls(reply)
+    yield reply
+
+
+def _no_session(session: str) -> TurnError:
+    return TurnError(f"There is no session {session!r}.", code="session_not_found", status=404)

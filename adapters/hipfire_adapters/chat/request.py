@@ -1,0 +1,240 @@
+"""Reads a Chat Completions request. Every field is honoured or refused, and null means absent."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hipfire_adapters.errors import TurnError
+from hipfire_adapters.records import Caller, Message, NamedTool, Tool, ToolCall, ToolChoice, Turn
+
+_KINDS: dict[type, str] = {str: "a string", bool: "true or false", int: "an integer", float: "a number"}
+_KINDS |= {list: "an array", dict: "an object"}
+
+# Labels for a provider's own records and routing. They ask nothing of the reply.
+_LABELS = {"metadata": dict, "user": str, "safety_identifier": str, "prompt_cache_key": str, "store": bool}
+# What is not offered, with the values that do not ask for it.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "modalities": (["text"],),
+    "service_tier": ("auto", "default"),
+    "verbosity": ("medium",),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
+    "functions": ([],),
+    "min_p": (0,),
+    "repetition_penalty": (1,),
+}
+_SAMPLING: dict[str, type] = {
+    "n": int,
+    "seed": int,
+    "top_logprobs": int,
+    "top_k": int,
+    "temperature": float,
+    "top_p": float,
+}
+_SAMPLING |= {"presence_penalty": float, "frequency_penalty": float, "parallel_tool_calls": bool}
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    turn: Turn
+    stream: bool = False
+    include_usage: bool = False
+    logprobs: bool = True
+    token_ids: bool = True
+
+
+class _Fields:
+    """An object whose fields are taken one by one, so that `done` can refuse whatever is left."""
+
+    def __init__(self, value: Any, where: str) -> None:
+        self._left = dict(_typed(value, dict, where or "The body"))
+        self._prefix = f"{where}." if where else ""
+
+    def take(self, name: str, kind: Any = None, default: Any = None) -> Any:
+        value = self._left.pop(name, None)
+        if value is None:
+            return default
+        return value if kind is None or type(value) is kind else _typed(value, kind, self._prefix + name)
+
+    def need(self, name: str, kind: Any) -> Any:
+        if (value := self.take(name, kind)) is None:
+            raise TurnError(f"{self._prefix}{name} is required.", param=self._prefix + name)
+        return value
+
+    def done(self) -> None:
+        for name, value in self._left.items():
+            if value is not None:
+                raise _unsupported(self._prefix + ascii(name)[1:-1][:100])
+
+
+def _typed(value: Any, kind: type, where: str) -> Any:
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    if kind is int and type(value) is float and value.is_integer():
+        return int(value)
+    raise TurnError(f"{where} must be {_KINDS[kind]}.", param=where)
+
+
+def _unsupported(where: str, value: Any = None) -> TurnError:
+    what = where if value is None else f"{where} = {repr(value)[:100]}"
+    return TurnError(f"{what} is not supported.", code="unsupported", param=where)
+
+
+def parse(body: Any, caller: Caller | None = None) -> ChatRequest:
+    fields = _Fields(body, "")
+    for name, kind in _LABELS.items():
+        fields.take(name, kind)
+    for name, neutral in _NEUTRAL.items():
+        if (value := fields.take(name)) is not None and value not in neutral:
+            raise _unsupported(name, value)
+    sampling = {
+        name: value for name, kind in _SAMPLING.items() if (value := fields.take(name, kind)) is not None
+    }
+    if sampling.get("top_k") == -1:  # vLLM's way to say off
+        del sampling["top_k"]
+    extension = _Fields(fields.take("hipfire", dict, {}), "hipfire")
+    turn = Turn(
+        model=fields.need("model", str),
+        messages=read_messages(fields.need("messages", list)),
+        tools=read_tools(fields.take("tools", list)),
+        tool_choice=_tool_choice(fields.take("tool_choice", default="auto")),
+        response_schema=_response_schema(fields.take("response_format", dict, {"type": "text"})),
+        template_args=_template_args(fields),
+        max_tokens=_max_tokens(fields),
+        logit_bias=_logit_bias(fields.take("logit_bias", dict, {})),
+        stop=_stop(fields.take("stop", default=[])),
+        caller=caller or Caller(),
+        session=extension.take("session", str),
+        fork=extension.take("fork", bool, False),
+        **sampling,
+    )
+    options = _Fields(fields.take("stream_options", dict, {}), "stream_options")
+    if options.take("include_obfuscation", bool):
+        raise _unsupported("stream_options.include_obfuscation", True)
+    token_ids = fields.take("return_token_ids", bool, True)
+    request = ChatRequest(
+        turn,
+        stream=fields.take("stream", bool, False),
+        include_usage=options.take("include_usage", bool, False),
+        logprobs=fields.take("logprobs", bool, False) or token_ids or turn.top_logprobs > 0,
+        token_ids=token_ids,
+    )
+    for read in (fields, extension, options):
+        read.done()
+    return request
+
+
+def read_messages(messages: list[Any]) -> tuple[Message, ...]:
+    """Clients echo all kinds of fields in a message, so there an unknown one is passed over."""
+    return tuple(_message(message, f"messages[{position}]") for position, message in enumerate(messages))
+
+
+def _message(value: Any, where: str) -> Message:
+    fields = _Fields(value, where)
+    role, content = fields.need("role", str), _text(fields.take("content", default=""), f"{where}.content")
+    if role == "tool":
+        return Message(
+            "tool", content, call_id=fields.need("tool_call_id", str), name=fields.take("name", str)
+        )
+    if role in ("user", "system", "developer"):
+        return Message("user" if role == "user" else "system", content)
+    if role != "assistant":
+        raise _unsupported(f"{where}.role", role)
+    for name in ("function_call", "audio"):
+        if value.get(name):
+            raise _unsupported(f"{where}.{name}")
+    reasoning = fields.take("reasoning_content", str) or fields.take("reasoning", str, "")
+    calls = tuple(_call(call, f"{where}.tool_calls") for call in fields.take("tool_calls", list, ()))
+    return Message("assistant", content or fields.take("refusal", str, ""), reasoning, calls)
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise TurnError(f"{where} must be a string or an array of text parts.", param=where)
+    texts = []
+    for part in content:
+        fields = _Fields(part, where)
+        if (kind := fields.need("type", str)) not in ("text", "refusal"):
+            raise _unsupported(f"{where}.type", kind)
+        texts.append(fields.need(kind, str))
+    return "".join(texts)
+
+
+def _function(value: Any, where: str) -> tuple[_Fields, _Fields]:
+    fields = _Fields(value, where)
+    if (kind := fields.take("type", str, "function")) != "function":
+        raise _unsupported(f"{where}.type", kind)
+    return fields, _Fields(fields.need("function", dict), f"{where}.function")
+
+
+def _call(value: Any, where: str) -> ToolCall:
+    fields, function = _function(value, where)
+    arguments = function.take("arguments", default="")
+    try:
+        arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    except RecursionError:
+        raise TurnError(f"{where} is nested too deeply.", code="limit_exceeded", param=where) from None
+    return ToolCall(fields.need("id", str), function.need("name", str), arguments)
+
+
+def read_tools(tools: list[Any] | None) -> tuple[Tool, ...]:
+    return tuple(_tool(tool, f"tools[{position}]") for position, tool in enumerate(tools or ()))
+
+
+def _tool(value: Any, where: str) -> Tool:
+    fields, function = _function(value, where)
+    name, description = function.need("name", str), function.take("description", str)
+    tool = Tool(name, description, function.take("parameters", dict), function.take("strict", bool, False))
+    fields.done()
+    function.done()
+    return tool
+
+
+def _tool_choice(value: Any) -> ToolChoice:
+    if not isinstance(value, str):
+        return NamedTool(_function(value, "tool_choice")[1].need("name", str))
+    if value not in ("auto", "none", "required"):
+        raise _unsupported("tool_choice", value)
+    return value
+
+
+def _response_schema(value: dict[str, Any]) -> Mapping[str, Any] | None:
+    fields = _Fields(value, "response_format")
+    kind = fields.need("type", str)
+    if kind == "json_schema":
+        return _Fields(fields.need(kind, dict), "response_format.json_schema").need("schema", dict)
+    if kind not in ("text", "json_object"):
+        raise _unsupported("response_format.type", kind)
+    return {"type": "object"} if kind == "json_object" else None
+
+
+def _template_args(fields: _Fields) -> dict[str, Any]:
+    effort = fields.take("reasoning_effort", str)
+    implied = (
+        {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort} if effort else {}
+    )
+    given = fields.take("chat_template_kwargs", dict, {})
+    if any(given.get(name, value) != value for name, value in implied.items()):
+        raise TurnError("reasoning_effort and chat_template_kwargs disagree.", param="reasoning_effort")
+    return implied | given
+
+
+def _max_tokens(fields: _Fields) -> int | None:
+    limits = (fields.take("max_tokens", int), fields.take("max_completion_tokens", int))
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def _logit_bias(biases: dict[str, Any]) -> tuple[tuple[int, float], ...]:
+    try:
+        return tuple(
+            sorted((int(id), float(_typed(bias, float, "logit_bias"))) for id, bias in biases.items())
+        )
+    except (ValueError, OverflowError):
+        raise TurnError("logit_bias maps token ids to numbers.", param="logit_bias") from None
+
+
+def _stop(value: Any) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else _typed(value, list, "stop")
+    return tuple(_typed(stop, str, "stop") for stop in stops)

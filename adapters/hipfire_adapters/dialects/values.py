@@ -1,0 +1,61 @@
+"""Strict reading of the JSON that a model or a client wrote."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+_MAX_DEPTH = 128
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedCall:
+    name: str
+    arguments: dict[str, Any]
+    flags: frozenset[str] = frozenset()
+
+
+def read_json(text: str, flags: set[str]) -> Any:
+    """Raises ValueError unless the value can be written as JSON again. Flags a duplicate key."""
+
+    def pairs(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(members := dict(items)) < len(items):
+            flags.add("duplicate_key")
+        return members
+
+    try:
+        value = json.loads(text, object_pairs_hook=pairs)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    if text.count("[") + text.count("{") > _MAX_DEPTH and measure(value)[0] > _MAX_DEPTH:
+        raise ValueError("nested too deeply")
+    write_json(value).encode()  # refuses NaN, infinity and lone surrogates
+    return value
+
+
+def write_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def read_arguments(text: str) -> dict[str, Any]:
+    """The arguments of a call in a client's history, which is never refused for them."""
+    if text.strip() in ("", "null"):
+        return {}
+    try:
+        value = read_json(text, set())
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {"_raw": text}
+
+
+def measure(value: Any) -> tuple[int, int]:
+    """A JSON value's depth and its number of nodes, without recursion."""
+    depth, nodes, level = 0, 0, [value]
+    while level:
+        depth, nodes = depth + 1, nodes + len(level)
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return depth, nodes

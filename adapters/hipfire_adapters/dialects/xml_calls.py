@@ -1,0 +1,186 @@
+"""Calls as Qwen3.5 writes them. A value carries no type, so the schema gives it one."""
+
+import ast
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hipfire_adapters.dialects import lark
+from hipfire_adapters.dialects.schema import Schema, branches, constants, embedded, type_of, types
+from hipfire_adapters.dialects.values import ParsedCall, read_json, write_json
+from hipfire_adapters.records import Tool
+
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
+_END = "\n</parameter>\n"
+_PYTHON = {"True": True, "False": False, "None": None}
+
+_HEX = "[0-9a-fA-F]"
+_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_HOST = r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?(\.[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?)*"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "hostname": _HOST,
+    "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_HOST}",
+    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:[a-zA-Z0-9._~:/?#@!$&'()*+,;=%-]*",
+}
+# Keywords that tie values together, which a grammar of one value after another cannot enforce.
+_UNENFORCED = {"not", "if", "dependentRequired", "dependentSchemas", "minProperties", "maxProperties"}
+
+
+@dataclass(frozen=True)
+class XmlCalls:
+    python_scalars: bool  # the template writes True and None, not true and null
+    name = "xml"
+    quotes_tags = False
+
+    def parse(self, body: str, tools: Mapping[str, Tool]) -> ParsedCall:
+        if not (function := _FUNCTION.fullmatch(body)):
+            raise ValueError("not one function")
+        name, inside = function[1], function[2].rstrip()
+        root = (tools[name].parameters if name in tools else None) or {}
+        arguments: dict[str, Any] = {}
+        flags: set[str] = set()
+        at = 0
+        while at < len(inside):
+            if not (parameter := _PARAMETER.match(inside, at)):
+                raise ValueError("text outside a parameter")
+            key, text, at = parameter[1], parameter[2].removeprefix("\n").removesuffix("\n"), parameter.end()
+            if key in arguments:
+                flags.add("duplicate_key")
+            arguments[key] = _typed(text, _options(key, root), flags)
+            if isinstance(arguments[key], str) and "<parameter=" in text:
+                raise ValueError("a parameter that was not closed")
+        return ParsedCall(name, arguments, frozenset(flags))
+
+    def rules(self, rule: str, tool: Tool, schema: Schema, banned: tuple[str, ...]) -> list[str]:
+        text = lark.without("</parameter>", "<parameter=", *banned)
+        rules, shapes = [], []
+        for number, shape in enumerate(branches(schema, schema)):
+            _require(not shape.keys() & _UNENFORCED, tool, "a constraint between properties")
+            required = shape.get("required", ())
+            declared = shape.get("properties", {})
+            properties = {**declared, **{key: {} for key in required if key not in declared}}
+            sequence = []
+            for key, kind in properties.items():
+                name = f"{rule}_{number}_{len(sequence)}"
+                rules += self._parameter(name, key, kind, schema, tool, text)
+                sequence.append(name if key in required else f"{name}?")
+            if not properties and shape.get("additionalProperties") is not False:
+                name = f"{rule}_{number}_any".upper()
+                rules.append(rf'{name}: "<parameter=" /[^<>\n]+/ ">\n" ({text}) {lark.literal(_END)}')
+                sequence.append(f"{name}*")
+            shapes.append(" ".join(sequence) or '""')
+        opening = lark.literal(f"\n<function={tool.name}>\n")
+        return [rf'{rule}: {opening} ({" | ".join(shapes)}) "</function>\n"', *rules]
+
+    def _parameter(self, rule: str, key: str, kind: Any, root: Schema, tool: Tool, text: str) -> list[str]:
+        if not key or re.search(r"[>\n]", key):
+            raise ValueError(f"the property name {key!r} cannot be written in a tag")
+        words: list[Any] = []
+        strings: list[str] = []
+        structured: set[str] = set()
+        for branch in branches(kind, root):
+            allowed = types(branch)
+            _require(not branch.keys() & {"not", "if"}, tool, "`not` or `if`")
+            if (values := constants(branch)) is not None:
+                words += [value for value in values if type_of(value) in allowed]
+                continue
+            words += [value for value in (True, False, None) if type_of(value) in allowed]
+            structured |= allowed & {"integer", "number", "object", "array"}
+            if "string" in allowed:
+                strings.append(" & ".join([text, *_string_limits(branch, tool)]))
+        options = [*map(lark.literal, dict.fromkeys(map(self._spell, words))), *(f"({s})" for s in strings)]
+        rules, choices = [], []
+        if options:
+            rules.append(f"{rule.upper()}: ({' | '.join(options)}) {lark.literal(_END)}")
+            choices.append(rule.upper())
+        if structured and text not in strings:  # free text already covers every value
+            value = lark.json_value({**embedded(kind, root), "type": sorted(structured)}, tool.strict)
+            rules.append(f"{rule}_json: {value}")
+            choices.append(f"{rule}_json {lark.literal(_END)}")
+        if not choices:
+            raise ValueError(f"the property {key!r} allows no value")
+        opening = lark.literal(f"<parameter={key}>\n")
+        return [f"{rule}: {opening} ({' | '.join(choices)})", *rules]
+
+    def _spell(self, value: Any) -> str:
+        python = self.python_scalars and (value is None or isinstance(value, bool))
+        return str(value) if python or isinstance(value, str) else write_json(value)
+
+
+def _require(enforceable: bool, tool: Tool, what: str) -> None:
+    if tool.strict and not enforceable:
+        raise ValueError(f"{what} cannot be enforced in XML calls")
+
+
+def _string_limits(branch: Schema, tool: Tool) -> list[str]:
+    limits = []
+    if "minLength" in branch or "maxLength" in branch:
+        limits.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
+    if "format" in branch:
+        _require(branch["format"] in _FORMATS, tool, f"the format {branch['format']!r}")
+        limits += [lark.regex(_FORMATS[branch["format"]])] if branch["format"] in _FORMATS else []
+    if pattern := branch.get("pattern"):
+        # A schema's pattern may match anywhere. Alternatives are matched whole, which is only stricter.
+        before = "" if pattern.startswith("^") or "|" in pattern else "(?s:.*)"
+        after = "" if pattern.endswith("$") or "|" in pattern else "(?s:.*)"
+        bare = re.sub(r"(^|(?<=\|))\^|(?<!\\)\$($|(?=\|))", "", pattern)
+        limits.append(lark.regex(f"{before}(?:{bare}){after}"))
+    return limits
+
+
+def _options(key: str, root: Schema) -> list[Schema]:
+    """The alternatives that the schema gives one parameter."""
+    shapes = branches(root, root)
+    kinds = [shape["properties"][key] for shape in shapes if key in shape.get("properties", {})]
+    kinds = kinds or [shape.get("additionalProperties", {}) for shape in shapes]
+    return [branch for kind in kinds for branch in branches(kind, root)]
+
+
+def _typed(text: str, options: list[Schema], flags: set[str]) -> Any:
+    """Read `text` as another type only where the schema allows that type."""
+    allowed = {kind for option in options for kind in types(option)}
+    if allowed == {"string"} or any(text in (constants(option) or ()) for option in options):
+        return text
+    noticed: set[str] = set()
+    try:
+        value = _read(text.strip(), noticed)
+        if type_of(value) in allowed - {"string"}:
+            flags |= noticed
+            return value
+    except ValueError:
+        pass
+    if "string" not in allowed:
+        flags.add("type_mismatch")
+    return text
+
+
+def _read(text: str, flags: set[str]) -> Any:
+    if text in _PYTHON:
+        return _PYTHON[text]
+    try:
+        return read_json(text, flags)
+    except ValueError:
+        if not text.startswith(("[", "{")):
+            raise
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text, mode="eval")
+        value = ast.literal_eval(tree)
+        if read_json(write_json(value), set()) != value:
+            raise ValueError("a Python value that JSON does not have")
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError("not a literal") from error
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Dict) and len(ast.literal_eval(node)) < len(node.keys):
+            flags.add("duplicate_key")
+    return value

@@ -1,0 +1,197 @@
+"""Builds a prompt from a client's messages, with sampled tokens wherever there is evidence for them.
+
+An entry applies only after the very tokens that it was sampled after. So one edit renders all that follows
+it cold, and no turn is ever shown in a context that it did not have.
+"""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from hipfire_adapters.codec import Piece, unguard
+from hipfire_adapters.dialects.dialect import END_THINK, THINK, Dialect, Frame
+from hipfire_adapters.digests import chain, digest
+from hipfire_adapters.history.observation import History
+from hipfire_adapters.history.prefix_store import Entry, ScopedStore
+from hipfire_adapters.records import Message
+
+_EMPTY_THOUGHT = f"{THINK}\n\n{END_THINK}\n\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """Whose turns a request may continue."""
+
+    session: str | None
+    named: bool  # by the caller, so that other sessions' turns are none of its business
+    has_turns: bool  # the session has been answered before
+    parent: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    pieces: tuple[Piece, ...]  # when spliced, the last is the generation prompt
+    context: str  # the digest of the others
+    parent: str | None  # the last entry that was used
+    history: History
+    reason: str | None = None
+
+    def ids(self) -> tuple[int, ...]:
+        joined: list[int] = []
+        for piece in self.pieces:
+            joined += piece.ids
+        return tuple(joined)
+
+
+def meaning(message: Message) -> str:
+    """The digest of an assistant's text and calls, apart from IDs, spelling and outer whitespace."""
+    return digest(
+        message.content.strip(), [(call.name, _canonical(call.arguments)) for call in message.calls]
+    )
+
+
+def _number(text: str) -> float | int:
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+_DECODER = json.JSONDecoder(parse_float=_number)
+_ENCODER = json.JSONEncoder(sort_keys=True)
+
+
+def _canonical(arguments: str) -> Any:
+    try:
+        return _ENCODER.encode(_DECODER.decode(arguments.strip() or "{}"))
+    except (ValueError, RecursionError):
+        return [arguments]
+
+
+def parts(
+    dialect: Dialect, messages: tuple[Message, ...]
+) -> tuple[tuple[Message, ...], list[tuple[Message, tuple[Message, ...]]]]:
+    """The head, then each assistant turn with the messages after it. A greeting may belong to the head."""
+    first = 1
+    if dialect.needs_user:
+        first = next((at for at, message in enumerate(messages) if message.role == "user"), len(messages))
+    turns = [at for at in range(first, len(messages)) if messages[at].role == "assistant"]
+    bounds = [*turns, len(messages)]
+    return messages[: bounds[0]], [
+        (messages[at], messages[at + 1 : end]) for at, end in zip(turns, bounds[1:], strict=True)
+    ]
+
+
+def stock(dialect: Dialect, messages: tuple[Message, ...], frame: Frame, reason: str) -> Prompt:
+    """The template's own rendering, with no lookup."""
+    piece = Piece.of(dialect.codec.encode(dialect.whole(messages, frame)))
+    if any(message.role == "assistant" for message in messages):
+        return Prompt((piece,), "", None, "rebuilt", reason)
+    return Prompt((piece,), "", None, "new")
+
+
+class Splicer:
+    """One request's walk along its conversation."""
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        store: ScopedStore,
+        lineage: Lineage,
+        messages: tuple[Message, ...],
+        frame: Frame,
+    ) -> None:
+        self._dialect = dialect
+        self._store = store
+        self._lineage = lineage
+        self._messages = messages
+        self._frame = frame
+
+    def prompt(self) -> Prompt:
+        dialect, frame, encode = self._dialect, self._frame, self._dialect.codec.piece
+        head, turns = parts(dialect, self._messages)
+        pieces = [encode(dialect.head(head, frame))]
+        context, parent, reason = pieces[0].digest, None, None
+        for echo, following in turns:
+            found = self._find(echo, context)
+            if isinstance(found, Entry):
+                piece, reason = self._apply(found, echo)
+                parent = found.id
+            else:
+                piece = encode(dialect.turn(echo, frame))
+                # A turn that was lost explains why those after it are not found.
+                reason = found or (reason if reason in ("evicted", "ambiguous") else self._unknown())
+            pieces += [piece, encode(dialect.gap(following, frame))]
+            context = chain(chain(context, piece.digest), pieces[-1].digest)
+        pieces.append(encode(dialect.opening(frame)))
+        if not turns or (reason == "unknown_turn" and self._lineage.named and not parent):
+            return Prompt(tuple(pieces), context, parent, "new")  # examples, in a session's first request
+        return Prompt(tuple(pieces), context, parent, "rebuilt" if reason else "appended", reason)
+
+    def _unknown(self) -> str:
+        return "edited_history" if self._lineage.has_turns or self._tip else "unknown_turn"
+
+    @cached_property
+    def _tip(self) -> Entry | None:
+        """The latest turn that the request names, as its parent or by a call's ID."""
+        calls = (message.calls[0].id for message in reversed(self._messages) if message.calls)
+        return self._store.get(self._lineage.parent) or next(
+            filter(None, map(self._store.by_call, calls)), None
+        )
+
+    @cached_property
+    def _ancestors(self) -> dict[str, Entry]:
+        found: dict[str, Entry] = {}
+        entry = self._tip
+        while entry and entry.context not in found:
+            found[entry.context] = entry
+            entry = self._store.get(entry.parent)
+        return found
+
+    def _find(self, echo: Message, context: str) -> Entry | str | None:
+        """The entry that `echo` repeats, or a reason why it cannot be told."""
+        if echo.calls and (entry := self._store.by_call(echo.calls[0].id)) and entry.context == context:
+            return entry
+        action, reasoning = meaning(echo), echo.reasoning.strip()
+        entry = self._ancestors.get(context)
+        if entry and (entry.reasoning == reasoning if reasoning else entry.action == action):
+            return entry
+        queries: list[tuple[str | None, str | None, str | None]] = []
+        for session in dict.fromkeys([self._lineage.session, self._tip.session if self._tip else None]):
+            if session:
+                queries.append((session, action, reasoning or None))
+                queries += [(session, None, reasoning)] if reasoning else []
+        if not self._lineage.named:
+            queries.append((None, action, reasoning))
+        miss = None
+        for query in queries:
+            if isinstance(found := self._store.by_meaning(context, *query), Entry):
+                return found
+            miss = miss or found
+        return miss
+
+    def _apply(self, entry: Entry, echo: Message) -> tuple[Piece, str | None]:
+        """As much of the entry as its evidence covers, and the reason if that is not all of it."""
+        dialect, frame = self._dialect, self._frame
+        if echo.reasoning.strip() not in ("", entry.reasoning):
+            return dialect.codec.piece(dialect.turn(echo, frame)), "edited_turn"
+        unchanged = meaning(echo) == entry.action
+        if unchanged and entry.objection is None:
+            return entry.whole, None
+        echo = replace(echo, reasoning=entry.reasoning)
+        rendered = dialect.turn(echo, frame)
+        if _spells(entry.text, unguard(rendered), echo):
+            return entry.whole, None
+        if entry.reasoning_length:
+            action = dialect.codec.piece(dialect.action(echo, frame))
+            piece = Piece.of(entry.ids[: entry.reasoning_length] + action.ids)
+        else:
+            piece = dialect.codec.piece(rendered)
+        return piece, entry.objection if unchanged else "edited_turn"
+
+
+def _spells(sampled: str, rendered: str, echo: Message) -> bool:
+    """Raw evidence. Qwen3 writes a turn that did not think with an empty block only while it is the last."""
+    if sampled == rendered:
+        return True
+    optional = not echo.reasoning and _EMPTY_THOUGHT not in echo.content and THINK not in sampled
+    return optional and sampled == rendered.replace(_EMPTY_THOUGHT, "", 1)

@@ -1,0 +1,335 @@
+"""All of a turn but the sampling: messages to a prompt, and samples to observations. Nothing awaits."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+from hipfire_adapters.broker import CALL_PREFIX, Broker, ToolTurn, reentry
+from hipfire_adapters.codec import Codec
+from hipfire_adapters.dialects.dialect import END_THINK, Dialect, Frame
+from hipfire_adapters.dialects.grammar import Grammars
+from hipfire_adapters.dialects.parser import Parsed, Parser
+from hipfire_adapters.dialects.values import write_json
+from hipfire_adapters.digests import digest
+from hipfire_adapters.draft import Draft
+from hipfire_adapters.errors import TurnError
+from hipfire_adapters.events import Event, Reply, Started
+from hipfire_adapters.history import splice
+from hipfire_adapters.history.certificate_policy import POLICY, Facts, Policy
+from hipfire_adapters.history.observation import Certificate, FinishReason, Observation
+from hipfire_adapters.history.prefix_store import Entry, PrefixStore, ScopedStore
+from hipfire_adapters.records import Message, ToolCall, Turn
+from hipfire_adapters.sampling import Capabilities, SampleRequest, SamplingParams
+from hipfire_adapters.sessions import Session, Sessions
+from hipfire_adapters.settings import Settings
+from hipfire_adapters.validation import validate
+
+_log = logging.getLogger("hipfire_adapters")
+
+_MAX_CHARACTERS_PER_TOKEN = 256  # above any vocabulary's; spares tokenising what cannot fit
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """A valid turn and its prompt. Making one changes nothing."""
+
+    turn: Turn
+    frame: Frame
+    session: str | None  # named, or that of the calls being answered
+    prompt: splice.Prompt
+    ids: tuple[int, ...]
+    params: SamplingParams  # but for the seed
+    digest: str  # of what decides the sample; call IDs and the model's name do not
+    identity: str  # of what a retry repeats
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Accepted:
+    """A turn that holds its claim. It must end in `commit` or `fail`."""
+
+    id: str
+    plan: Plan
+    session: Session
+    claim: ToolTurn | None
+    repeat: int
+    drafts: tuple[Draft, ...]
+
+    @property
+    def started(self) -> Started:
+        observations = tuple(observation_id(self.id, draft.index) for draft in self.drafts)
+        prompt = self.plan.prompt
+        return Started(self.id, self.session.id, observations, self.plan.ids, prompt.history, prompt.reason)
+
+
+def observation_id(turn_id: str, index: int) -> str:
+    return f"obs_{turn_id}_{index}"
+
+
+class Observer:
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_tokens: Sequence[int],
+        settings: Settings,
+        store: PrefixStore | None = None,
+        policy: Policy = POLICY,
+    ) -> None:
+        self.codec = Codec(tokenizer)
+        self.dialect = Dialect(tokenizer, self.codec)
+        ends = (self.dialect.end_id, tokenizer.eos_token_id, *end_tokens)
+        self.stop_ids = tuple(dict.fromkeys(id for id in ends if id is not None))
+        self.store = PrefixStore(settings.store_tokens) if store is None else store
+        self.sessions = Sessions(settings)
+        self.broker = Broker(settings, lambda closed: self._scoped(closed.tenant).unpin(closed.id))
+        self.counters: Counter[str] = Counter()
+        self._settings = settings
+        self._policy = policy
+        self._grammars = Grammars(self.dialect, settings.tool_grammar)
+        self._model = digest(self.codec.fingerprint, self.dialect.template.source, self.dialect.name)
+
+    def plan(self, turn: Turn, can: Capabilities) -> Plan:
+        """Validate, render and splice."""
+        turn, frame = validate(turn, self.dialect, can, self._settings)
+        grammar = self._grammars.of(turn, frame)
+        if grammar and not can.grammar:
+            problem = (
+                "This sampler has no grammars, which tool_choice, strict tools and structured output need."
+            )
+            raise TurnError(problem, code="unsupported")
+        if sum(len(message.content) for message in turn.messages) > can.context * _MAX_CHARACTERS_PER_TOKEN:
+            raise _too_long("more than", can.context, can.context)
+        session = turn.session or self.broker.session_of(turn)
+        prompt = self._prompt(turn, frame, session)
+        ids = prompt.ids()
+        if len(ids) >= can.context:
+            raise _too_long("", len(ids), can.context)
+        params = SamplingParams(
+            max_tokens=min(turn.max_tokens or can.context, can.context - len(ids)),
+            temperature=float(turn.temperature),
+            top_k=turn.top_k,
+            top_p=float(turn.top_p),
+            presence_penalty=float(turn.presence_penalty),
+            frequency_penalty=float(turn.frequency_penalty),
+            logit_bias=turn.logit_bias,
+            stop_ids=self.stop_ids,
+            grammar=grammar,
+            top_logprobs=turn.top_logprobs,
+        )
+        request = digest(
+            (prompt.context, prompt.pieces[-1].digest, grammar, turn.parallel_tool_calls is False),
+            (turn.n, turn.max_tokens, turn.stop, turn.seed, turn.logit_bias),
+            (
+                params.temperature,
+                params.top_k,
+                params.top_p,
+                params.presence_penalty,
+                params.frequency_penalty,
+            ),
+        )
+        answered = [result.call_id for result in reentry(turn.messages)[1]]
+        identity = digest(request, answered, turn.model, turn.top_logprobs, turn.fork, turn.parent)
+        return Plan(turn, frame, session, prompt, ids, params, request, identity)
+
+    def accept(self, plan: Plan) -> Accepted:
+        """Claim the calls that the turn answers, and derive its id and seeds."""
+        turn = plan.turn
+        claim = self.broker.claim(turn, turn.session)
+        session = self.sessions.enter(turn.caller.tenant, plan.session, plan.digest)
+        repeat = session.repeats[plan.digest]
+        session.repeats[plan.digest] += 1
+        id = digest(session.tenant, session.id, session.key, plan.digest, repeat)[:24]
+        session.answers[plan.identity] = id
+        drafts = (
+            self._draft(plan, index, digest(session.key, plan.digest, repeat)) for index in range(turn.n)
+        )
+        return Accepted(id, plan, session, claim, repeat, tuple(drafts))
+
+    def fail(self, accepted: Accepted) -> None:
+        """Undo `accept`, so that the same request sent again is sampled as this one would have been."""
+        session, plan = accepted.session, accepted.plan
+        self.broker.release(accepted.claim)
+        if session.repeats[plan.digest] == accepted.repeat + 1:
+            session.repeats[plan.digest] -= 1
+        if session.answers.get(plan.identity) == accepted.id:
+            del session.answers[plan.identity]
+        self.sessions.leave(session)
+        self.counters["failed_turns"] += 1
+
+    def commit(self, accepted: Accepted, aborted: bool) -> tuple[list[Event], Reply]:
+        """Parse and stage every choice, then make the turn so. Also gives the text that was held back."""
+        closed = [draft.close(aborted) for draft in accepted.drafts]
+        staged = [
+            self._observe(accepted, draft, parsed, aborted)
+            for draft, (_, parsed) in zip(accepted.drafts, closed, strict=True)
+        ]
+        turn, session = accepted.plan.turn, accepted.session
+        if aborted:
+            self.broker.abandon(accepted.claim)
+        else:
+            self.broker.commit(turn, session.id, accepted.claim, named=turn.session is not None)
+        choices = tuple(
+            self._keep(accepted, seen, parsed) for seen, (_, parsed) in zip(staged, closed, strict=True)
+        )
+        self.sessions.leave(session)
+        self._count(Reply(choices))
+        return [event for events, _ in closed for event in events], Reply(choices)
+
+    def forget(self, session: Session) -> None:
+        store = self._scoped(session.tenant)
+        self.broker.forget_session(session.tenant, session.id)
+        for observation, _ in session.records:
+            store.forget(observation.id)
+        self.sessions.drop(session)
+
+    def _scoped(self, tenant: str) -> ScopedStore:
+        return ScopedStore(self.store, self._policy, self._model, tenant)
+
+    def _prompt(self, turn: Turn, frame: Frame, session_id: str | None) -> splice.Prompt:
+        if opted_out(turn) or not self.dialect.splices:
+            return splice.stock(
+                self.dialect, turn.messages, frame, "opted_out" if opted_out(turn) else "template"
+            )
+        session = self.sessions.get(turn.caller.tenant, session_id)
+        has_turns = bool(session and session.records)
+        lineage = splice.Lineage(session_id, turn.session is not None, has_turns, turn.parent)
+        return splice.Splicer(
+            self.dialect, self._scoped(turn.caller.tenant), lineage, turn.messages, frame
+        ).prompt()
+
+    def _draft(self, plan: Plan, index: int, root: str) -> Draft:
+        turn, dialect = plan.turn, self.dialect
+        seed = int(digest(root if turn.seed is None else turn.seed, index)[:15], 16)
+        if turn.seed is not None and index == 0:
+            seed = turn.seed % 2**63
+        thinking = dialect.thinking(plan.frame)
+        # Where the next prompt may leave this sequence, for a sampler whose state cannot be rewound.
+        at, after = (), ()
+        if dialect.reasons and opted_out(turn):
+            at = (len(plan.ids) - len(self.codec.piece(dialect.opening(plan.frame)).ids),)
+        elif (
+            thinking != "off"
+            and turn.tools
+            and turn.parallel_tool_calls is False
+            and END_THINK in dialect.tag_ids
+        ):
+            after = (dialect.tag_ids[END_THINK],)
+        request = SampleRequest(
+            turn.model, plan.ids, replace(plan.params, seed=seed), turn.caller.tenant, at, after
+        )
+        tools = {} if turn.tool_choice == "none" else {tool.name: tool for tool in turn.tools}
+        return Draft(index, request, Parser(dialect, thinking, tools, turn.stop))
+
+    def _observe(self, accepted: Accepted, draft: Draft, parsed: Parsed, aborted: bool) -> Observation:
+        plan, turn = accepted.plan, accepted.plan.turn
+        visible = parsed.calls[:1] if turn.parallel_tool_calls is False else parsed.calls
+        calls = tuple(
+            ToolCall(self._call_id(accepted, draft.index, position), call.name, write_json(call.arguments))
+            for position, call in enumerate(visible)
+        )
+        finish: FinishReason = "length" if draft.finish == "length" else "tool_calls" if calls else "stop"
+        return Observation(
+            id=observation_id(accepted.id, draft.index),
+            turn=accepted.id,
+            index=draft.index,
+            session=accepted.session.id,
+            model=turn.model,
+            prompt_ids=plan.ids,
+            ids=tuple(draft.ids),
+            logprobs=tuple(draft.logprobs),
+            params=draft.request.params,
+            version=draft.version,
+            finish_reason="aborted" if aborted else finish,
+            message=Message("assistant", parsed.content, parsed.reasoning, calls),
+            certificate=Certificate(complete=False, reasoning=False, reason="certification_failed"),
+            history=plan.prompt.history,
+            history_reason=plan.prompt.reason,
+            parallel_tool_calls=turn.parallel_tool_calls,
+            hidden_calls=len(parsed.calls) - len(visible),
+            flags=parsed.flags,
+            cached_tokens=draft.cached_tokens,
+            reasoning_tokens=parsed.reasoning_tokens,
+            top_logprobs=tuple(draft.top_logprobs),
+        )
+
+    def _call_id(self, accepted: Accepted, index: int, position: int) -> str:
+        """The first in its sequence that is free: two sessions may have been given one key."""
+        session = accepted.session
+        source = (session.key, accepted.plan.digest, accepted.repeat, index, position)
+        candidates = (CALL_PREFIX + digest(*source, attempt)[:24] for attempt in count())
+        return next(id for id in candidates if not self.broker.issued(session.tenant, id))
+
+    def _keep(self, accepted: Accepted, observation: Observation, parsed: Parsed) -> Observation:
+        turn, session = accepted.plan.turn, accepted.session
+        store = self._scoped(session.tenant)
+        try:
+            certificate = self._policy.decide(self._facts(turn, observation, parsed))
+            if self.dialect.splices and not opted_out(turn) and not session.released:
+                store.add(
+                    self._entry(accepted.plan.prompt, observation, certificate), shared=not session.held
+                )
+            observation = replace(observation, certificate=certificate)
+        except Exception:
+            _log.exception("A turn could not be certified, so the next prompt will render it afresh.")
+        if not session.released:
+            self.sessions.record(session, observation, accepted.plan.prompt.pieces)
+        if observation.message.calls:
+            store.pin(observation.id)
+            self.broker.open(observation.id, turn, session.id, observation.message.calls)
+        return observation
+
+    def _facts(self, turn: Turn, observation: Observation, parsed: Parsed) -> Facts:
+        return Facts(
+            opted_out=opted_out(turn),
+            finished=observation.finish_reason in ("stop", "tool_calls"),
+            parallel_tool_calls=turn.parallel_tool_calls,
+            has_tools=bool(turn.tools),
+            has_calls=bool(parsed.calls),
+            lossy=parsed.lossy,
+            end_of_turn=observation.ids[-1:] == (self.dialect.end_id,),
+            reasoning_closed=parsed.reasoning_closed,
+        )
+
+    def _entry(self, prompt: splice.Prompt, observation: Observation, certificate: Certificate) -> Entry:
+        opening, end = prompt.pieces[-1].ids, self.dialect.end_id
+        assert end is not None
+        ids = opening + observation.ids + (() if observation.ids[-1:] == (end,) else (end,))
+        return Entry(
+            id=observation.id,
+            session=observation.session,
+            parent=prompt.parent,
+            context=prompt.context,
+            ids=ids,
+            text=self.codec.decode(ids),
+            reasoning=observation.message.reasoning,
+            reasoning_length=len(opening) + observation.reasoning_tokens if certificate.reasoning else 0,
+            action=splice.meaning(observation.message),
+            objection=None if certificate.complete else certificate.reason or "uncertified",
+            call_ids=tuple(call.id for call in observation.message.calls),
+        )
+
+    def _count(self, reply: Reply) -> None:
+        first, usage, counters = reply.choices[0], reply.usage, self.counters
+        counters.update(turns=1, prompt_tokens=usage.prompt_tokens, cached_tokens=usage.cached_tokens)
+        counters.update([f"history/{first.history}"], completion_tokens=usage.completion_tokens)
+        if first.history_reason:
+            counters[f"rebuilt/{first.history_reason}"] += 1
+        for choice in reply.choices:
+            counters.update([f"finish/{choice.finish_reason}"], hidden_calls=choice.hidden_calls)
+            counters[f"certificate/{choice.certificate.reason or 'complete'}"] += 1
+            counters.update(f"parser/{flag}" for flag in choice.flags)
+
+
+def opted_out(turn: Turn) -> bool:
+    return turn.template_args.get("preserve_thinking") is False
+
+
+def _too_long(about: str, tokens: int, context: int) -> TurnError:
+    size = f"{about} {tokens}".strip()
+    return TurnError(
+        f"The prompt has {size} tokens, which leaves no room to reply in a context of {context}.",
+        code="context_length_exceeded",
+        param="messages",
+    )

@@ -1,0 +1,168 @@
+"""Checks a turn against the limits, the template and the sampler, and puts its messages in one form."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError
+
+from hipfire_adapters.codec import require_text
+from hipfire_adapters.dialects import schema
+from hipfire_adapters.dialects.dialect import Dialect, Frame
+from hipfire_adapters.dialects.values import measure
+from hipfire_adapters.errors import TurnError
+from hipfire_adapters.records import Message, NamedTool, Turn
+from hipfire_adapters.sampling import Capabilities
+from hipfire_adapters.settings import Settings
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_SESSION = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,256}")
+_SWITCHES = ("enable_thinking", "preserve_thinking")
+_MAX_STOP_LENGTH = 1024
+_META_SCHEMA = Draft202012Validator(Draft202012Validator.META_SCHEMA)
+
+
+def validate(turn: Turn, dialect: Dialect, can: Capabilities, settings: Settings) -> tuple[Turn, Frame]:
+    _check_sampling(turn, can, settings)
+    _check_sizes(turn, settings)
+    _check_tools(turn, dialect)
+    frame = Frame.of(turn.tools, turn.template_args)
+    _check_schemas(frame.tools, "tools")
+    if turn.response_schema is not None:
+        _check_schemas(
+            json.dumps([{"name": "response", "parameters": turn.response_schema}]), "response_format"
+        )
+    _check_template_args(turn.template_args, dialect, frame)
+    return replace(turn, messages=_normal(turn.messages), session=_session(turn)), frame
+
+
+def _need(condition: object, param: str, message: str, code: str = "invalid_request") -> None:
+    if not condition:
+        raise TurnError(message, code=code, param=param)
+
+
+def _check_sampling(turn: Turn, can: Capabilities, settings: Settings) -> None:
+    ranges = {
+        "n": (1, settings.max_choices),
+        "temperature": (0, 100),
+        "top_p": (0, 1),
+        "top_k": (0, 2**31 - 1),
+        "presence_penalty": (-2, 2),
+        "frequency_penalty": (-2, 2),
+        "top_logprobs": (0, can.top_logprobs),
+    }
+    for name, (low, high) in ranges.items():
+        _need(low <= getattr(turn, name) <= high, name, f"{name} must be from {low} to {high}.")
+    _need(turn.top_p > 0, "top_p", "top_p must be above 0.")
+    _need(turn.max_tokens is None or turn.max_tokens > 0, "max_tokens", "The token limit must be at least 1.")
+    biases = all(0 <= id < 2**31 and -100 <= bias <= 100 for id, bias in turn.logit_bias)
+    _need(biases, "logit_bias", "logit_bias maps token ids to numbers from -100 to 100.")
+    for name in ("presence_penalty", "frequency_penalty", "logit_bias"):
+        _need(can.penalties or not getattr(turn, name), name, f"This sampler has no {name}.", "unsupported")
+    _need(len(turn.stop) <= settings.max_stops, "stop", f"At most {settings.max_stops} stop strings.")
+    lengths = all(0 < len(stop) <= _MAX_STOP_LENGTH for stop in turn.stop)
+    _need(lengths, "stop", f"A stop string has from 1 to {_MAX_STOP_LENGTH} characters.")
+    require_text(turn.model + "".join(turn.stop))
+
+
+def _check_sizes(turn: Turn, settings: Settings) -> None:
+    _need(turn.messages, "messages", "There must be at least one message.")
+    for name, limit in (("messages", settings.max_messages), ("tools", settings.max_tools)):
+        _need(len(getattr(turn, name)) <= limit, name, f"At most {limit} {name}.", "limit_exceeded")
+    depth, nodes = measure([turn.template_args, turn.response_schema, *(t.parameters for t in turn.tools)])
+    _need(
+        depth - 1 <= settings.max_depth and nodes <= settings.max_nodes,
+        "tools",
+        f"Schemas and template arguments may nest {settings.max_depth} deep and hold "
+        f"{settings.max_nodes} values in all.",
+        "limit_exceeded",
+    )
+
+
+def _check_tools(turn: Turn, dialect: Dialect) -> None:
+    if not dialect.calls and (turn.tools or any(m.calls or m.role == "tool" for m in turn.messages)):
+        raise TurnError(
+            "Tools are not supported with this model's chat template. They are with templates that write "
+            "<tool_call> blocks of JSON or XML, as Qwen's do, and with ChatML templates that have no tools.",
+            code="unsupported_tools",
+            param="tools",
+        )
+    names: set[str] = set()
+    for tool in turn.tools:
+        if not _TOOL_NAME.fullmatch(tool.name):
+            problem = f"The tool name {tool.name[:200]!r} is not 1 to 128 letters, digits or any of _-.:/"
+            raise TurnError(problem, param="tools")
+        _need(tool.name not in names, "tools", f"Two tools are named {tool.name!r}.")
+        names.add(tool.name)
+    if isinstance(choice := turn.tool_choice, NamedTool):
+        _need(
+            choice.name in names, "tool_choice", f"tool_choice names {choice.name!r}, which is not in tools."
+        )
+    _need(names or choice != "required", "tool_choice", 'tool_choice "required" needs at least one tool.')
+
+
+@lru_cache(maxsize=64)
+def _check_schemas(functions: str, param: str) -> None:
+    """Remembered, since a conversation sends the same schemas with every turn."""
+    for function in json.loads(functions):
+        problem = _schema_problem(json.dumps(function.get("parameters", {})))
+        _need(
+            not problem, param, f"The schema of {function['name']!r} is invalid: {problem}", "invalid_schema"
+        )
+        kind = function.get("parameters", {}).get("type", "object")
+        _need(param != "tools" or "object" in kind, param, f"{function['name']!r} must take an object.")
+
+
+@lru_cache(maxsize=1024)
+def _schema_problem(text: str) -> str | None:
+    try:
+        value = json.loads(text)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        _META_SCHEMA.validate(value)
+        schema.check(value)
+    except ValidationError as error:
+        return f"{error.message[:300]} (at {error.json_path!r})"
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _check_template_args(args: Mapping[str, Any], dialect: Dialect, frame: Frame) -> None:
+    param = "chat_template_kwargs"
+    for name, value in args.items():
+        if name in _SWITCHES:
+            _need(isinstance(value, bool), param, f"{name} must be true or false.")
+        else:
+            known = name in dialect.template.arguments
+            _need(known, param, f"This model's chat template does not use {name!r}.", "unsupported")
+    if args.get("enable_thinking") is False:
+        _need(dialect.thinking(frame) != "open", param, "This model's template always thinks.", "unsupported")
+
+
+def _session(turn: Turn) -> str | None:
+    inner, outer = turn.session, turn.caller.session
+    agree = inner is None or outer is None or inner == outer
+    _need(agree, "hipfire", f"The request names the session {inner!r} inside {outer!r}.", "session_mismatch")
+    session = outer if inner is None else inner
+    _need(session is None or _SESSION.fullmatch(session), "hipfire", "A session id has 1 to 256 characters.")
+    return session
+
+
+def _normal(messages: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Leading system messages become one, and each run of results follows the order of its calls."""
+    normal: list[Message] = []
+    for role, run in groupby(messages, lambda message: message.role):
+        if role == "system" and not normal:
+            normal.append(
+                Message("system", "\n\n".join(message.content for message in run if message.content))
+            )
+        elif role == "tool" and normal and len(normal[-1].calls) > 1:
+            order = {call.id: position for position, call in enumerate(normal[-1].calls)}
+            normal += sorted(run, key=lambda result, order=order: order.get(result.call_id, len(order)))
+        else:
+            normal += run
+    return tuple(normal)
