@@ -1,0 +1,38 @@
+"""The torch forms. They avoid every torch operation whose bits depend on where a row stands in its batch."""
+
+from hipfire_kernels.cpu.attention import attention, attention_backward, store_kv
+from hipfire_kernels.cpu.deltanet import convolve, convolve_backward, delta_gates, recur, recur_backward
+from hipfire_kernels.cpu.linear import linear, logits, lora_rank
+from hipfire_kernels.cpu.rows import (
+    rms_norm,
+    rms_norm_backward,
+    rope,
+    sigmoid_gate,
+    sigmoid_gate_backward,
+    swiglu,
+    swiglu_backward,
+)
+from hipfire_kernels.cpu.sampling import draw, log_softmax
+
+__all__ = [
+    "attention",
+    "attention_backward",
+    "convolve",
+    "convolve_backward",
+    "delta_gates",
+    "draw",
+    "linear",
+    "log_softmax",
+    "logits",
+    "lora_rank",
+    "recur",
+    "recur_backward",
+    "rms_norm",
+    "rms_norm_backward",
+    "rope",
+    "sigmoid_gate",
+    "sigmoid_gate_backward",
+    "store_kv",
+    "swiglu",
+    "swiglu_backward",
+]

@@ -1,0 +1,71 @@
+"""Operations within one row.
+
+torch's sigmoid and silu round differently in their vector and scalar loops, so forward passes use exp.
+"""
+
+import torch
+from torch import Tensor
+
+_silu_backward = torch.ops.aten.silu_backward
+
+
+def one_plus_exp_minus(x: Tensor) -> Tensor:
+    """1 / sigmoid(x), in float32."""
+    return x.neg().float().exp_().add_(1)
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return (x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None) -> Tensor:
+    out = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    out.mul_(_inverse_rms(out, eps)).mul_(weight)
+    if gate is not None:
+        out.mul_(gate).div_(one_plus_exp_minus(gate))
+    return out.to(x.dtype)
+
+
+def rms_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, eps: float, gate: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    scale = _inverse_rms(x.float(), eps)
+    unit, dunit, dgate = x * scale, grad * weight, None
+    if gate is not None:
+        dgate = _silu_backward(dunit * unit, gate.float()).to(gate.dtype)
+        dunit.mul_(gate).div_(one_plus_exp_minus(gate))
+    dunit.addcmul_(unit, (dunit * unit).mean(-1, keepdim=True), value=-1)
+    return dunit.mul_(scale).to(x.dtype), dgate
+
+
+def swiglu(x: Tensor) -> Tensor:
+    out = x.new_empty(len(x), x.shape[1] // 2)
+    # In pieces whose float32 temporaries stay in the cache.
+    for rows, into in zip(x.split(128), out.split(128), strict=True):
+        gate, up = rows.chunk(2, -1)
+        into.copy_((gate / one_plus_exp_minus(gate)).mul_(up))
+    return out
+
+
+def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return torch.cat([_silu_backward(grad * up, gate), torch.nn.functional.silu(gate).mul_(grad)], -1)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return (x / one_plus_exp_minus(gate)).to(x.dtype)
+
+
+def sigmoid_gate_backward(grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+    open_ = gate.float().sigmoid()
+    dx = grad * open_
+    return dx.to(x.dtype), (dx * x * (1 - open_)).to(gate.dtype)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
+    first, second = x[..., :half].float(), x[..., half : 2 * half].float()
+    out = x.clone(memory_format=torch.contiguous_format)
+    out[..., :half] = (first * cos).sub_(second * sin)
+    out[..., half : 2 * half] = (second * cos).add_(first * sin)
+    return out

@@ -1,0 +1,215 @@
+"""The operations. Each picks the form for its device, and is differentiable where training needs it.
+
+Base weights are frozen, so gradients reach activations and LoRA factors only.
+"""
+
+import importlib
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hipfire_kernels.layout import Lora, Runs, Tree
+
+
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@cache
+def _forms(device: torch.device) -> Any:
+    return importlib.import_module("hipfire_kernels.gpu" if uses_triton(device) else "hipfire_kernels.cpu")
+
+
+def distinct_heights(device: torch.device) -> list[int]:
+    """Row counts that between them reach every compiled variant of `linear` on a GPU."""
+    return _forms(device).distinct_heights()
+
+
+def lora_rank(rank: int, device: torch.device) -> int:
+    """The rank to which an adapter is padded with zeros on `device`."""
+    return _forms(device).lora_rank(rank)
+
+
+class _Op(torch.autograd.Function):
+    """`forward(*inputs)` gives the output, then anything to keep; `backward(grad, *inputs, *kept)`."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
+        result = forward(*inputs)
+        out, *kept = result if isinstance(result, tuple) else (result,)
+        ctx.save_for_backward(*inputs, *kept)
+        ctx.run_backward = backward
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, None, *ctx.run_backward(grads[0], *ctx.saved_tensors)
+
+
+def _apply(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
+    if torch.is_grad_enabled():
+        return _Op.apply(forward, backward, *inputs)
+    result = forward(*inputs)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    lora: Lora | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """x @ weight.T + bias + each row's low-rank update + residual. Differentiable for one adapter."""
+    forms = _forms(x.device)
+    if not torch.is_grad_enabled():
+        return forms.linear(x, weight, bias, lora, residual)
+
+    def backward(grad: Tensor, x: Tensor, skip: Tensor | None, a: Tensor | None, b: Tensor | None) -> Any:
+        dx, dskip = grad @ weight, None if skip is None else grad
+        if a is None or b is None:
+            return dx, dskip, None, None
+        dlow = grad @ b[0]
+        return dx.addmm_(dlow, a[0]), dskip, (dlow.T @ x)[None], (grad.T @ (x @ a[0].T))[None]
+
+    def forward(x: Tensor, skip: Tensor | None, *_: Tensor | None) -> Tensor:
+        return forms.linear(x, weight, bias, lora, skip)
+
+    return _Op.apply(forward, backward, x, residual, *((lora.a, lora.b) if lora else (None, None)))
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T in float32. Not differentiable."""
+    return _forms(x.device).logits(x, weight)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
+    """Normalise the last axis of x [rows, (heads,) dim], scale by `weight`, and multiply by silu(gate)."""
+    forms = _forms(x.device)
+    return _apply(
+        lambda x, gate: forms.rms_norm(x, weight, eps, gate),
+        lambda grad, x, gate: forms.rms_norm_backward(grad, x, weight, eps, gate),
+        x,
+        gate,
+    )
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """silu(first half of each row) * second half."""
+    forms = _forms(x.device)
+    return _apply(forms.swiglu, lambda grad, x: (forms.swiglu_backward(grad, x),), x)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x * sigmoid(gate), both [rows, heads, dim]."""
+    forms = _forms(x.device)
+    return _apply(forms.sigmoid_gate, forms.sigmoid_gate_backward, x, gate)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate the first 2 * half dims of x [rows, heads, dim], given cos and sin [rows, half]."""
+    forms = _forms(x.device)
+    return _apply(lambda x: forms.rope(x, cos, sin), lambda grad, _: (forms.rope(grad, cos, -sin),), x)
+
+
+def delta_gates(x: Tensor, rate: Tensor, bias: Tensor) -> Tensor:
+    """[b | a] -> [sigmoid(b) | -rate * softplus(a + bias)] in float32: write strength and log decay."""
+
+    def backward(grad: Tensor, x: Tensor) -> tuple[Tensor]:
+        b, a = x.float().chunk(2, -1)
+        slopes = torch.cat([b.sigmoid() * (-b).sigmoid(), -rate * (a + bias).sigmoid()], -1)
+        return ((grad * slopes).to(x.dtype),)
+
+    return _apply(lambda x: _forms(x.device).delta_gates(x, rate, bias), backward, x)
+
+
+def paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, pool: Tensor, pages: Tensor, table: Tensor, runs: Runs
+) -> Tensor:
+    """Write k and v [rows, kv heads, dim] to `pool[:, pages]`, then attend causally.
+
+    `table[run.sequence, position]` is the page of `pool` [2, pages, kv heads, dim] that holds a token.
+    """
+    forms = _forms(q.device)
+    forms.store_kv(k, v, pool, pages)
+    return forms.attention(q, pool[0], pool[1], table, runs)[0]
+
+
+def tree_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree) -> Tensor:
+    """Each row attends to itself and to its ancestors."""
+    forms = _forms(q.device)
+    return _apply(
+        lambda q, k, v: forms.attention(q, k, v, tree.table, tree.runs, keep=True),
+        lambda grad, *saved: forms.attention_backward(grad, *saved, tree=tree),
+        q,
+        k.contiguous(),
+        v.contiguous(),
+    )
+
+
+def convolve(x: Tensor, weight: Tensor, states: Tensor, runs: Runs) -> Tensor:
+    """silu of a causal depthwise convolution by weight [taps, channels], in float32.
+
+    Updates `states` [slots, taps - 1, channels], which hold the inputs before each run.
+    """
+    out = torch.empty(x.shape, dtype=torch.float32, device=x.device)
+    _forms(x.device).convolve(x, weight, states, runs, out)
+    return out
+
+
+def tree_convolve(x: Tensor, weight: Tensor, tree: Tree) -> Tensor:
+    forms = _forms(x.device)
+
+    def forward(x: Tensor) -> tuple[Tensor, Tensor]:
+        out = torch.empty(x.shape, dtype=torch.float32, device=x.device)
+        states = x.new_zeros(len(tree.runs) + 1, len(weight) - 1, x.shape[1])
+        for level in tree.levels:
+            forms.convolve(x, weight, states, level.runs, out)
+        return out, states
+
+    return _apply(
+        forward, lambda grad, x, states: (forms.convolve_backward(grad, x, weight, states, tree),), x
+    )
+
+
+def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, runs: Runs, dtype: torch.dtype) -> Tensor:
+    """The gated delta rule, a token at a time in float32. Updates `states` [slots, heads, v dim, k dim].
+
+    qk [rows, 2 * key heads, k dim] has unit length, v is [rows, heads, v dim], gates are `delta_gates`.
+    """
+    out = torch.empty(v.shape, dtype=dtype, device=v.device)
+    _forms(v.device).recur(qk, v, gates, states, runs, out)
+    return out
+
+
+def tree_recur(qk: Tensor, v: Tensor, gates: Tensor, tree: Tree, dtype: torch.dtype) -> Tensor:
+    forms = _forms(v.device)
+
+    def forward(qk: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+        out = torch.empty(v.shape, dtype=dtype, device=v.device)
+        states = v.new_zeros(len(tree.runs) + 1, *v.shape[1:], qk.shape[2])
+        for level in tree.levels:
+            forms.recur(qk, v, gates, states, level.runs, out)
+        return out, states
+
+    return _apply(forward, lambda grad, *saved: forms.recur_backward(grad, *saved, tree=tree), qk, v, gates)
+
+
+def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None = None) -> Tensor:
+    """Log-probabilities of logits [rows, vocab] * scales [rows], where a bit of masks [rows, words] is set.
+
+    May overwrite `logits`. Not differentiable.
+    """
+    return _forms(logits.device).log_softmax(logits, scales, masks)
+
+
+def draw(scores: Tensor, keys: Tensor) -> Tensor:
+    """Sample each row of log-probabilities, with noise that depends on its int64 key and the token alone.
+
+    A negative key takes the first maximum.
+    """
+    return _forms(scores.device).draw(scores, keys)
