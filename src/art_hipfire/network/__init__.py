@@ -1,0 +1,1 @@
+"""One decoder definition, its weights, adapters and grammar masks. Import from the submodules."""

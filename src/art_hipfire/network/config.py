@@ -1,0 +1,123 @@
+"""The decoder's dimensions, read from a checkpoint's config.json."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from art_hipfire.network.source import ModelError
+
+_QWEN35 = ("qwen3_5", "qwen3_5_text", "qwen35", "qwen35_text")
+_FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3"} | dict.fromkeys(_QWEN35, "qwen3_5_text")
+
+
+@dataclass(frozen=True)
+class DeltaConfig:
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab: int
+    context: int
+    hidden: int
+    intermediate: int
+    recurrent: tuple[bool, ...]  # for each layer: DeltaNet, or attention
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    frequencies: tuple[float, ...]  # RoPE's, one for each pair of rotated dims
+    tied: bool
+    qk_norm: bool
+    biased: frozenset[str]  # the projections that have a bias
+    delta: DeltaConfig | None  # Qwen3.5, which also gates attention and stores norms less one
+
+    @classmethod
+    def parse(cls, raw: dict[str, Any]) -> "Config":
+        """Raises ModelError for anything that the decoder would compute wrongly."""
+        family = _FAMILIES.get(raw.get("model_type", ""))
+        if family is None:
+            raise ModelError(
+                f"unsupported architecture {raw.get('model_type')!r}: "
+                "the supported ones are Qwen3.5 (dense), Qwen3, Qwen2.5 and Llama"
+            )
+        if raw.get("quantization_config"):
+            raise ModelError("unsupported quantization_config: load the unquantised checkpoint")
+        text = _text_config(family, raw)
+        kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+        hybrid = family == "qwen3_5_text"
+        if unknown := set(kinds) - {"full_attention", "linear_attention" if hybrid else ""}:
+            raise ModelError(f"unsupported layer type {min(unknown)!r}")
+        if text.hidden_act != "silu":
+            raise ModelError(f"unsupported activation {text.hidden_act!r}")
+        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        return cls(
+            vocab=text.vocab_size,
+            context=text.max_position_embeddings,
+            hidden=text.hidden_size,
+            intermediate=text.intermediate_size,
+            recurrent=tuple(kind == "linear_attention" for kind in kinds),
+            heads=text.num_attention_heads,
+            kv_heads=text.num_key_value_heads,
+            head_dim=head_dim,
+            eps=text.rms_norm_eps,
+            frequencies=tuple(_frequencies(text.rope_parameters, head_dim).tolist()),
+            tied=bool(raw.get("tie_word_embeddings", text.tie_word_embeddings)),
+            qk_norm=family.startswith("qwen3"),
+            biased=_biased(family, text),
+            delta=_delta(text) if hybrid else None,
+        )
+
+
+def _text_config(family: str, raw: dict[str, Any]) -> Any:
+    """transformers fills in the defaults and the older spellings."""
+    from transformers import AutoConfig
+
+    fields = {key: value for key, value in (raw.get("text_config") or raw).items() if key != "model_type"}
+    try:
+        return AutoConfig.for_model(family, **fields)
+    except Exception as error:  # its validators raise several unrelated kinds
+        raise ModelError(f"invalid config.json: {error}") from error
+
+
+def _biased(family: str, text: Any) -> frozenset[str]:
+    names = ["q_proj", "k_proj", "v_proj"] if family == "qwen2" else []
+    if family != "qwen2" and text.attention_bias:
+        names += ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if family == "llama" and text.mlp_bias:
+        names += ["gate_proj", "up_proj", "down_proj"]
+    return frozenset(names)
+
+
+def _delta(text: Any) -> DeltaConfig:
+    return DeltaConfig(
+        key_heads=text.linear_num_key_heads,
+        heads=text.linear_num_value_heads,
+        key_dim=text.linear_key_head_dim,
+        value_dim=text.linear_value_head_dim,
+        taps=text.linear_conv_kernel_dim,
+    )
+
+
+def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
+    dims = int(head_dim * rope.get("partial_rotary_factor", 1.0))
+    base = 1.0 / rope["rope_theta"] ** (torch.arange(0, dims, 2).float() / dims)
+    kind = rope.get("rope_type", "default")
+    if kind == "default":
+        return base
+    if kind == "llama3":
+        turns = rope["original_max_position_embeddings"] * base / (2 * math.pi)
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        return torch.lerp(base / rope["factor"], base, ((turns - low) / (high - low)).clamp(0, 1))
+    raise ModelError(f"unsupported RoPE variant {kind!r}: the supported ones are 'default' and 'llama3'")

@@ -1,0 +1,170 @@
+"""The decoder: Qwen3.5, of which Qwen3, Qwen2.5 and Llama are the cases without DeltaNet layers.
+
+It owns frozen weights and nothing else. Tokens lie on one flat axis, and a `Past` relates them.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from art_hipfire.network.config import Config, DeltaConfig
+from hipfire_kernels import ops
+from hipfire_kernels.layout import Lora
+
+Take = Callable[[str, tuple[int, ...], torch.dtype | None], Tensor]
+"""Gives the tensor of this name and shape on the device; a dtype of None means the network's."""
+
+Loras = Mapping["Projection", Lora]
+
+
+class Past(Protocol):
+    """The three operations that look at other tokens. `layer` counts the layers of that kind."""
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor: ...
+
+    def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor: ...
+
+    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor: ...
+
+
+class Projection:
+    """Linear maps of one input, stacked so that they cost one matrix product."""
+
+    def __init__(self, config: Config, take: Take, prefix: str, inputs: int, **parts: int) -> None:
+        self.names = tuple(f"{prefix}.{name}" for name in parts)
+        self.sizes = tuple(parts.values())
+        named = list(zip(self.names, self.sizes, strict=True))
+        self.weight = torch.cat([take(f"{name}.weight", (size, inputs), None) for name, size in named])
+        biased = config.biased.issuperset(parts)
+        self.bias = (
+            torch.cat([take(f"{name}.bias", (size,), None) for name, size in named]) if biased else None
+        )
+
+    def __call__(self, x: Tensor, loras: Loras, residual: Tensor | None = None) -> Tensor:
+        return ops.linear(x, self.weight, self.bias, loras.get(self), residual)
+
+
+class Norm:
+    def __init__(self, config: Config, take: Take, name: str, size: int, less_one: bool = True) -> None:
+        self.weight = take(f"{name}.weight", (size,), torch.float32) + (less_one and config.delta is not None)
+        self.eps = config.eps
+
+    def __call__(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.eps, gate)
+
+
+class Attention:
+    def __init__(self, config: Config, take: Take, prefix: str, index: int) -> None:
+        self.index, self.config, self.gated = index, config, config.delta is not None
+        dim = config.head_dim
+        q, kv = config.heads * dim, config.kv_heads * dim
+        self.into = Projection(
+            config, take, prefix, config.hidden, q_proj=q * (1 + self.gated), k_proj=kv, v_proj=kv
+        )
+        self.out = Projection(config, take, prefix, q, o_proj=config.hidden)
+        self.norms = [Norm(config, take, f"{prefix}.{x}_norm", dim) for x in "qk" if config.qk_norm]
+
+    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], past: Past, loras: Loras) -> Tensor:
+        q, k, v = self.into(x, loras).split(self.into.sizes, -1)
+        q = q.unflatten(1, (self.config.heads, -1))
+        k, v = (x.unflatten(1, (self.config.kv_heads, -1)) for x in (k, v))
+        q, gate = q.chunk(2, -1) if self.gated else (q, None)
+        if self.norms:
+            q, k = self.norms[0](q), self.norms[1](k)
+        mixed = past.attend(self.index, ops.rope(q, *angles), ops.rope(k, *angles), v)
+        return (mixed if gate is None else ops.sigmoid_gate(mixed, gate)).flatten(1)
+
+
+class DeltaNet:
+    def __init__(self, config: Config, delta: DeltaConfig, take: Take, prefix: str, index: int) -> None:
+        self.index, self.delta = index, delta
+        values, heads = delta.heads * delta.value_dim, delta.heads
+        parts = {"in_proj_qkv": delta.channels, "in_proj_z": values, "in_proj_b": heads, "in_proj_a": heads}
+        self.into = Projection(config, take, prefix, config.hidden, **parts)
+        self.out = Projection(config, take, prefix, values, out_proj=config.hidden)
+        self.norm = Norm(config, take, f"{prefix}.norm", delta.value_dim, less_one=False)
+        taps = take(f"{prefix}.conv1d.weight", (delta.channels, 1, delta.taps), torch.float32)
+        self.taps = taps[:, 0].T.contiguous()
+        self.rate = take(f"{prefix}.A_log", (heads,), torch.float32).exp()
+        self.rate_bias = take(f"{prefix}.dt_bias", (heads,), torch.float32)
+        # With this weight and eps / dim, an RMS norm gives unit length.
+        self.unit = self.rate.new_full((delta.key_dim,), delta.key_dim**-0.5)
+
+    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], past: Past, loras: Loras) -> Tensor:
+        heads, key_dim = self.delta.heads, self.delta.key_dim
+        channels, values = self.into.sizes[:2]
+        qkv, z, ba = self.into(x, loras).split([channels, values, 2 * heads], -1)
+        qk, v = past.convolve(self.index, qkv, self.taps).split([channels - values, values], -1)
+        qk = ops.rms_norm(qk.unflatten(1, (-1, key_dim)), self.unit, 1e-6 / key_dim)
+        gates = ops.delta_gates(ba, self.rate, self.rate_bias)
+        mixed = past.recur(self.index, qk, v.unflatten(1, (heads, -1)), gates, x.dtype)
+        return self.norm(mixed, z.unflatten(1, (heads, -1))).flatten(1)
+
+
+class Layer:
+    def __init__(self, config: Config, take: Take, number: int) -> None:
+        prefix, recurrent = f"model.layers.{number}", config.recurrent[number]
+        index = config.recurrent[:number].count(recurrent)
+        self.mixer_norm = Norm(config, take, f"{prefix}.input_layernorm", config.hidden)
+        self.mixer = (
+            DeltaNet(config, config.delta, take, f"{prefix}.linear_attn", index)
+            if recurrent and config.delta
+            else Attention(config, take, f"{prefix}.self_attn", index)
+        )
+        self.mlp_norm = Norm(config, take, f"{prefix}.post_attention_layernorm", config.hidden)
+        wide = config.intermediate
+        self.up = Projection(config, take, f"{prefix}.mlp", config.hidden, gate_proj=wide, up_proj=wide)
+        self.down = Projection(config, take, f"{prefix}.mlp", wide, down_proj=config.hidden)
+
+    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], past: Past, loras: Loras) -> Tensor:
+        x = self.mixer.out(self.mixer(self.mixer_norm(x), angles, past, loras), loras, residual=x)
+        return self.down(ops.swiglu(self.up(self.mlp_norm(x), loras)), loras, residual=x)
+
+
+class Network:
+    def __init__(self, config: Config, take: Take) -> None:
+        self.config = config
+        self.embedding = take("model.embed_tokens.weight", (config.vocab, config.hidden), None)
+        self.layers = [Layer(config, take, number) for number in range(len(config.recurrent))]
+        self.norm = Norm(config, take, "model.norm", config.hidden)
+        self.head = (
+            self.embedding if config.tied else take("lm_head.weight", (config.vocab, config.hidden), None)
+        )
+        self.device, self.dtype = self.embedding.device, self.embedding.dtype
+        self.frequencies = torch.tensor(config.frequencies, device=self.device)
+        self.projections = [p for x in self.layers for p in (x.mixer.into, x.mixer.out, x.up, x.down)]
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        past: Past,
+        loras: Loras,
+        run_layer: Callable[..., Tensor] = Layer.__call__,
+    ) -> Tensor:
+        """Final hidden states [tokens, hidden]. `run_layer` lets the trainer checkpoint each layer."""
+        x = self.embedding.index_select(0, tokens)
+        turned = positions[:, None] * self.frequencies
+        angles = turned.cos(), turned.sin()
+        for layer in self.layers:
+            x = run_layer(layer, x, angles, past, loras)
+        return self.norm(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return ops.logits(hidden, self.head)
+
+    def activation_bytes(self) -> int:
+        """About what one layer keeps of one token for its backward pass."""
+        widths = sum(sum(projection.weight.shape) for projection in self.projections)
+        return int(1.3 * widths * self.dtype.itemsize / len(self.layers))
+
+    def free_bytes(self) -> int:
+        """What this process may still allocate on the network's GPU."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        cap = total * torch.cuda.get_per_process_memory_fraction(self.device)
+        return int(
+            min(free + torch.cuda.memory_reserved(self.device), cap)
+            - torch.cuda.memory_allocated(self.device)
+        )

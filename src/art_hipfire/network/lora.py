@@ -1,0 +1,178 @@
+"""LoRA adapters: their tensors, PEFT's file format, and the packed form that the kernels take."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from art_hipfire.network.decoder import Network, Projection
+from art_hipfire.network.loading import plain_name
+from art_hipfire.network.source import ModelError, read_json
+from hipfire_kernels import ops
+from hipfire_kernels.layout import Lora
+
+_PEFT_PREFIX = "base_model.model."
+_PEFT_UNSUPPORTED = (
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "lora_bias",
+    "layer_replication",
+    "alora_invocation_tokens",
+)
+_MAX_RANK = 128
+_KEYS = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int = 8
+    alpha: float = 16
+    target_modules: tuple[str, ...] | None = None  # None: every projection
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rank, int) or not 1 <= self.rank <= _MAX_RANK:
+            raise ModelError(f"the LoRA rank must be from 1 to {_MAX_RANK}, not {self.rank!r}")
+        if not isinstance(self.alpha, int | float) or not 0 < self.alpha < math.inf:
+            raise ModelError(f"the LoRA alpha must be a positive number, not {self.alpha!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One version of an adapter. The engine caches by identity, so never change one that it has seen."""
+
+    config: LoraConfig
+    tensors: dict[
+        str, Tensor
+    ]  # float32; "MODULE.lora_A.weight" [rank, in], "MODULE.lora_B.weight" [out, rank]
+    version: int = 0
+    key: int = field(default_factory=_KEYS.__next__, init=False)  # unlike id(), never used again
+
+    @classmethod
+    def create(cls, network: Network, config: LoraConfig, seed: int) -> "Adapter":
+        """An adapter that changes nothing yet. The same seed gives the same tensors on any device."""
+        modules = list(_modules(network))
+        for target in config.target_modules or ():
+            if not any(_matches(name, target) for name, _, _ in modules):
+                known = sorted({name.rpartition(".")[2] for name, _, _ in modules})
+                raise ModelError(f"no projection is called {target!r}; this model has {', '.join(known)}")
+        generator, tensors = torch.Generator().manual_seed(seed), {}
+        for name, inputs, outputs in modules:
+            if config.target_modules is None or any(_matches(name, x) for x in config.target_modules):
+                a = (2 * torch.rand(config.rank, inputs, generator=generator) - 1) / math.sqrt(inputs)
+                tensors[f"{name}.lora_A.weight"] = a.to(network.device)
+                tensors[f"{name}.lora_B.weight"] = torch.zeros(outputs, config.rank, device=network.device)
+        if not tensors:
+            raise ModelError("target_modules is empty, so there is nothing to train")
+        return cls(config, tensors)
+
+    @classmethod
+    def load(cls, folder: str | Path, network: Network, version: int = 0) -> "Adapter":
+        """Read a PEFT folder. Every tensor binds, or this raises ModelError."""
+        rank, alpha = _read_peft_config(Path(folder) / "adapter_config.json")
+        path = Path(folder) / "adapter_model.safetensors"
+        try:
+            stored = load(path.read_bytes())
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"cannot read {path}: {error}") from error
+        left = {plain_name(key.removeprefix(_PEFT_PREFIX)): tensor for key, tensor in stored.items()}
+        tensors = {}
+        for name, inputs, outputs in _modules(network):
+            shapes = {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}
+            for key, shape in shapes.items() if shapes.keys() & left else ():
+                if key not in left or left[key].shape != shape:
+                    raise ModelError(f"{path} does not fit this model: {key} should have shape {list(shape)}")
+                if not left[key].isfinite().all():
+                    raise ModelError(f"{path}: {key} is not finite")
+                tensors[key] = left.pop(key).to(network.device, torch.float32)
+        if left or not tensors:
+            raise ModelError(
+                f"{path} does not fit this model: no projection takes {min(left, default='nothing')}"
+            )
+        return cls(LoraConfig(rank, alpha, _targets(tensors, network)), tensors, version)
+
+    def save(self, folder: str | Path, base_model: str) -> None:
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        modules = {key.rsplit(".", 2)[0] for key in self.tensors}
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+            "r": self.config.rank,
+            "lora_alpha": self.config.alpha,
+            "target_modules": sorted(self.config.target_modules or {x.rpartition(".")[2] for x in modules}),
+        }
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+        tensors = {_PEFT_PREFIX + key: x.detach().cpu().contiguous() for key, x in self.tensors.items()}
+        (folder / "adapter_model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
+
+    def trainable(self) -> "Adapter":
+        tensors = {key: x.detach().clone().requires_grad_() for key, x in self.tensors.items()}
+        return Adapter(self.config, tensors, self.version)
+
+    def frozen(self, version: int) -> "Adapter":
+        return Adapter(self.config, {key: x.detach().clone() for key, x in self.tensors.items()}, version)
+
+    def pack(self, network: Network, rank: int | None = None) -> dict[Projection, Lora]:
+        """The kernels' form, padded to `rank`, for each projection that it changes. Differentiable."""
+        rank = rank or ops.lora_rank(self.config.rank, network.device)
+        return {
+            projection: self._pack(projection, rank)
+            for projection in network.projections
+            if any(f"{name}.lora_A.weight" in self.tensors for name in projection.names)
+        }
+
+    def _pack(self, projection: Projection, rank: int) -> Lora:
+        weight, downs, ups = projection.weight, [], []
+        for name, size in zip(projection.names, projection.sizes, strict=True):
+            a = self.tensors.get(f"{name}.lora_A.weight", weight[:0].float())
+            b = self.tensors.get(f"{name}.lora_B.weight", weight[:size, :0].float())
+            downs.append(F.pad(a, (0, 0, 0, rank - len(a))) if len(a) < rank else a)
+            ups.append(F.pad(b, (0, rank - len(a))) if len(a) < rank else b)
+        up = torch.block_diag(*ups) * (self.config.alpha / self.config.rank)
+        return Lora(torch.cat(downs).to(weight)[None], up.to(weight)[None], projection.sizes)
+
+
+def _modules(network: Network) -> Iterator[tuple[str, int, int]]:
+    """(name, inputs, outputs) of every linear map that can take an adapter."""
+    for projection in network.projections:
+        for name, size in zip(projection.names, projection.sizes, strict=True):
+            yield name, projection.weight.shape[1], size
+
+
+def _matches(name: str, target: str) -> bool:
+    return name == target or name.endswith(f".{target}")
+
+
+def _targets(tensors: dict[str, Tensor], network: Network) -> tuple[str, ...] | None:
+    """The shortest `target_modules` that selects exactly these tensors."""
+    every = {name for name, _, _ in _modules(network)}
+    chosen = {name for name in every if f"{name}.lora_A.weight" in tensors}
+    if chosen == every:
+        return None
+    kinds = {name.rpartition(".")[2] for name in chosen}
+    whole = chosen == {name for name in every if name.rpartition(".")[2] in kinds}
+    return tuple(sorted(kinds if whole else {name.removeprefix("model.") for name in chosen}))
+
+
+def _read_peft_config(path: Path) -> tuple[int, float]:
+    raw = read_json(path)
+    if raw.get("peft_type") != "LORA":
+        raise ModelError(f"{path}: unsupported peft_type {raw.get('peft_type')!r}")
+    for option in _PEFT_UNSUPPORTED:
+        if raw.get(option):
+            raise ModelError(f"{path}: unsupported option {option}")
+    if re.match("pissa|olora|corda|loftq", str(raw.get("init_lora_weights"))):
+        raise ModelError(f"{path}: init_lora_weights={raw['init_lora_weights']!r} needs changed base weights")
+    config = LoraConfig(raw.get("r", 8), raw.get("lora_alpha", 8))
+    return config.rank, config.alpha * math.sqrt(config.rank) if raw.get("use_rslora") else config.alpha
