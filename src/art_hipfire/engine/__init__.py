@@ -1,0 +1,6 @@
+"""The embedded multi-slot engine: token ids in, sampled token ids out."""
+
+from art_hipfire.engine.memory import EngineSettings
+from art_hipfire.engine.worker import Engine
+
+__all__ = ["Engine", "EngineSettings"]

@@ -1,0 +1,52 @@
+"""The adapter versions that are running, in the kernels' form."""
+
+import torch
+from torch import Tensor
+
+from art_hipfire.network.decoder import Loras, Network, Projection
+from art_hipfire.network.lora import Adapter
+from hipfire_kernels import ops
+from hipfire_kernels.layout import Lora
+
+
+class Bank:
+    """On a GPU the places are slices of fixed buffers, so a new version needs no new CUDA graph."""
+
+    def __init__(self, network: Network, places: int) -> None:
+        self._network, self._places = network, places
+        self._fixed = ops.uses_triton(network.device)
+        self._allocate(ops.lora_rank(1, network.device))
+
+    def load(self, adapters: dict[int, Adapter]) -> bool:
+        """Put each adapter in its place. True if the buffers had to grow, and so have moved."""
+        rank = ops.lora_rank(max((x.config.rank for x in adapters.values()), default=1), self._network.device)
+        if moved := self._fixed and rank > self._rank:
+            self._allocate(rank)
+        for place, adapter in adapters.items():
+            if self._keys.get(place) != adapter.key:
+                self._keys.pop(place, None)
+                self._put(place, adapter.pack(self._network, self._rank if self._fixed else None))
+                self._keys[place] = adapter.key
+        return moved
+
+    def view(self, slots: Tensor) -> Loras:
+        """For a batch whose rows use the places `slots`."""
+        return {
+            projection: Lora(a, b, projection.sizes, slots) for projection, (a, b) in self._factors.items()
+        }
+
+    def _allocate(self, rank: int) -> None:
+        factors = {}
+        for projection in self._network.projections:
+            (outputs, inputs), width = projection.weight.shape, rank * len(projection.sizes)
+            a = projection.weight.new_zeros(self._places, width, inputs)
+            b = projection.weight.new_zeros(self._places, outputs, width)
+            factors[projection] = (a, b) if self._fixed else (list(a), list(b))
+        self._factors, self._rank = factors, rank
+        self._keys: dict[int, int] = {}
+
+    def _put(self, place: int, packed: dict[Projection, Lora]) -> None:
+        for projection, (a, b) in self._factors.items():
+            lora = packed.get(projection)
+            a[place] = lora.a[0] if lora else torch.zeros_like(a[place])
+            b[place] = lora.b[0] if lora else torch.zeros_like(b[place])

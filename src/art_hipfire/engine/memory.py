@@ -1,0 +1,108 @@
+"""The engine's settings, and the pool sizes that follow from them and from free memory."""
+
+import os
+from dataclasses import dataclass, fields
+
+from art_hipfire.network.decoder import Network
+
+_CONTEXT = 32768
+_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """None is sized from the model and from free memory. No setting changes a sampled bit."""
+
+    slots: int | None = None  # sequences that run at once
+    context: int | None = None  # prompt and reply together
+    queue: int = 4096  # requests that may wait for a slot
+    chunk: int | None = None  # tokens in one step
+    kv_tokens: int | None = None
+    snapshots: int | None = None  # recurrent states kept for reuse
+    adapters: int = 4  # adapter versions that run at once
+    graphs: bool = True  # CUDA graphs for decode steps
+    training: bool = True  # leave room for the trainer
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, least = getattr(self, field.name), int(field.name not in ("queue", "snapshots"))
+            if field.type is not bool and value is not None and (not isinstance(value, int) or value < least):
+                raise ValueError(f"{field.name} must be an integer of at least {least}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Plan:
+    slots: int
+    context: int
+    chunk: int
+    kv_tokens: int
+    snapshots: int
+    adapters: int
+    recurrent: bool
+    share: int  # the fewest common tokens that are worth waiting a step for
+    token_bytes: int
+    state_bytes: int
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.kv_tokens * self.token_bytes + (self.slots + self.snapshots) * self.state_bytes
+
+
+def plan(network: Network, settings: EngineSettings) -> Plan:
+    config, gpu = network.config, network.device.type == "cuda"
+    if settings.context and settings.context > config.context:
+        raise ValueError(f"context {settings.context} exceeds the model's {config.context}")
+    context = settings.context or min(config.context, _CONTEXT)
+    chunk = settings.chunk or (8192 if gpu else 1024)
+    token_bytes, state_bytes = _unit_bytes(network)
+    budget = _budget(network, max(context, 16384) if settings.training else 0, chunk)
+    states = int(0.4 * budget / state_bytes) if state_bytes else 0
+    slots = settings.slots or (min(_SLOTS, max(1, states // 2)) if state_bytes else _SLOTS)
+    snapshots = (
+        settings.snapshots if settings.snapshots is not None else min(8 * slots, max(slots, states - slots))
+    )
+    room = (budget - (slots + snapshots) * state_bytes) // max(token_bytes, 1)
+    kv_tokens = settings.kv_tokens or min(room, 2 * slots * context)
+    if kv_tokens < (settings.context or 1):
+        raise ValueError(
+            f"{slots} slots leave room for {max(kv_tokens, 0)} tokens of KV, which is less than a context of "
+            f"{context}: lower `slots` or `context`"
+        )
+    return Plan(
+        slots=slots,
+        context=min(context, kv_tokens),
+        chunk=chunk,
+        kv_tokens=kv_tokens,
+        snapshots=snapshots if state_bytes else 0,
+        adapters=settings.adapters,
+        recurrent=bool(state_bytes),
+        share=16 if gpu else 3,
+        token_bytes=token_bytes,
+        state_bytes=state_bytes,
+    )
+
+
+def _unit_bytes(network: Network) -> tuple[int, int]:
+    """Of one token's KV, and of one recurrent state."""
+    config, size = network.config, network.dtype.itemsize
+    token = config.recurrent.count(False) * 2 * config.kv_heads * config.head_dim * size
+    if (delta := config.delta) is None:
+        return token, 0
+    layer = 4 * delta.heads * delta.key_dim * delta.value_dim + size * (delta.taps - 1) * delta.channels
+    return token, config.recurrent.count(True) * layer
+
+
+def _budget(network: Network, trained_tokens: int, chunk: int) -> int:
+    """Bytes for the pools."""
+    if network.device.type == "cpu":
+        # Pages are only committed when they are first written.
+        return (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+            if hasattr(os, "sysconf")
+            else 2 << 30
+        )
+    boundaries = len(network.layers) * network.config.hidden * network.dtype.itemsize
+    working = network.activation_bytes()
+    reserve = max(trained_tokens * (boundaries + 2 * working), chunk * working) + (2 << 30)
+    free = network.free_bytes()
+    return int(max(free - reserve, 0.3 * free))

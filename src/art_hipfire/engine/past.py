@@ -1,0 +1,48 @@
+"""The engine's past: paged KV and state slots at fixed addresses, updated in place."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from art_hipfire.engine.memory import Plan
+from art_hipfire.network.decoder import Network
+from hipfire_kernels import ops
+from hipfire_kernels.layout import Runs
+
+
+class Pools:
+    """Page 0 and table row 0 take the writes of padding rows. State 0 stays zero."""
+
+    def __init__(self, network: Network, plan: Plan) -> None:
+        config, empty = network.config, network.embedding.new_empty
+        self.table = torch.zeros(plan.slots + 1, plan.context, dtype=torch.int32, device=network.device)
+        self.kv = [
+            empty(2, plan.kv_tokens + 1, config.kv_heads, config.head_dim) for x in config.recurrent if not x
+        ]
+        self.windows: list[Tensor] = []
+        self.states: list[Tensor] = []
+        if delta := config.delta:
+            count = plan.slots + plan.snapshots + 1
+            for _ in range(config.recurrent.count(True)):
+                self.windows.append(empty(count, delta.taps - 1, delta.channels))
+                self.states.append(
+                    empty(count, delta.heads, delta.value_dim, delta.key_dim, dtype=torch.float32)
+                )
+                self.windows[-1][0] = self.states[-1][0] = 0
+
+
+@dataclass(frozen=True)
+class PagedPast:
+    pools: Pools
+    runs: Runs
+    pages: Tensor  # where each row's key and value go
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return ops.paged_attention(q, k, v, self.pools.kv[layer], self.pages, self.pools.table, self.runs)
+
+    def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+        return ops.convolve(x, weight, self.pools.windows[layer], self.runs)
+
+    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor:
+        return ops.recur(qk, v, gates, self.pools.states[layer], self.runs, dtype)

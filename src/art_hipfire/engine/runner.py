@@ -1,0 +1,152 @@
+"""Runs a scheduled step through the network. A step of single tokens is one CUDA graph."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from art_hipfire.engine.bank import Bank
+from art_hipfire.engine.memory import Plan
+from art_hipfire.engine.past import PagedPast, Pools
+from art_hipfire.engine.scheduler import Work
+from art_hipfire.network.decoder import Network
+from art_hipfire.network.tokens import Tokens
+from hipfire_kernels import ops
+from hipfire_kernels.layout import Run, Runs
+
+Array = TypeVar("Array", Tensor, Tokens)
+
+_COLUMNS = 5  # of each row: token, position, page, its place in the page table, adapter
+
+
+class _Graph(NamedTuple):
+    graph: "torch.cuda.CUDAGraph"
+    inputs: Tensor
+    hidden: Tensor
+
+
+class Runner:
+    def __init__(self, network: Network, plan: Plan, graphs: bool, counts: Counter[str]) -> None:
+        self._network, self._plan, self._counts = network, plan, counts
+        self._pools, self._bank = Pools(network, plan), Bank(network, plan.adapters)
+        self._graphs: dict[int, _Graph] = {}
+        self._heights = _graph_heights(plan.slots) if graphs and network.device.type == "cuda" else []
+
+    def warm(self) -> None:
+        """Compile every kernel and capture every graph now, so that no request waits for one."""
+        if self._network.device.type != "cuda":
+            return
+        prefills = [
+            rows for rows in ops.distinct_heights(self._network.device) if rows <= 2 * self._plan.chunk
+        ]
+        jobs = [(rows, False) for rows in prefills] + [(rows, True) for rows in reversed(self._heights)]
+        console = Console(stderr=True)
+        for rows, graph in track(jobs, "Compiling kernels", console=console, transient=True):
+            if graph:
+                self._capture(rows)
+            else:
+                runs = [Run(0, 0, 0, 0, 0, 0), Run(0, min(rows, 2), 0, 0, 0, 1)]
+                hidden = self._forward(self._upload(_padding(rows, runs)), rows, runs)
+                self._network.logits(hidden[: self._plan.slots])
+
+    def is_graph(self, works: Sequence[Work]) -> bool:
+        return bool(self._heights) and all(work.end - work.start == 1 for work in works)
+
+    def run(self, works: Sequence[Work]) -> Tensor:
+        """The final hidden state of each work that samples. The device may still be running on return."""
+        adapters = {slot.adapter: x for slot, *_ in works if (x := slot.generation.adapter)}
+        if self._bank.load(adapters):
+            self._graphs.clear()
+        self._counts["mixed_adapter_steps"] += len({work.slot.adapter for work in works}) > 1
+        self._sync_table(works)
+        runs, rows = [], 0
+        for slot, start, end, source, target in works:
+            runs.append(Run(rows, end - start, start, slot.number, source, target))
+            rows += end - start
+        self._counts["computed_tokens"] += rows
+        if self.is_graph(works):
+            hidden = self._replay(works, runs)
+        else:
+            hidden = self._forward(self._upload(self._describe(works, runs, rows)), rows, runs)
+        last = [run.start + run.length - 1 for run, work in zip(runs, works, strict=True) if work.samples]
+        return (
+            hidden[:rows]
+            if len(last) == rows
+            else hidden.index_select(0, self._upload(np.array(last, np.int32)))
+        )
+
+    def _replay(self, works: Sequence[Work], runs: list[Run]) -> Tensor:
+        rows = next(height for height in self._heights if height >= len(works))
+        graph = self._graphs.get(rows) or self._capture(rows)
+        padded = runs + [Run(0, 0, 0, 0, 0, 0)] * (rows - len(runs))
+        graph.inputs.copy_(torch.from_numpy(self._describe(works, padded, rows)), non_blocking=True)
+        graph.graph.replay()
+        self._counts["graph_replays"] += 1
+        return graph.hidden
+
+    def _capture(self, rows: int) -> _Graph:
+        inputs = self._upload(_padding(rows, [Run(0, 0, 0, 0, 0, 0)] * rows))
+        shape = [Run(row, 1, 0, 0, 0, 0) for row in range(rows)]
+        self._network.logits(self._forward(inputs, rows, shape))  # compiles, which a capture cannot
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        pool = next((other.graph.pool() for other in self._graphs.values()), None)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            hidden = self._forward(inputs, rows, shape)
+        self._graphs[rows] = _Graph(graph, inputs, hidden)
+        return self._graphs[rows]
+
+    def _forward(self, inputs: Tensor, rows: int, runs: list[Run]) -> Tensor:
+        columns, table = _split(inputs, rows)
+        tokens, positions, pages, places, adapters = columns
+        self._pools.table.view(-1)[places] = pages
+        past = PagedPast(self._pools, Runs(runs, table), pages)
+        return self._network(tokens, positions, past, self._bank.view(adapters))
+
+    def _describe(self, works: Sequence[Work], runs: list[Run], rows: int) -> Tokens:
+        """Everything about a step in one array, so that it costs one copy to the device."""
+        inputs = _padding(rows, runs)
+        (tokens, positions, pages, places, adapters), _ = _split(inputs, rows)
+        for (slot, start, end, _, _), run in zip(works, runs, strict=False):
+            own = slice(run.start, run.start + run.length)
+            tokens[own], pages[own] = slot.generation.tokens[start:end], slot.pages[start:end]
+            positions[own] = start if run.length == 1 else np.arange(start, end)
+            places[own], adapters[own] = slot.number * self._plan.context, slot.adapter
+        places += positions
+        return inputs
+
+    def _sync_table(self, works: Sequence[Work]) -> None:
+        """Upload the pages that a sequence took from the cache."""
+        for slot, start, *_ in works:
+            if slot.uploaded < start:
+                pages = torch.from_numpy(slot.pages[slot.uploaded : start])
+                self._pools.table[slot.number, slot.uploaded : start].copy_(pages, non_blocking=True)
+
+    def _upload(self, array: Tokens) -> Tensor:
+        return torch.from_numpy(array).to(self._network.device, non_blocking=True)
+
+
+def _graph_heights(slots: int) -> list[int]:
+    return [rows for rows in (1, 2, 4, 8, *range(16, slots, 16)) if rows < slots] + [slots]
+
+
+def _padding(rows: int, runs: list[Run]) -> Tokens:
+    """Inputs whose rows all use page 0 and no adapter."""
+    inputs = np.concatenate([np.zeros(_COLUMNS * _aligned(rows), np.int32), np.array(runs, np.int32).ravel()])
+    _split(inputs, rows)[0][-1] = -1
+    return inputs
+
+
+def _split(inputs: Array, rows: int) -> tuple[Array, Array]:
+    size = _COLUMNS * _aligned(rows)
+    return inputs[:size].reshape(_COLUMNS, -1)[:, :rows], inputs[size:].reshape(-1, len(Run._fields))
+
+
+def _aligned(rows: int) -> int:
+    """Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes."""
+    return rows + -rows % 4

@@ -1,0 +1,77 @@
+"""From hidden states to the next token of each row."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from art_hipfire.engine.generation import Generation, Top
+from art_hipfire.network.decoder import Network
+from art_hipfire.network.masks import stack
+from hipfire_kernels import ops
+
+
+class Draws:
+    """Starts the work on the device; `read` waits for it."""
+
+    def __init__(self, network: Network, hidden: Tensor, rows: Sequence[Generation]) -> None:
+        self._rows, device = rows, hidden.device
+        scales = torch.tensor([1 / (row.params.temperature or 1.0) for row in rows]).to(
+            device, non_blocking=True
+        )
+        keys = torch.tensor([_key(row) for row in rows]).to(device, non_blocking=True)
+        self._logprobs = ops.log_softmax(
+            network.logits(hidden), scales, stack([x.mask for x in rows], device)
+        )
+        scores = self._logprobs
+        if reshaped := [i for i, row in enumerate(rows) if row.params.reshaped]:
+            scores = scores.clone()
+            for i in reshaped:
+                _reshape(scores[i], rows[i])
+        tokens = ops.draw(scores, keys)[:, None]
+        self._drawn = torch.cat([tokens.double(), self._logprobs.gather(1, tokens)], 1)
+
+    def read(self) -> list[tuple[int, float, Top]]:
+        return [
+            (int(token), logprob, self._top(i)) for i, (token, logprob) in enumerate(self._drawn.tolist())
+        ]
+
+    def _top(self, i: int) -> Top:
+        if not (count := self._rows[i].params.top_logprobs):
+            return ()
+        values, tokens = self._logprobs[i].topk(min(count, self._logprobs.shape[1]))
+        pairs = zip(tokens.tolist(), values.tolist(), strict=True)
+        return tuple(sorted((x for x in pairs if x[1] > -torch.inf), key=lambda x: (-x[1], x[0])))
+
+
+def _key(row: Generation) -> int:
+    """Noise follows the seed and the position, and so is the same in any batch."""
+    if not row.params.temperature:
+        return -1
+    digest = hashlib.blake2b(f"{row.params.seed}/{row.length}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def _reshape(scores: Tensor, row: Generation) -> None:
+    """Apply bias, penalties and truncation to one row of log-probabilities."""
+    params = row.params
+    shifts: dict[int, float] = dict(params.logit_bias)
+    if params.presence_penalty or params.frequency_penalty:
+        seen, counts = torch.from_numpy(row.tokens[row.prompt_length :]).unique(return_counts=True)
+        for token, count in zip(seen.tolist(), counts.tolist(), strict=True):
+            shifts[token] = (
+                shifts.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
+            )
+    if shifts:
+        amounts = torch.tensor(list(shifts.values())) / (params.temperature or 1.0)
+        scores[torch.tensor(list(shifts), device=scores.device)] += amounts.to(scores.device)
+    if params.top_k or params.top_p < 1:
+        ordered, tokens = scores.sort(descending=True, stable=True)
+        ordered[params.top_k or len(ordered) :] = -torch.inf
+        if params.top_p < 1:
+            # In integers, because a GPU's floating-point cumsum is not repeatable.
+            mass = ((ordered - ordered[0]).double().exp() * 2**40).long()
+            below = mass.cumsum(0)
+            ordered[1:].masked_fill_(below[:-1].double() >= params.top_p * below[-1].double(), -torch.inf)
+        scores[tokens] = ordered
