@@ -1,0 +1,23 @@
+"""The trainer's past: a prefix tree, differentiable and without state."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hipfire_kernels import ops
+from hipfire_kernels.layout import Tree
+
+
+@dataclass(frozen=True)
+class TreePast:
+    tree: Tree
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return ops.tree_attention(q, k, v, self.tree)
+
+    def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
+        return ops.tree_convolve(x, weight, self.tree)
+
+    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor:
+        return ops.tree_recur(qk, v, gates, self.tree, dtype)
