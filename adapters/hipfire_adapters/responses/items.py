@@ -1,0 +1,106 @@
+"""Reads input items. Clients echo all kinds of fields in one, so an unknown field is passed over."""
+
+import base64
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from hipfire_adapters.chat.request import _Fields as Fields
+from hipfire_adapters.chat.request import _unsupported as unsupported
+from hipfire_adapters.errors import TurnError
+from hipfire_adapters.records import Message, ToolCall
+
+_SEAL = "hf1:"
+_TEXT_FIELD = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text")
+_TEXT_FIELD["refusal"] = "refusal"
+
+
+def read_items(items: Sequence[Any], resolve: Callable[[str], Any]) -> list[Message]:
+    """The items of one assistant turn become one message. `resolve` gives the item that an id names."""
+    parts = (_item(item, f"input[{position}]", resolve) for position, item in enumerate(items))
+    messages: list[Message] = []
+    for role, run in groupby(parts, lambda part: part[1].role):
+        group = list(run)
+        messages += map(_join, _turns(group)) if role == "assistant" else (message for _, message in group)
+    return messages
+
+
+def seal(reasoning: str) -> str:
+    """`encrypted_content`, for clients that keep no other part of a reasoning item. It hides nothing."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def _item(value: Any, where: str, resolve: Callable[[str], Any]) -> tuple[str, Message]:
+    """The item's type, and what it says."""
+    fields = Fields(value, where)
+    kind = fields.take("type", str, "item_reference" if value.keys() - {"type"} == {"id"} else "message")
+    match kind:
+        case "item_reference":
+            return _item(resolve(fields.need("id", str)), where, resolve)
+        case "message":
+            return kind, _message(fields, where)
+        case "reasoning":
+            return kind, Message("assistant", reasoning=_reasoning(fields, where))
+        case "function_call":
+            id, name = fields.need("call_id", str), fields.need("name", str)
+            return kind, Message("assistant", calls=(ToolCall(id, name, fields.take("arguments", str, "")),))
+        case "function_call_output":
+            id, name = fields.need("call_id", str), fields.take("name", str)
+            return kind, Message(
+                "tool", _text(fields.need("output", None), f"{where}.output"), "", (), id, name
+            )
+    raise unsupported(f"{where}.type", kind)
+
+
+def _message(fields: Fields, where: str) -> Message:
+    role = fields.need("role", str)
+    if role not in ("system", "developer", "user", "assistant"):
+        raise unsupported(f"{where}.role", role)
+    if fields.take("tool_calls"):
+        raise TurnError(f"{where}.tool_calls is Chat's; here a call is a function_call item.", param=where)
+    content = _text(fields.need("content", None), f"{where}.content")
+    return Message("system" if role == "developer" else role, content)
+
+
+def _text(content: Any, where: str, between: str = "") -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise TurnError(f"{where} must be a string or an array of text parts.", param=where)
+    texts = []
+    for part in content:
+        fields = Fields(part, where)
+        if (kind := fields.need("type", str)) not in _TEXT_FIELD:
+            raise unsupported(f"{where}.type", kind)
+        texts.append(fields.need(_TEXT_FIELD[kind], str))
+    return between.join(texts)
+
+
+def _reasoning(fields: Fields, where: str) -> str:
+    if content := fields.take("content", list):
+        return _text(content, f"{where}.content")
+    if sealed := fields.take("encrypted_content", str):
+        with suppress(ValueError):
+            if sealed.startswith(_SEAL):
+                return base64.b64decode(sealed.removeprefix(_SEAL), validate=True).decode()
+        raise TurnError(f"{where}.encrypted_content did not come from this server.", param=where)
+    return _text(fields.take("summary", list, []), f"{where}.summary", "\n\n")
+
+
+def _turns(run: Iterable[tuple[str, Message]]) -> list[list[Message]]:
+    """A message item ends a turn, but for calls: until they are answered, no other turn can begin."""
+    turns: list[list[Message]] = []
+    ended, called = True, False
+    for kind, part in run:
+        called = called or kind == "function_call"
+        if not turns or (ended and not called):
+            turns.append([])
+        turns[-1].append(part)
+        ended = kind == "message"
+    return turns
+
+
+def _join(parts: list[Message]) -> Message:
+    content, reasoning = "".join(part.content for part in parts), "".join(part.reasoning for part in parts)
+    return Message("assistant", content, reasoning, tuple(call for part in parts for call in part.calls))

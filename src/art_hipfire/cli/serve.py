@@ -1,0 +1,122 @@
+"""`art-hipfire serve`."""
+
+import asyncio
+import signal
+import socket
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_GRACE_SECONDS = 30
+
+Model = Annotated[str, typer.Argument(help="A Hub name or a local folder.")]
+Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default, the GPU if there is one.")]
+Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16. By default, what suits the device.")]
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="The address to bind.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(envvar="HIPFIRE_API_KEY", help="Require a key. Repeat it: each key is a tenant."),
+    ] = None,
+    allow_anonymous: Annotated[
+        bool, typer.Option("--allow-anonymous", help="Bind beyond loopback without a key.")
+    ] = False,
+    device: Device = None,
+    dtype: Dtype = None,
+    slots: Annotated[int | None, typer.Option(min=1, help="Sequences that run at once.")] = None,
+    context: Annotated[int | None, typer.Option(min=2, help="Tokens in a prompt and its reply.")] = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[NAME=]FOLDER", help="Also serve a PEFT adapter, as model NAME. Repeatable."),
+    ] = None,
+    tool_grammar: Annotated[
+        bool | None, typer.Option(help="Constrain calls under tool_choice auto too (HIPFIRE_TOOL_GRAMMAR).")
+    ] = None,
+) -> None:
+    """Serve MODEL over OpenAI's Chat Completions, Responses and Completions APIs."""
+    from art_hipfire.server import create_app
+
+    keys, adapters = api_key or [], _adapters(adapter or [], model)
+    # The port is claimed first, so that a busy one does not cost a weight load.
+    with _bind(host, port, keys, allow_anonymous) as sock:
+        hosted = _load(model, adapters, device, dtype, slots, context, tool_grammar)
+        with closing(hosted):
+            app = create_app(hosted.pipeline, models=hosted.names, stats=hosted.engine.stats, api_keys=keys)
+            asyncio.run(_run(app, sock, hosted.names()))
+
+
+def _adapters(specs: list[str], model: str) -> dict[str, Path]:
+    adapters: dict[str, Path] = {}
+    for spec in specs:
+        name, folder = spec.split("=", 1) if "=" in spec and not Path(spec).is_dir() else (spec, spec)
+        if not (name and folder and Path(folder).is_dir()):
+            raise typer.BadParameter(f"{spec!r} is neither a folder nor NAME=FOLDER", param_hint="--adapter")
+        if name == model or name in adapters:
+            raise typer.BadParameter(f"two models would be named {name!r}", param_hint="--adapter")
+        adapters[name] = Path(folder)
+    return adapters
+
+
+def _bind(host: str, port: int, keys: list[str], anonymous: bool) -> socket.socket:
+    from art_hipfire.server.admission import check_keys
+    from art_hipfire.server.listening import bind, is_loopback
+
+    try:
+        check_keys(keys)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--api-key") from None
+    if not (keys or anonymous or is_loopback(host)):
+        reason = f"other machines can reach {host!r}: give --api-key, or --allow-anonymous to let anyone in"
+        raise typer.BadParameter(reason, param_hint="--host")
+    try:
+        return bind(host, port)
+    except OSError as error:
+        raise typer.BadParameter(f"cannot bind {host} port {port}: {error.strerror}") from None
+
+
+def _load(
+    model: str,
+    adapters: dict[str, Path],
+    device: str | None,
+    dtype: str | None,
+    slots: int | None,
+    context: int | None,
+    tool_grammar: bool | None,
+) -> Any:
+    from art_hipfire.engine import EngineSettings
+    from art_hipfire.server.hosting import HostedModel
+    from hipfire_adapters.settings import Settings
+
+    try:
+        engine = EngineSettings(slots=slots or EngineSettings().slots, context=context)
+        turns = Settings() if tool_grammar is None else Settings(tool_grammar=tool_grammar)
+        return HostedModel(model, adapters=adapters, device=device, dtype=dtype, engine=engine, turns=turns)
+    except (OSError, ValueError) as error:
+        typer.echo(f"Cannot serve {model}: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+async def _run(app: Any, sock: socket.socket, names: list[str]) -> None:
+    """The first signal lets running requests finish; the second ends the process at once."""
+    from art_hipfire.server import Listener
+
+    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
+    signals = (signal.SIGINT, signal.SIGTERM)
+
+    def stop(*_: object) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_DFL)
+        loop.call_soon_threadsafe(stopping.set)
+
+    for number in signals:
+        signal.signal(number, stop)
+    async with Listener(app, sock, _GRACE_SECONDS) as listener:
+        typer.echo(f"Serving {', '.join(names)} at {listener.url}/v1")
+        await stopping.wait()
+        typer.echo(f"Stopping: running requests have {_GRACE_SECONDS} s. Signal again to stop now.")

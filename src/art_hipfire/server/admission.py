@@ -1,0 +1,117 @@
+"""What happens to every request before and around its route."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Iterable
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from art_hipfire.server.metrics import Metrics
+from art_hipfire.server.sessions import current_session, split_session
+from art_hipfire.server.wire import error_reply
+from hipfire_adapters.errors import TurnError
+from hipfire_adapters.records import Caller
+
+IN_PROCESS = "art_hipfire.in_process"  # a scope key, which nothing sent over a socket can set
+MAX_BODY_BYTES = 32 << 20
+_CLIENT_LEFT = 499  # nginx's status for it; only the metrics see it
+
+
+def _tenant(key: str) -> str:
+    """Only digests are kept and compared, so neither a record nor a timing gives a key away."""
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def check_keys(keys: Iterable[str]) -> None:
+    if not all(key and key.isascii() and key.isprintable() and " " not in key for key in keys):
+        raise ValueError("an API key must be printable ASCII without spaces, and not empty")
+
+
+class Admission:
+    """Authenticates, reads the body under its limit, and cancels the route when the client leaves.
+
+    A route finds `caller` and `body` in `request.state`. Whatever it raises becomes an OpenAI error.
+    """
+
+    def __init__(self, app: ASGIApp, api_keys: Iterable[str], max_body_bytes: int, metrics: Metrics) -> None:
+        self._app = app
+        self._tenants = frozenset(map(_tenant, api_keys))
+        self._max_body_bytes = max_body_bytes
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, status = time.perf_counter(), None
+
+        async def noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            with self._metrics.running.track_inprogress():
+                await self._serve(scope, receive, noting_status)
+        except ClientDisconnect:
+            status = _CLIENT_LEFT
+        except Exception as error:
+            if status is not None:
+                raise
+            await error_reply(error)(scope, receive, noting_status)
+        finally:
+            route = getattr(scope.get("route"), "path", "")
+            self._metrics.request(route, status or _CLIENT_LEFT, time.perf_counter() - began)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        session, scope["path"] = split_session(scope["path"])
+        headers = Headers(scope=scope)
+        caller = Caller(
+            tenant=self._authenticate(scope, headers),
+            session=session or current_session(),
+            retry=headers.get("x-stainless-retry-count", "0") != "0",
+        )
+        scope["state"] = {"caller": caller, "body": await self._read(Request(scope, receive))}
+        try:
+            async with asyncio.timeout(None) as deadline:
+                watcher = asyncio.create_task(_expire_on_disconnect(receive, deadline))
+                try:
+                    await self._app(scope, receive, send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if deadline.expired():
+                raise ClientDisconnect from None
+            raise
+
+    def _authenticate(self, scope: Scope, headers: Headers) -> str:
+        if not self._tenants or scope.get(IN_PROCESS) or scope["path"] == "/health":
+            return ""
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        tenant = _tenant(key.strip())
+        if scheme.lower() != "bearer" or tenant not in self._tenants:
+            message = "This server needs one of its API keys, sent as 'Authorization: Bearer KEY'."
+            raise TurnError(message, status=401, code="invalid_api_key")
+        return tenant
+
+    async def _read(self, request: Request) -> bytes:
+        declared = request.headers.get("content-length", "")
+        self._check_size(int(declared) if declared.isdecimal() else 0)
+        body = bytearray()
+        async for piece in request.stream():
+            body += piece
+            self._check_size(len(body))
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_bytes:
+            message = f"The request body is over the limit of {self._max_body_bytes:,} bytes."
+            raise TurnError(message, status=413, code="request_too_large")
+
+
+async def _expire_on_disconnect(receive: Receive, deadline: asyncio.Timeout) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    deadline.reschedule(0)

@@ -1,0 +1,55 @@
+"""One model on the embedded engine, with its adapters: what the commands serve."""
+
+from collections.abc import AsyncGenerator, Mapping
+from pathlib import Path
+
+from art_hipfire.engine import Engine, EngineSettings
+from art_hipfire.network.loading import load_network
+from art_hipfire.network.lora import Adapter
+from art_hipfire.network.masks import Masks
+from art_hipfire.network.source import end_tokens, load_tokenizer
+from hipfire_adapters.sampling import Capabilities, SampleChunk, SampleRequest, UnknownModelError
+from hipfire_adapters.settings import Settings
+from hipfire_adapters.turn import Pipeline
+
+
+class HostedModel:
+    """A sampler that answers to the model's name and to each adapter's, from one weight load."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        adapters: Mapping[str, Path],
+        device: str | None,
+        dtype: str | None,
+        engine: EngineSettings,
+        turns: Settings,
+    ) -> None:
+        tokenizer = load_tokenizer(model)
+        network = load_network(model, device=device, dtype=dtype)
+        self._adapters = {model: None} | {
+            name: Adapter.load(path, network) for name, path in adapters.items()
+        }
+        self.engine = Engine(network, Masks(tokenizer, network.config.vocab), engine)
+        try:
+            self.pipeline = Pipeline(tokenizer, self, end_tokens=end_tokens(model), settings=turns)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.engine.capabilities
+
+    def names(self) -> list[str]:
+        return list(self._adapters)
+
+    def sample(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]:
+        if request.model not in self._adapters:
+            served = ", ".join(map(repr, self._adapters))
+            raise UnknownModelError(f"No model is named {request.model!r}; this server has {served}.")
+        return self.engine.sample(request, self._adapters[request.model])
+
+    def close(self) -> None:
+        self.engine.close()

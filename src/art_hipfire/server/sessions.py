@@ -1,0 +1,37 @@
+"""The two ways in which a rollout's session reaches a request that does not name it."""
+
+from collections.abc import Generator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from urllib.parse import quote
+
+PREFIX = "/sessions/"
+_session: ContextVar[str | None] = ContextVar("art_hipfire_session", default=None)
+
+
+def current_session() -> str | None:
+    return _session.get()
+
+
+@contextmanager
+def use_session(session: str | None) -> Generator[None]:
+    """Put every in-process request of this block, and of the tasks that it starts, in `session`."""
+    token = _session.set(session)
+    try:
+        yield
+    finally:
+        _session.reset(token)
+
+
+def session_url(url: str, session: str) -> str:
+    """The base URL that puts a client of the server at `url` in `session`."""
+    return f"{url}{PREFIX}{quote(session, safe='')}/v1"
+
+
+def split_session(path: str) -> tuple[str | None, str]:
+    """The session that a path's prefix names, if any, and the route."""
+    if path.startswith(PREFIX):
+        session, found, route = path.removeprefix(PREFIX).rpartition("/v1/")
+        if session and found:
+            return session, found + route
+    return None, path

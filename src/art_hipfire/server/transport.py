@@ -1,0 +1,143 @@
+"""A real OpenAI client whose requests reach the app without a socket."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx2
+from openai import AsyncOpenAI
+from starlette.types import ASGIApp, Message, Scope
+
+from art_hipfire.server.admission import IN_PROCESS
+
+# A reserved name: a client that copies this URL without the transport reaches nobody.
+BASE_URL = "http://in-process.invalid/v1"
+_BUFFERED_MESSAGES = 64
+_running: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
+
+
+def in_process_client(app: ASGIApp, **options: Any) -> AsyncOpenAI:
+    """A client of `app` that needs no key. `options` go to `AsyncOpenAI`.
+
+    It has no timeout unless given one: a rollout may queue behind a training step for any
+    length of time, and a dead sampler fails its waiters by itself.
+    """
+    http = httpx2.AsyncClient(transport=InProcessTransport(app), trust_env=False)
+    defaults: dict[str, Any] = {"base_url": BASE_URL, "api_key": "unused", "timeout": None}
+    return AsyncOpenAI(**(defaults | options), http_client=http)
+
+
+class InProcessTransport(httpx2.AsyncBaseTransport):
+    """Runs each request as a task of the caller's loop, in a copy of the caller's context.
+
+    The stock ASGI transport buffers the whole reply, and knows neither timeouts nor disconnects.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        exchange = _Exchange(self._app, request, await request.aread())
+        try:
+            start = await exchange.read()
+        except BaseException:
+            await exchange.close()
+            raise
+        return httpx2.Response(start["status"], headers=start.get("headers"), stream=_Body(exchange))
+
+
+class _Exchange:
+    """One request in flight: the app's side of ASGI, and the client's `read` and `close`."""
+
+    def __init__(self, app: ASGIApp, request: httpx2.Request, body: bytes) -> None:
+        self._request = request
+        self._body: bytes | None = body
+        self._messages: asyncio.Queue[Message | Exception] = asyncio.Queue(_BUFFERED_MESSAGES)
+        self._gone = asyncio.Event()
+        self._complete = False
+        self._task = asyncio.create_task(self._run(app))
+        _running.add(self._task)
+        self._task.add_done_callback(_running.discard)
+
+    async def _run(self, app: ASGIApp) -> None:
+        cause = None
+        try:
+            await app(_scope(self._request), self._receive, self._send)
+        except Exception as error:
+            cause = error
+        if not (self._complete or self._gone.is_set()):
+            failure = httpx2.ReadError("the app ended before its reply did", request=self._request)
+            failure.__cause__ = cause
+            await self._messages.put(failure)
+
+    async def _receive(self) -> Message:
+        if self._body is None:
+            await self._gone.wait()
+            return {"type": "http.disconnect"}
+        body, self._body = self._body, None
+        return {"type": "http.request", "body": body}
+
+    async def _send(self, message: Message) -> None:
+        if not self._gone.is_set():
+            await self._messages.put(message)
+        self._complete = message["type"] == "http.response.body" and not message.get("more_body")
+
+    async def read(self) -> Message:
+        seconds = self._request.extensions.get("timeout", {}).get("read")
+        try:
+            async with asyncio.timeout(seconds):
+                message = await self._messages.get()
+        except TimeoutError:
+            raise httpx2.ReadTimeout(f"no data for {seconds} s", request=self._request) from None
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    def _disconnect(self) -> None:
+        self._gone.set()
+        while not self._messages.empty():  # releases a blocked sender
+            self._messages.get_nowait()
+
+    async def close(self) -> None:
+        """Returns once the app has let go, so that a retry finds its claim released."""
+        if not self._task.done():
+            self._disconnect()
+            await asyncio.wait([self._task])
+
+    def abandon(self) -> None:
+        """`close` for the garbage collector, which may run on any thread."""
+        loop = self._task.get_loop()
+        if not (self._task.done() or loop.is_closed()):
+            loop.call_soon_threadsafe(self._disconnect)
+
+
+class _Body(httpx2.AsyncByteStream):
+    def __init__(self, exchange: _Exchange) -> None:
+        self._exchange = exchange
+        weakref.finalize(self, exchange.abandon)
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        more = True
+        while more:
+            message = await self._exchange.read()
+            more = message.get("more_body", False)
+            yield message.get("body", b"")
+
+    async def aclose(self) -> None:
+        await self._exchange.close()
+
+
+def _scope(request: httpx2.Request) -> Scope:
+    url = request.url
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0"},
+        "http_version": "1.1",
+        "method": request.method,
+        "scheme": url.scheme,
+        "path": url.path,
+        "query_string": url.query,
+        "headers": [(name.lower(), value) for name, value in request.headers.raw],
+        IN_PROCESS: True,
+    }

@@ -1,0 +1,106 @@
+"""JSON in; JSON, errors and server-sent events out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from pydantic_core import from_json, to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from hipfire_adapters.errors import TurnError
+
+Json = dict[str, Any]
+_HEARTBEAT = b": heartbeat\n\n"
+_log = logging.getLogger(__name__)
+
+
+def read_json(body: bytes) -> Json:
+    """Unlike `json.loads`, refuses NaN, lone surrogates and nesting that would exhaust the stack."""
+    try:
+        value = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise TurnError(f"The request body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(value, dict):
+        raise TurnError("The request body must be a JSON object.", code="invalid_json")
+    return value
+
+
+def json_reply(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def _public(error: Exception) -> TurnError:
+    if isinstance(error, TurnError):
+        return error
+    _log.error("A request failed.", exc_info=error)
+    message = f"The server failed with {type(error).__name__}; its log has the details."
+    return TurnError(message, status=500, code="internal_error")
+
+
+def error_reply(error: Exception) -> Response:
+    error = _public(error)
+    headers = {}
+    if error.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    if error.code in ("sampler_dead", "internal_error"):  # the SDK would retry any 5xx
+        headers["x-should-retry"] = "false"
+    return json_reply(error.body(), error.status, headers)
+
+
+def _data(item: Json) -> bytes:
+    return b"data: " + to_json(item) + b"\n\n"
+
+
+def _event(item: Json) -> bytes:
+    return b"event: " + item.get("type", "error").encode() + b"\n" + _data(item)
+
+
+class EventStream(Response):
+    """Opens only once `items` has given its first, so that a refusal still has its own status.
+
+    An item of None is a heartbeat. `named` is the Responses form, with event names and no `[DONE]`.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self, items: AsyncGenerator[Json | None, None], heartbeat: float, *, named: bool = False
+    ) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+        self._items = items
+        self._heartbeat = heartbeat
+        self._frame: Callable[[Json], bytes] = _event if named else _data
+        self._ending = b"" if named else b"data: [DONE]\n\n"
+        self._written = time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._items) as items:
+            first = await anext(items)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await self._write(send, self._frame(first) if first else _HEARTBEAT)
+            beating = asyncio.create_task(self._beat(send))
+            try:
+                async for item in items:
+                    await self._write(send, self._frame(item) if item else _HEARTBEAT)
+            except Exception as error:
+                await self._write(send, self._frame(_public(error).body()))
+            finally:
+                beating.cancel()
+        await send({"type": "http.response.body", "body": self._ending})
+
+    async def _write(self, send: Send, frame: bytes) -> None:
+        self._written = time.monotonic()
+        await send({"type": "http.response.body", "body": frame, "more_body": True})
+
+    async def _beat(self, send: Send) -> None:
+        """Keeps proxies and read timeouts from ending a stream that is queued or in a long prefill."""
+        while True:
+            await asyncio.sleep(self._written + self._heartbeat - time.monotonic())
+            if time.monotonic() - self._written >= self._heartbeat:
+                await self._write(send, _HEARTBEAT)
