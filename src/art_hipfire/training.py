@@ -87,7 +87,10 @@ class Training(Generic[W]):
     async def reinforce(
         self, groups: Sequence[TrajectoryGroup], settings: TrainSettings, position: Any
     ) -> TrainResult:
-        json.dumps(position, allow_nan=False)  # fails before the work, if it is going to
+        try:
+            json.dumps(position, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"position must be a JSON value: {error}") from None
         async with self._turn:
             step, version = self.checkpoint.step + 1, self.checkpoint.version
             selection = episodes.select(groups, self._name, version, settings.scale_rewards)

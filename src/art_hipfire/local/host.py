@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from art_hipfire.engine import Engine, EngineSettings
+from art_hipfire.network.decoder import Network
 from art_hipfire.network.loading import load_network
 from art_hipfire.network.lora import Adapter
 from art_hipfire.network.masks import Masks
@@ -24,6 +25,13 @@ from hipfire_adapters.turn import Pipeline
 _KEPT_STEPS = 6  # enough for rollouts that are a few updates behind; older steps come back from the disk
 
 
+def describe_device(network: Network) -> dict[str, str]:
+    """What a logprob's bits depend on, beside the software."""
+    device, backends = network.device, torch.backends
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else backends.cpu.get_cpu_capability()
+    return {"device": device.type, "processor": name, "dtype": str(network.dtype).removeprefix("torch.")}
+
+
 class Host:
     """A `Sampler` of `name`, `name@step` and the base model's own name."""
 
@@ -33,6 +41,7 @@ class Host:
         engine_settings = EngineSettings(**settings)
         self.base_model = base_model
         self.network = load_network(base_model, device=device, dtype=dtype)
+        self.setup = describe_device(self.network)
         tokenizer = load_tokenizer(base_model)
         masks = Masks(tokenizer, self.network.config.vocab)
         self.trainer = Trainer(Scorer(self.network, masks))
@@ -48,18 +57,6 @@ class Host:
     @property
     def capabilities(self) -> Capabilities:
         return self.engine.capabilities
-
-    @property
-    def setup(self) -> dict[str, str]:
-        device = self.network.device
-        cuda = device.type == "cuda"
-        return {
-            "device": device.type,
-            "processor": torch.cuda.get_device_name(device)
-            if cuda
-            else torch.backends.cpu.get_cpu_capability(),
-            "dtype": str(self.network.dtype).removeprefix("torch."),
-        }
 
     async def sample(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]:
         async with aclosing(self.engine.sample(request, await self._adapter(request.model))) as chunks:

@@ -1,0 +1,71 @@
+"""`art-hipfire doctor`."""
+
+import asyncio
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from art_hipfire.runs.fingerprint import software
+
+
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A Hub name or a folder; else a small random one.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="float32 or bfloat16.")] = None,
+    slots: Annotated[int | None, typer.Option(min=1, help="Sequences sampled at once.")] = None,
+    context: Annotated[int | None, typer.Option(min=1, help="The longest sequence, in tokens.")] = None,
+) -> None:
+    """Show the device, versions, memory plan and template support, and check that logprobs are exact."""
+    _show("software", ", ".join(f"{name} {version}" for name, version in software().items()))
+    try:
+        healthy = asyncio.run(_examine(model, device, dtype, slots, context))
+    except ValueError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2) from None
+    if not healthy:
+        raise typer.Exit(1)
+
+
+async def _examine(
+    model: str | None, device: str | None, dtype: str | None, slots: int | None, context: int | None
+) -> bool:
+    from art_hipfire.engine import Engine, EngineSettings
+    from art_hipfire.engine.memory import plan
+    from art_hipfire.local import checkup
+    from art_hipfire.local.host import describe_device
+    from art_hipfire.network.loading import load_network
+    from art_hipfire.network.masks import Masks
+    from art_hipfire.network.source import end_tokens, load_tokenizer
+    from art_hipfire.train.scorer import Scorer
+    from hipfire_adapters.turn import Pipeline
+
+    network = (
+        load_network(model, device=device, dtype=dtype) if model else checkup.small_network(device, dtype)
+    )
+    tokenizer, config = load_tokenizer(model) if model else None, network.config
+    _show("device", ", ".join(describe_device(network).values()))
+    layers = f"{len(config.recurrent)} layers, {sum(config.recurrent)} of them DeltaNet"
+    _show("model", f"{model or 'random weights'}: {layers}")
+    pools = plan(network, EngineSettings(slots=slots, context=context))
+    _show(
+        "memory",
+        f"{pools.slots} slots, a context of {pools.context}, {pools.kv_tokens} tokens of KV and "
+        f"{pools.snapshots} snapshots take up to {pools.pool_bytes / 2**30:.1f} GiB beside the weights",
+    )
+    masks = Masks(tokenizer, config.vocab)
+    settings = EngineSettings(slots=8, context=256, chunk=checkup.CHUNK)
+    with closing(Engine(network, masks, settings)) as engine:
+        checks = await checkup.check_invariance(network, engine, Scorer(network, masks))
+        for way, equal in checks.items():
+            _show("logprobs", f"{'equal' if equal else 'DIFFERENT'} {way}")
+        if model:
+            support = Pipeline(tokenizer, engine, end_tokens=end_tokens(model)).describe()
+            _show("template", ", ".join(f"{key}: {value}" for key, value in support.items()))
+    return all(checks.values())
+
+
+def _show(label: str, text: str) -> None:
+    typer.echo(f"{label:<10}{text}")

@@ -1,0 +1,102 @@
+"""Sampling a stored step's turns again, to see that the run on disk is the run that happened."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from art_hipfire.local.host import Host
+from art_hipfire.network.lora import Adapter
+from art_hipfire.runs.files import RunError, read_json
+from art_hipfire.runs.fingerprint import differences, software
+from art_hipfire.runs.folder import Run
+from art_hipfire.runs.trajectories import read_groups
+from hipfire_adapters.history.observation import Observation
+from hipfire_adapters.sampling import InvalidSampleError, SampleRequest
+
+_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class Replay:
+    turns: int
+    tokens: int
+    foreign: int  # turns of other models, which this run cannot sample
+    mismatches: list[str]
+    changes: list[str]  # in the software or the device, which may explain them
+
+
+async def replay(run: Run, step: int, device: str | None = None, base_model: str | None = None) -> Replay:
+    """Needs no lock, so it may check a run that is still training."""
+    about, stored = run.description(), dict(_turns(run, step))
+    if "base_model" not in about:
+        raise RunError(f"{run.folder} is not a trainable model's run, so it has no weights to replay")
+    own = {
+        place: turn
+        for place, turn in stored.items()
+        if turn.model.partition("@")[0] == about["name"] or turn.model == about["base_model"]
+    }
+    if not own:
+        raise RunError(f"{run.folder} has no stored turns of step {step}; `model.log` stores them")
+    versions = {turn.version for turn in own.values() if turn.version is not None}
+    folders = {version: run.checkpoint_of(version).folder for version in versions}
+    then = read_json(folders[max(folders)] / "state.json")["software"] if folders else about["software"]
+    context = max(len(turn.prompt_ids) + len(turn.ids) for turn in own.values())
+    host = Host(base_model or about["base_model"], device, then.get("dtype"), context=context, training=False)
+    with closing(host.engine):
+        adapters = await host.engine.run(
+            lambda: {version: Adapter.load(path, host.network, version) for version, path in folders.items()}
+        )
+        gate = asyncio.Semaphore(_AT_ONCE)
+
+        async def check(turn: Observation) -> str | None:
+            async with gate:
+                return await _mismatch(host, turn, None if turn.version is None else adapters[turn.version])
+
+        faults = await asyncio.gather(*map(check, own.values()))
+    return Replay(
+        turns=len(own),
+        tokens=sum(len(turn.ids) for turn in own.values()),
+        foreign=len(stored) - len(own),
+        mismatches=[f"{place}: {fault}" for place, fault in zip(own, faults, strict=True) if fault],
+        changes=differences(then, software() | host.setup),
+    )
+
+
+def _turns(run: Run, step: int) -> Iterator[tuple[str, Observation]]:
+    for file in run.trajectory_files(step):
+        for index, group in enumerate(read_groups(file)):
+            for place, member in enumerate(group.members):
+                for number, turn in enumerate(member.observations):
+                    if turn.ids or turn.finish_reason != "aborted":
+                        yield f"{file.parent.name} group {index} member {place} turn {number}", turn
+
+
+async def _mismatch(host: Host, turn: Observation, adapter: Adapter | None) -> str | None:
+    ids: list[int] = []
+    logprobs: list[float] = []
+    request = SampleRequest(turn.model, turn.prompt_ids, replace(turn.params, max_tokens=len(turn.ids)))
+    try:
+        async for chunk in host.engine.sample(request, adapter):
+            ids += chunk.ids
+            logprobs += chunk.logprobs
+    except InvalidSampleError as error:
+        return str(error)
+    if not len(ids) == len(turn.ids) == len(turn.logprobs) and ids == list(turn.ids[: len(ids)]):
+        return (
+            f"{len(turn.ids)} ids and {len(turn.logprobs)} logprobs are stored, and {len(ids)} were sampled"
+        )
+    for at, (was, now) in enumerate(zip(turn.ids, ids, strict=False)):
+        if was != now:
+            return f"token {at} is stored as {was} and was sampled as {now}"
+    for at, (was, now) in enumerate(zip(turn.logprobs, logprobs, strict=True)):
+        if was != now:
+            return f"logprob {at} is stored as {was!r} and was sampled as {now!r}"
+    return None if _ends_rightly(turn) else "the stored tokens stop before the turn did"
+
+
+def _ends_rightly(turn: Observation) -> bool:
+    """Only a stop string or an abort ends a turn short of both its stop token and its limit."""
+    if turn.finish_reason == "length":
+        return len(turn.ids) == turn.params.max_tokens
+    return turn.ids[-1] in turn.params.stop_ids or not turn.certificate.complete
