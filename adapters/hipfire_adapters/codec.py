@@ -1,7 +1,6 @@
 """Text to tokens and back, where only a template can write a control token."""
 
 import codecs
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -59,8 +58,7 @@ class Codec:
 
     @cached_property
     def fingerprint(self) -> str:
-        spec = json.loads(self._backend.to_str())
-        return digest([spec[part] for part in ("added_tokens", "normalizer", "pre_tokenizer", "model")])
+        return digest(self._plain.to_str(), self.added)
 
     def guard(self, value: Any) -> Any:
         """Mark the control tokens in a client's JSON value, so that `encode` spells them out as text."""

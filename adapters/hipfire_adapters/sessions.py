@@ -68,7 +68,7 @@ class Sessions:
         if not (session.held or session.released or session.running or session.records):
             self.drop(session)
         while len(self._loose) > self._settings.max_sessions or self._tokens > self._settings.session_tokens:
-            idle = (other for other in self._loose.values() if not other.running and other is not session)
+            idle = (other for other in self._loose.values() if not other.running)
             if not (oldest := next(idle, None)):
                 break
             self.drop(oldest)
@@ -81,6 +81,7 @@ class Sessions:
         if not session.held:
             session.tokens += size
             self._tokens += size
+            self._loose.move_to_end((session.tenant, session.id))
 
     def drop(self, session: Session) -> None:
         del (self._held if session.held else self._loose)[session.tenant, session.id]

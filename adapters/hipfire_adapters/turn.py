@@ -53,6 +53,8 @@ class _Run:
             item = await self._queue.get()
             if isinstance(item, asyncio.Task):
                 _raise_failure(item)
+                if item.cancelled() and not self.aborted:
+                    raise TurnError("Sampling was cancelled.", code="sampler_failed", status=500)
                 running -= 1
             else:
                 yield item

@@ -27,10 +27,13 @@ _META_SCHEMA = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 
 
 def validate(turn: Turn, dialect: Dialect, can: Capabilities, settings: Settings) -> tuple[Turn, Frame]:
-    _check_sampling(turn, can, settings)
+    check_sampling(turn, can, settings)
     _check_sizes(turn, settings)
     _check_tools(turn, dialect)
-    frame = Frame.of(turn.tools, turn.template_args)
+    try:
+        frame = Frame.of(turn.tools, turn.template_args)
+    except TypeError as error:
+        raise TurnError(f"Tools and template arguments must be JSON: {error}", param="tools") from None
     _check_schemas(frame.tools, "tools")
     if turn.response_schema is not None:
         _check_schemas(
@@ -45,7 +48,7 @@ def _need(condition: object, param: str, message: str, code: str = "invalid_requ
         raise TurnError(message, code=code, param=param)
 
 
-def _check_sampling(turn: Turn, can: Capabilities, settings: Settings) -> None:
+def check_sampling(turn: Turn, can: Capabilities, settings: Settings) -> None:
     ranges = {
         "n": (1, settings.max_choices),
         "temperature": (0, 100),

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -47,6 +48,12 @@ class ScriptedSampler:
         if self._bytes is None:
             self._bytes = {self.trie().decode_bytes([id]): id for id in range(len(self.tokenizer))}
         return [self._bytes[bytes([byte])] for byte in text.encode()]
+
+    def bytewise(self, text):
+        """One token a byte, but for the added tokens."""
+        added = self.tokenizer.get_added_vocab()
+        parts = re.split(f"({'|'.join(map(re.escape, added))})", text)
+        return [id for part in parts for id in ([added[part]] if part in added else self.spell(part))]
 
     def trie(self):
         if self._trie is None:

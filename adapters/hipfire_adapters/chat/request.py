@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hipfire_adapters.errors import TurnError
+from hipfire_adapters.fields import Fields, typed, unsupported
 from hipfire_adapters.records import Caller, Message, NamedTool, Tool, ToolCall, ToolChoice, Turn
-
-_KINDS: dict[type, str] = {str: "a string", bool: "true or false", int: "an integer", float: "a number"}
-_KINDS |= {list: "an array", dict: "an object"}
 
 # Labels for a provider's own records and routing. They ask nothing of the reply.
 _LABELS = {"metadata": dict, "user": str, "safety_identifier": str, "prompt_cache_key": str, "store": bool}
@@ -43,56 +41,19 @@ class ChatRequest:
     token_ids: bool = True
 
 
-class _Fields:
-    """An object whose fields are taken one by one, so that `done` can refuse whatever is left."""
-
-    def __init__(self, value: Any, where: str) -> None:
-        self._left = dict(_typed(value, dict, where or "The body"))
-        self._prefix = f"{where}." if where else ""
-
-    def take(self, name: str, kind: Any = None, default: Any = None) -> Any:
-        value = self._left.pop(name, None)
-        if value is None:
-            return default
-        return value if kind is None or type(value) is kind else _typed(value, kind, self._prefix + name)
-
-    def need(self, name: str, kind: Any) -> Any:
-        if (value := self.take(name, kind)) is None:
-            raise TurnError(f"{self._prefix}{name} is required.", param=self._prefix + name)
-        return value
-
-    def done(self) -> None:
-        for name, value in self._left.items():
-            if value is not None:
-                raise _unsupported(self._prefix + ascii(name)[1:-1][:100])
-
-
-def _typed(value: Any, kind: type, where: str) -> Any:
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    if kind is int and type(value) is float and value.is_integer():
-        return int(value)
-    raise TurnError(f"{where} must be {_KINDS[kind]}.", param=where)
-
-
-def _unsupported(where: str, value: Any = None) -> TurnError:
-    what = where if value is None else f"{where} = {repr(value)[:100]}"
-    return TurnError(f"{what} is not supported.", code="unsupported", param=where)
-
-
 def parse(body: Any, caller: Caller | None = None) -> ChatRequest:
-    fields = _Fields(body, "")
+    fields = Fields(body, "")
     for name, kind in _LABELS.items():
         fields.take(name, kind)
     for name, neutral in _NEUTRAL.items():
         if (value := fields.take(name)) is not None and value not in neutral:
-            raise _unsupported(name, value)
+            raise unsupported(name, value)
     sampling = {
         name: value for name, kind in _SAMPLING.items() if (value := fields.take(name, kind)) is not None
     }
     if sampling.get("top_k") == -1:  # vLLM's way to say off
         del sampling["top_k"]
-    extension = _Fields(fields.take("hipfire", dict, {}), "hipfire")
+    extension = Fields(fields.take("hipfire", dict, {}), "hipfire")
     turn = Turn(
         model=fields.need("model", str),
         messages=read_messages(fields.need("messages", list)),
@@ -108,9 +69,9 @@ def parse(body: Any, caller: Caller | None = None) -> ChatRequest:
         fork=extension.take("fork", bool, False),
         **sampling,
     )
-    options = _Fields(fields.take("stream_options", dict, {}), "stream_options")
+    options = Fields(fields.take("stream_options", dict, {}), "stream_options")
     if options.take("include_obfuscation", bool):
-        raise _unsupported("stream_options.include_obfuscation", True)
+        raise unsupported("stream_options.include_obfuscation", True)
     token_ids = fields.take("return_token_ids", bool, True)
     request = ChatRequest(
         turn,
@@ -130,7 +91,7 @@ def read_messages(messages: list[Any]) -> tuple[Message, ...]:
 
 
 def _message(value: Any, where: str) -> Message:
-    fields = _Fields(value, where)
+    fields = Fields(value, where)
     role, content = fields.need("role", str), _text(fields.take("content", default=""), f"{where}.content")
     if role == "tool":
         return Message(
@@ -139,10 +100,10 @@ def _message(value: Any, where: str) -> Message:
     if role in ("user", "system", "developer"):
         return Message("user" if role == "user" else "system", content)
     if role != "assistant":
-        raise _unsupported(f"{where}.role", role)
+        raise unsupported(f"{where}.role", role)
     for name in ("function_call", "audio"):
         if value.get(name):
-            raise _unsupported(f"{where}.{name}")
+            raise unsupported(f"{where}.{name}")
     reasoning = fields.take("reasoning_content", str) or fields.take("reasoning", str, "")
     calls = tuple(_call(call, f"{where}.tool_calls") for call in fields.take("tool_calls", list, ()))
     return Message("assistant", content or fields.take("refusal", str, ""), reasoning, calls)
@@ -155,18 +116,18 @@ def _text(content: Any, where: str) -> str:
         raise TurnError(f"{where} must be a string or an array of text parts.", param=where)
     texts = []
     for part in content:
-        fields = _Fields(part, where)
+        fields = Fields(part, where)
         if (kind := fields.need("type", str)) not in ("text", "refusal"):
-            raise _unsupported(f"{where}.type", kind)
+            raise unsupported(f"{where}.type", kind)
         texts.append(fields.need(kind, str))
     return "".join(texts)
 
 
-def _function(value: Any, where: str) -> tuple[_Fields, _Fields]:
-    fields = _Fields(value, where)
+def _function(value: Any, where: str) -> tuple[Fields, Fields]:
+    fields = Fields(value, where)
     if (kind := fields.take("type", str, "function")) != "function":
-        raise _unsupported(f"{where}.type", kind)
-    return fields, _Fields(fields.need("function", dict), f"{where}.function")
+        raise unsupported(f"{where}.type", kind)
+    return fields, Fields(fields.need("function", dict), f"{where}.function")
 
 
 def _call(value: Any, where: str) -> ToolCall:
@@ -196,21 +157,21 @@ def _tool_choice(value: Any) -> ToolChoice:
     if not isinstance(value, str):
         return NamedTool(_function(value, "tool_choice")[1].need("name", str))
     if value not in ("auto", "none", "required"):
-        raise _unsupported("tool_choice", value)
+        raise unsupported("tool_choice", value)
     return value
 
 
 def _response_schema(value: dict[str, Any]) -> Mapping[str, Any] | None:
-    fields = _Fields(value, "response_format")
+    fields = Fields(value, "response_format")
     kind = fields.need("type", str)
     if kind == "json_schema":
-        return _Fields(fields.need(kind, dict), "response_format.json_schema").need("schema", dict)
+        return Fields(fields.need(kind, dict), "response_format.json_schema").need("schema", dict)
     if kind not in ("text", "json_object"):
-        raise _unsupported("response_format.type", kind)
+        raise unsupported("response_format.type", kind)
     return {"type": "object"} if kind == "json_object" else None
 
 
-def _template_args(fields: _Fields) -> dict[str, Any]:
+def _template_args(fields: Fields) -> dict[str, Any]:
     effort = fields.take("reasoning_effort", str)
     implied = (
         {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort} if effort else {}
@@ -221,7 +182,7 @@ def _template_args(fields: _Fields) -> dict[str, Any]:
     return implied | given
 
 
-def _max_tokens(fields: _Fields) -> int | None:
+def _max_tokens(fields: Fields) -> int | None:
     limits = (fields.take("max_tokens", int), fields.take("max_completion_tokens", int))
     return min((limit for limit in limits if limit is not None), default=None)
 
@@ -229,12 +190,12 @@ def _max_tokens(fields: _Fields) -> int | None:
 def _logit_bias(biases: dict[str, Any]) -> tuple[tuple[int, float], ...]:
     try:
         return tuple(
-            sorted((int(id), float(_typed(bias, float, "logit_bias"))) for id, bias in biases.items())
+            sorted((int(id), float(typed(bias, float, "logit_bias"))) for id, bias in biases.items())
         )
     except (ValueError, OverflowError):
         raise TurnError("logit_bias maps token ids to numbers.", param="logit_bias") from None
 
 
 def _stop(value: Any) -> tuple[str, ...]:
-    stops = [value] if isinstance(value, str) else _typed(value, list, "stop")
-    return tuple(_typed(stop, str, "stop") for stop in stops)
+    stops = [value] if isinstance(value, str) else typed(value, list, "stop")
+    return tuple(typed(stop, str, "stop") for stop in stops)

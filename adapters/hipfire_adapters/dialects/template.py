@@ -2,8 +2,10 @@
 
 import json
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
+from jinja2 import Template as Compiled
 from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -32,15 +34,21 @@ def _raise(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+@lru_cache(maxsize=16)
+def _compile(source: str) -> tuple[Compiled, set[str]]:
+    """The template, and the variables that it reads."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
+    environment.filters["tojson"] = _to_json
+    return environment.from_string(source), meta.find_undeclared_variables(environment.parse(source))
+
+
 class Template:
     def __init__(self, tokenizer: Any) -> None:
         source = tokenizer.chat_template or _NO_TEMPLATE
         self.source: str = source if isinstance(source, str) else source.get("tool_use") or source["default"]
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-        )
-        environment.filters["tojson"] = _to_json
-        self._compiled = environment.from_string(self.source)
+        self._compiled, variables = _compile(self.source)
         self._fixed = {
             **{name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
             "raise_exception": _raise,
@@ -48,7 +56,7 @@ class Template:
             "strftime_now": datetime.now().strftime,
         }
         ours = {"messages", "tools", "add_generation_prompt", *self._fixed}
-        self.arguments = meta.find_undeclared_variables(environment.parse(self.source)) - ours
+        self.arguments = variables - ours
 
     def render(
         self,

@@ -165,7 +165,8 @@ class Splicer:
         miss = None
         for query in queries:
             if isinstance(found := self._store.by_meaning(context, *query), Entry):
-                return found
+                # Twins that share their reasoning's tokens are evidence for that much only.
+                return replace(found, objection="ambiguous") if miss == "ambiguous" else found
             miss = miss or found
         return miss
 

@@ -6,9 +6,8 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from hipfire_adapters.chat.request import _Fields as Fields
-from hipfire_adapters.chat.request import _unsupported as unsupported
 from hipfire_adapters.errors import TurnError
+from hipfire_adapters.fields import Fields, unsupported
 from hipfire_adapters.records import Message, ToolCall
 
 _SEAL = "hf1:"

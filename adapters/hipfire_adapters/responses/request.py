@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hipfire_adapters import chat
-from hipfire_adapters.chat.request import _Fields as Fields
-from hipfire_adapters.chat.request import _unsupported as unsupported
 from hipfire_adapters.errors import TurnError
+from hipfire_adapters.fields import Fields, unsupported
 from hipfire_adapters.records import Caller, Message, NamedTool, Tool, ToolChoice, Turn
 
 Json = dict[str, Any]

@@ -10,14 +10,13 @@ from itertools import groupby
 from typing import Any
 
 from hipfire_adapters import chat
-from hipfire_adapters.chat.request import _Fields as Fields
-from hipfire_adapters.chat.request import _unsupported as unsupported
 from hipfire_adapters.codec import Codec, Detokenizer
 from hipfire_adapters.errors import TurnError
+from hipfire_adapters.fields import Fields, unsupported
 from hipfire_adapters.records import Caller, Turn
 from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplerError, SamplingParams
 from hipfire_adapters.turn import Pipeline
-from hipfire_adapters.validation import _check_sampling as check_sampling
+from hipfire_adapters.validation import check_sampling
 
 Json = dict[str, Any]
 
