@@ -36,6 +36,7 @@ class Context:
     rollout: Rollout | None = None
     trajectory: Any = None  # that of the innermost `with Trajectory()`
     sinks: tuple[list[Exchange], ...] = ()  # the capture, then one list for each attempt under way
+    leave: Callable[[], None] = lambda: None  # ends that trajectory's block
 
     def record(self, request: Turn, observation: Observation) -> None:
         if self.rollout:

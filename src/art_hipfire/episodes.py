@@ -105,7 +105,9 @@ def report(step: int, metrics: Mapping[str, float]) -> str:
     """One line on what a step trained on, what it left out and why, and what looked wrong."""
 
     def listed(prefix: str, words: Mapping[str, str]) -> str:
-        return ", ".join(f"{n:.0f} {text}" for key, text in words.items() if (n := metrics.get(prefix + key)))
+        return ", ".join(
+            f"{text} ({n:.0f})" for key, text in words.items() if (n := metrics.get(prefix + key))
+        )
 
     if not metrics.get("trained/updates"):
         trained = "the weights did not change"
@@ -116,11 +118,11 @@ def report(step: int, metrics: Mapping[str, float]) -> str:
         trained = "imitated {trained/tokens:.0f} tokens of {trained/trajectories:.0f} trajectories"
     parts = [f"step {step}: {trained.format_map(metrics)}"]
     if text := listed("skipped/", SKIPS):
-        parts.append(f"left out {text}")
+        parts.append(f"left out: {text}")
     if text := listed("outputs/", {flag: flag for flag in FLAGS}):
         parts.append(f"outputs: {text}")
     if count := metrics.get("history/rebuilt_turns"):
-        parts.append(f"{count:.0f} rebuilt histories")
+        parts.append(f"rebuilt histories ({count:.0f})")
     return "; ".join(parts)
 
 

@@ -56,7 +56,6 @@ class Trajectory(History):
 
     _captured: list[capture.Exchange] = PrivateAttr(default_factory=list)
     _chosen: dict[str, Observation] = PrivateAttr(default_factory=dict)  # its choices' records, by id
-    _scopes: list[ExitStack] = PrivateAttr(default_factory=list)
     _advantage: float | None = PrivateAttr(None)  # as last trained on, for the stored run
     _skipped: str | None = PrivateAttr(None)
 
@@ -64,13 +63,15 @@ class Trajectory(History):
         scope, rollout = ExitStack(), capture.current().rollout
         if rollout is None or rollout.closed or not rollout.single:
             rollout = scope.enter_context(capture.open_rollout(sink=self._captured))
-        scope.enter_context(capture.using(capture.Context(rollout, self, (self._captured,))))
+        scope.enter_context(capture.using(capture.Context(rollout, self, (self._captured,), scope.close)))
         scope.callback(self._settle, rollout)
-        self._scopes.append(scope)
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._scopes.pop().close()
+        context = capture.current()
+        if context.trajectory is not self:
+            raise RuntimeError("a trajectory's block must end in the task, and the order, in which it began")
+        context.leave()
         self.finish()
 
     def __str__(self) -> str:

@@ -1,0 +1,35 @@
+from typer.testing import CliRunner
+
+from art_hipfire.cli import app
+from art_hipfire.network.decoder import Network
+
+
+def doctor(*arguments):
+    return CliRunner().invoke(app, ["doctor", *arguments])
+
+
+def test_a_model_is_described_and_checked(checkpoint, device):
+    result = doctor(checkpoint(), "--device", device, "--slots", "3")
+    assert result.exit_code == 0, result.output
+    labels = [line.split()[0] for line in result.output.splitlines()]
+    assert labels == ["software", "device", "model", "memory", *["logprobs"] * 3, "template"]
+    assert "3 slots" in result.output and "2 of them DeltaNet" in result.output
+
+
+def test_it_needs_no_model(device):
+    result = doctor("--device", device)
+    assert result.exit_code == 0 and result.output.count("logprobs  equal") == 3, result.output
+
+
+def test_a_network_that_depends_on_its_batch_fails(monkeypatch):
+    honest = Network.__call__
+    monkeypatch.setattr(
+        Network, "__call__", lambda self, tokens, *rest: honest(self, tokens, *rest) * (1 + len(tokens) / 999)
+    )
+    result = doctor("--device", "cpu")
+    assert result.exit_code == 1 and "DIFFERENT in a batch" in result.output
+
+
+def test_a_folder_that_is_no_model_is_named(tmp_path):
+    result = doctor(str(tmp_path))
+    assert result.exit_code == 2 and "has no config.json" in result.output

@@ -1,0 +1,139 @@
+"""Which turns belong to a trajectory, and which seeds they get."""
+
+import asyncio
+
+import openai
+
+import art_hipfire as art
+from tests.support import errand
+from tests.support.errand import ask, remark, remarks
+
+
+def ids(trajectory):
+    return [turn and turn.id for turn in trajectory._turns()]
+
+
+def of(*choices):
+    return [choice.hipfire["observation"] for choice in choices]
+
+
+def tokens(groups):
+    return [tuple(turn.ids for turn in trajectory._turns()) for group in groups for trajectory in group]
+
+
+async def test_a_block_captures_its_own_turns_and_those_of_its_tasks(model):
+    with art.Trajectory() as outer:
+        first = await ask(model, "One")
+        with art.no_capture():
+            await ask(model, "A judge's question")
+        inner = await art.trajectory(ask(model, "A helper's question"))
+        last = await asyncio.create_task(ask(model, "Two", tools=errand.TOOLS, tool_choice="none"))
+    await ask(model, "After")
+    assert ids(outer) == of(first, last) and len(ids(inner)) == 1
+    assert [message["content"] or "" for message in outer.messages()] == ["Two", last.message.content or ""]
+    assert outer._tools()[0]["function"]["parameters"] == errand.TOOLS[0]["function"]["parameters"]
+
+
+async def test_choices_are_trained_once_and_dicts_are_context(backend, model):
+    async def rollout(reward):
+        kept, echoed, aside = [await ask(model, text) for text in ("One", "Two", "Three")]
+        trajectory = art.Trajectory(
+            messages_and_choices=[kept, echoed.message.model_dump()],
+            additional_histories=[art.History(messages_and_choices=[kept, aside])],
+            reward=reward,
+        )
+        return trajectory.model_copy(deep=True) if reward else art.Trajectory(**trajectory.model_dump())
+
+    async def only_dicts():
+        return art.Trajectory(messages_and_choices=[(await ask(model)).message.model_dump()], reward=9)
+
+    group = await art.trajectory_group([rollout(0), rollout(1), only_dicts()])
+    metrics = (await backend.train(model, [group])).metrics
+    assert (metrics["trained/turns"], metrics["trained/sequences"]) == (4, 4)
+    assert (metrics["skipped/trajectories_no_turns"], metrics["parity/logprob_gap_max"]) == (1, 0)
+
+
+async def test_a_group_from_one_request_and_rollouts_outside_any_gather(backend, model):
+    async def best_of_n():
+        reply = await model.openai_client().chat.completions.create(
+            model=model.name, messages=[{"role": "user", "content": "Hi"}], n=4, max_tokens=3
+        )
+        return art.TrajectoryGroup(
+            art.Trajectory(messages_and_choices=[c], reward=c.index) for c in reply.choices
+        )
+
+    groups = await art.gather_trajectory_groups([best_of_n()])
+    groups.append(art.TrajectoryGroup(await asyncio.gather(remark(model, 0), remark(model, 1))))
+    assert (await backend.train(model, groups)).metrics["trained/turns"] == 6
+
+
+async def test_streams_and_the_responses_api_are_captured(backend, model):
+    client = model.openai_client()
+
+    async def streamed():
+        messages = [{"role": "user", "content": "Hi"}]
+        async with client.chat.completions.stream(
+            model=model.name, messages=messages, max_tokens=3
+        ) as stream:
+            await stream.until_done()
+            return art.Trajectory(messages_and_choices=stream.current_completion_snapshot.choices, reward=1)
+
+    async def responses():
+        await client.responses.create(model=model.name, input="Hi", max_output_tokens=16)
+        return art.Trajectory(reward=0)
+
+    metrics = (await backend.train(model, [await art.trajectory_group([streamed(), responses()])])).metrics
+    assert (metrics["trained/turns"], metrics["parity/logprob_gap_max"]) == (2, 0)
+
+
+async def test_a_client_with_only_a_url_is_captured(backend, model):
+    async def rollout(reward):
+        url = model.inference_base_url
+        assert url.startswith("http://127.0.0.1:")
+        async with openai.AsyncOpenAI(base_url=url, api_key=model.inference_api_key) as client:
+            await ask(model, client=client)
+        return art.Trajectory(reward=reward)
+
+    groups = await art.gather_trajectory_groups([art.trajectory_group(map(rollout, (0, 1)))])
+    async with openai.AsyncOpenAI(base_url=model.inference_base_url, api_key="unused") as shared:
+        groups += await remarks(model, [0, 1], client=shared)
+    assert (await backend.train(model, groups)).metrics["trained/turns"] == 4
+
+
+async def test_a_foreign_choice_is_counted_and_never_retokenised(backend, model):
+    groups = await remarks(model, [0, 1, 2])
+    message = openai.types.chat.ChatCompletionMessage(role="assistant", content="From elsewhere")
+    foreign = openai.types.chat.chat_completion.Choice(index=0, finish_reason="stop", message=message)
+    groups[0].trajectories[0].messages_and_choices[-1] = foreign
+    metrics = (await backend.train(model, groups)).metrics
+    assert (metrics["skipped/turns_unrecorded"], metrics["trained/turns"]) == (1, 2)
+
+
+async def test_a_failed_attempt_leaves_no_turns(model):
+    choices = []
+
+    @art.retry(delay=0)
+    async def rollout():
+        choices.append(await ask(model))
+        if len(choices) < 3:
+            raise OSError("the sandbox went away")
+        return art.Trajectory()
+
+    (trajectory,) = await art.gather_trajectories([rollout()])
+    assert ids(trajectory) == of(choices[-1])
+    assert len({tuple(choice.token_ids) for choice in choices}) == 3
+
+
+async def test_members_groups_steps_and_repeats_all_differ(backend, model):
+    drawn = tokens(await remarks(model, [0] * 4, [0] * 4)) + tokens(await remarks(model, [0] * 4))
+    await backend.train(model, [])
+    drawn += tokens(await remarks(model, [0] * 4))
+    assert len(set(drawn)) == 16
+
+
+async def test_sessions_end_with_their_rollouts(backend, model):
+    (group,) = await remarks(model, [0, 1])
+    service = backend._hosts[model.base_model].service
+    for trajectory in group:
+        (turn,) = trajectory._turns()
+        assert service.find(turn.session, turn.id) is None

@@ -1,0 +1,25 @@
+"""A short form of benchmarks/long_run.py, which counts objects since so few steps show nothing in bytes."""
+
+import gc
+from collections import Counter
+
+from tests.support import errand
+
+
+async def test_steps_leave_nothing_behind(checkpoint, tmp_path):
+    counts = {}
+
+    async def count(model, result):
+        if result.step in (9, 15):  # by then, as many old adapters are kept as ever will be
+            gc.collect()
+            kinds = (type(thing) for thing in gc.get_objects())
+            ours = ("art_hipfire", "hipfire_", "torch")
+            counts[result.step] = Counter(
+                kind.__name__ for kind in kinds if str(kind.__module__).startswith(ours)
+            )
+
+    await errand.train(checkpoint(), tmp_path, 15, after_step=count)
+    assert counts[9]["Adapter"] > 0 < counts[9]["Observation"]
+    # The cache's nodes vary with what was sampled; a leak would add one object for each step or rollout.
+    grown = {name for name, more in (counts[15] - counts[9]).items() if more >= 6}
+    assert grown <= {"Message"}  # the keys of the template's memo, which has a budget of its own

@@ -1,0 +1,112 @@
+"""One seed gives one run, however it is timed, stopped or killed."""
+
+import asyncio
+import resource
+import signal
+
+import pytest
+
+import art_hipfire as art
+from art_hipfire.runs.folder import Run
+from tests.support import errand
+from tests.support.errand import ask, new_backend, new_model, remarks
+
+STEPS = 5
+
+
+def outcome(run):
+    return [errand.tensors(run, step) for step in range(STEPS + 1)]
+
+
+def sampled(run, step):
+    return [(turn.prompt_ids, turn.ids, turn.logprobs, turn.message) for turn in errand.turns(run, step)]
+
+
+@pytest.fixture(scope="module")
+def unbroken(checkpoint, tmp_path_factory):
+    return asyncio.run(errand.train(checkpoint(), tmp_path_factory.mktemp("unbroken"), STEPS))
+
+
+async def test_one_seed_gives_one_run_though_tools_answer_late(checkpoint, tmp_path, unbroken):
+    again = await errand.train(checkpoint(), tmp_path, STEPS, name="again", delay=0.05)
+    assert outcome(again) == outcome(unbroken)
+    assert all(sampled(again, step) == sampled(unbroken, step) for step in range(1, STEPS + 1))
+    assert [again.checkpoint(step).version for step in again.steps()] == [0, 1, 1, 3, 4, 5]
+    other = await errand.train(checkpoint(), tmp_path, 1, name="other", seed=1)
+    assert sampled(other, 1) != sampled(unbroken, 1)
+
+
+async def test_stopping_after_a_tie_and_at_an_epochs_end(checkpoint, tmp_path, unbroken):
+    for steps in (2, 3, STEPS):
+        run = await errand.train(checkpoint(), tmp_path, steps)
+    assert outcome(run) == outcome(unbroken)
+
+
+def test_sigkill_in_the_middle_of_saves(checkpoint, tmp_path, unbroken):
+    run = Run.at(tmp_path, "tests", "errand")
+    for writes in (2, 14, 15):
+        assert errand.in_process(checkpoint(), tmp_path, STEPS, writes=writes) == -signal.SIGKILL
+        assert list(run.folder.glob("checkpoints/.staging-*"))
+    assert run.steps()
+    assert errand.in_process(checkpoint(), tmp_path, STEPS) == 0
+    assert outcome(run) == outcome(unbroken)
+    assert not list(run.folder.rglob(".staging-*"))
+
+
+@pytest.mark.parametrize("share", [0.5, 1.5], ids=["in the adapter", "in the optimizer"])
+async def test_a_full_disk_is_a_clear_error_and_loses_nothing(backend, model, share):
+    twin = await new_model(backend, model.base_model, "twin")
+    groups, before = await remarks(model, [0, 1]), errand.tensors(model._run, 0)
+    greedy = (await ask(model, temperature=0)).logprobs
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(share * len(before[0])), limits[1]))
+    try:
+        with pytest.raises(art.RunError, match=r"could not write .*checkpoints/0001: .*File too large"):
+            await backend.train(model, groups, learning_rate=1e-2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in model._run.folder.glob("checkpoints/*")] == ["0000"]
+    assert errand.tensors(model._run, 0) == before
+    assert (await ask(model, temperature=0)).logprobs == greedy
+    await backend.train(model, groups, learning_rate=1e-2)
+    await backend.train(twin, await remarks(twin, [0, 1]), learning_rate=1e-2)
+    assert errand.tensors(model._run, 1) == errand.tensors(twin._run, 1)
+
+
+async def test_a_run_has_one_writer(model, backend, tmp_path):
+    async with new_backend(tmp_path) as second:
+        with pytest.raises(art.RunError, match="open in another backend or process"):
+            await new_model(second, model.base_model)
+        await backend.train(model, [], position={"cursor": 7})
+        await backend.train(model, [])
+        await backend.close()
+        resumed = await new_model(second, model.base_model)
+        assert (await resumed.get_step(), await resumed.get_position()) == (2, {"cursor": 7})
+
+
+async def test_other_settings_do_not_resume_a_run(model, backend, tmp_path, checkpoint):
+    await backend.close()
+    for seed, base, lora, key in (
+        (1, model.base_model, None, "seed"),
+        (0, checkpoint("qwen3"), None, "base_model"),
+        (0, model.base_model, {"rank": 4}, "lora_config"),
+    ):
+        async with new_backend(tmp_path, seed=seed) as other:
+            with pytest.raises(art.RunError, match=f"was started with {key}="):
+                await new_model(other, base, lora_config=lora)
+    state = model._run.checkpoint_folder(0) / "state.json"
+    state.write_text(state.read_text().replace('"torch": "', '"torch": "0'))
+    async with new_backend(tmp_path) as other:
+        with pytest.warns(UserWarning, match="will not be exact: torch was 0"):
+            await new_model(other, model.base_model)
+
+
+async def test_delete_checkpoints_keeps_the_latest_and_the_best(backend, model):
+    for score in (0.2, 0.9, float("nan"), 0.1):
+        await backend.train(model, [])
+        await model.log(metrics={"reward": score})
+    await model.delete_checkpoints()
+    assert model._run.steps() == [2, 4]
+    assert model._run.checkpoint_of(0).step == 2
+    await model.delete_checkpoints("val/never_logged")
+    assert model._run.steps() == [4]

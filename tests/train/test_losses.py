@@ -1,0 +1,210 @@
+"""Each loss and its gradient, against a formula over flat sequences through transformers and PEFT."""
+
+import math
+import random
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+
+from art_hipfire.network.loading import load_network
+from art_hipfire.network.lora import Adapter, LoraConfig
+from art_hipfire.network.masks import Masks
+from art_hipfire.network.source import load_tokenizer
+from art_hipfire.settings import TrainSettings
+from art_hipfire.train.optimizer import AdamW, State
+from art_hipfire.train.scorer import Sample, Scorer
+from art_hipfire.train.trainer import Rollout, Trainer
+from tests.support.checkpoints import random_model
+
+ADVANTAGES = (1.5, -0.5, -1.25, 0.25)
+UNCLIPPED = AdamW(max_norm=math.inf)
+
+
+def noisy(network, seed):
+    blank, generator = Adapter.create(network, LoraConfig(4, 8), seed), torch.Generator().manual_seed(seed)
+    return Adapter(
+        blank.config, {k: 0.05 * torch.randn(x.shape, generator=generator) for k, x in blank.tensors.items()}
+    )
+
+
+def flat_logprobs(model, episode):
+    rows = []
+    for sample in episode:
+        logits = model(torch.tensor([sample.prompt + sample.ids]), use_cache=False).logits[0]
+        logprobs = (logits[len(sample.prompt) - 1 : -1] / sample.temperature).log_softmax(-1)
+        rows.append(logprobs[range(len(sample.ids)), sample.ids])
+    return torch.cat(rows)
+
+
+@pytest.fixture(scope="module")
+def world(checkpoint, tmp_path_factory):
+    """Four episodes of unequal length over one prompt, sampled far off policy so that every clip bites."""
+    folder, rng = checkpoint("qwen3.5"), random.Random(0)
+    network = load_network(folder, device="cpu", dtype="float32")
+    scorer = Scorer(network, Masks(load_tokenizer(folder), network.config.vocab))
+    adapters = {"learner": noisy(network, 1), "earlier": noisy(network, 2)}
+
+    def ids(count):
+        return tuple(rng.randrange(256) for _ in range(count))
+
+    prompt, episodes = ids(9), []
+    for length, temperature in ((2, 1.0), (5, 0.5), (3, 1.0), (7, 1.3)):
+        first = Sample(prompt, ids(length), temperature)
+        episodes.append((first, Sample(prompt + first.ids + ids(3), ids(2))))
+    models = {"base": random_model("qwen3.5")}
+    for name, adapter in adapters.items():
+        adapter.save(path := tmp_path_factory.mktemp(name), folder)
+        models[name] = peft.PeftModel.from_pretrained(random_model("qwen3.5"), path, is_trainable=True)
+    flat = {name: [flat_logprobs(model, episode) for episode in episodes] for name, model in models.items()}
+    shifts = zip(flat["learner"], (-1.7, 0.7, 0.05, -0.05), strict=True)
+    old = [row.detach() + torch.tensor([rng.gauss(shift, 0.8) for _ in row]) for row, shift in shifts]
+    rollouts = [
+        Rollout(episode, tuple(row.tolist()), (-1,) * len(row), advantage)
+        for episode, row, advantage in zip(episodes, old, ADVANTAGES, strict=True)
+    ]
+    weights = {
+        key.removeprefix("base_model.model.").replace(".default", ""): weight
+        for key, weight in models["learner"].named_parameters()
+        if weight.requires_grad
+    }
+    return SimpleNamespace(
+        scorer=scorer,
+        adapters=adapters,
+        episodes=episodes,
+        rollouts=rollouts,
+        flat=flat,
+        old=old,
+        weights=weights,
+    )
+
+
+def direct(world, loss_fn, level, low, high, coef=0.0, anchor="base"):
+    new, old = torch.cat(world.flat["learner"]), torch.cat(world.old)
+    lengths = torch.tensor([len(row) for row in world.old])
+    weight = (1 / lengths).repeat_interleave(lengths)
+    advantage = torch.tensor(ADVANTAGES).repeat_interleave(lengths)
+    advantage = advantage / (advantage.abs() * weight).mean()
+    kl = (new - torch.cat(world.flat[anchor])).detach()
+    advantage = advantage + coef * (kl.mean() - kl)
+    token = (new - old).exp()
+    sequence = torch.stack([part.prod() ** (1 / len(part)) for part in token.split(lengths.tolist())])
+    sequence = sequence.repeat_interleave(lengths)
+    ratio = {
+        "token": token,
+        "sequence": sequence,
+        "average": (token + sequence) / 2,
+        "geometric_average": token**0.5 * sequence**0.5,
+    }[level]
+    gain = {
+        "cispo": ratio.detach().clip(low, high) * advantage * new,
+        "ppo": torch.min(ratio * advantage, ratio.clip(low, high) * advantage),
+        "importance_sampling": ratio * advantage,
+    }[loss_fn]
+    return -(gain * weight).mean()
+
+
+def assert_agrees(world, state, metrics, loss):
+    assert metrics["loss/train"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-5)
+    expected = torch.autograd.grad(loss, list(world.weights.values()), retain_graph=True)
+    # After one unclipped step, Adam's first moment is a tenth of the gradient.
+    ours = torch.cat([10 * state.mean[key].flatten() for key in world.weights])
+    theirs = torch.cat([gradient.flatten() for gradient in expected])
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def reinforce(world, reference=None, rollouts=None, **settings):
+    start = State.start(world.adapters["learner"])
+    trainer = Trainer(world.scorer, UNCLIPPED)
+    return trainer.reinforce(start, rollouts or world.rollouts, TrainSettings(**settings), 1, reference)
+
+
+@pytest.mark.parametrize("level", ["token", "sequence", "average", "geometric_average"])
+@pytest.mark.parametrize(
+    ("loss_fn", "low", "high"), [("cispo", 0, 5), ("ppo", 0.8, 1.2), ("importance_sampling", 0, math.inf)]
+)
+def test_loss_and_gradient(world, loss_fn, low, high, level):
+    state, metrics = reinforce(world, loss_fn=loss_fn, importance_sampling_level=level)
+    assert_agrees(world, state, metrics, direct(world, loss_fn, level, low, high))
+    if level == "token" and loss_fn != "importance_sampling":
+        assert 0 < metrics["loss/clipped_share"] < 1
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "given", "low", "high"),
+    [
+        ("cispo", {"epsilon": 0.3, "epsilon_high": 0.5}, 0.7, 1.5),
+        ("cispo", {"epsilon": 0.3}, 0.7, 5),
+        ("ppo", {"epsilon": 0.5}, 0.5, 1.5),
+        ("ppo", {"epsilon_high": 0.6}, 0.8, 1.6),
+    ],
+)
+def test_epsilons(world, loss_fn, given, low, high):
+    assert_agrees(
+        world, *reinforce(world, loss_fn=loss_fn, **given), direct(world, loss_fn, "token", low, high)
+    )
+
+
+@pytest.mark.parametrize("anchor", ["base", "earlier"])
+@pytest.mark.parametrize(("loss_fn", "low", "high"), [("cispo", 0, 5), ("ppo", 0.8, 1.2)])
+def test_kl(world, anchor, loss_fn, low, high):
+    state, metrics = reinforce(world, world.adapters.get(anchor), loss_fn=loss_fn, kl_penalty_coef=3.0)
+    assert_agrees(world, state, metrics, direct(world, loss_fn, "token", low, high, 3.0, anchor))
+    with pytest.raises(AssertionError):  # the control: the comparison sees the penalty
+        assert_agrees(world, state, metrics, direct(world, loss_fn, "token", low, high))
+
+
+def test_cross_entropy(world):
+    start = State.start(world.adapters["learner"])
+    state, metrics = Trainer(world.scorer, UNCLIPPED).imitate(start, world.episodes, 1e-3, 1)
+    assert_agrees(world, state, metrics, -torch.cat(world.flat["learner"]).mean())
+
+
+@pytest.mark.parametrize(("asked", "made"), [(2, 2), (3, 3), (9, 4)])
+def test_several_updates_use_each_token_once(world, asked, made):
+    state, metrics = reinforce(world, updates=asked, learning_rate=1e-3)
+    assert state.updates == metrics["trained/updates"] == made
+    assert metrics["trained/tokens"] == sum(map(len, world.old))
+    assert state.adapter.version == 1
+
+
+def test_parity_is_over_the_current_version_and_sees_a_gap(world):
+    assert reinforce(world)[1]["parity/tokens"] == 0
+    first = world.rollouts[0]
+    claimed = Rollout(first.samples, first.logprobs, (0,) * len(first.logprobs), 1.0)
+    metrics = reinforce(world, rollouts=[claimed, *world.rollouts[1:]])[1]
+    gap = (world.flat["learner"][0] - world.old[0]).abs().max().item()
+    assert metrics["parity/logprob_gap_max"] == pytest.approx(gap, abs=1e-3)
+    assert metrics["parity/tokens"] == len(first.logprobs)
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing(world):
+    first = world.rollouts[0]
+    broken = Rollout(first.samples, (math.nan, *first.logprobs[1:]), first.versions, 1.0)
+    state, metrics = reinforce(world, rollouts=[broken, *world.rollouts[1:]])
+    assert state.adapter is world.adapters["learner"]
+    assert (state.updates, metrics["trained/updates"], metrics["skipped/updates_not_finite"]) == (0, 0, 1)
+
+
+def test_a_rate_that_overflows_the_weights_changes_nothing(world):
+    state, metrics = reinforce(world, learning_rate=1e30)
+    assert state.adapter is world.adapters["learner"]
+    assert metrics["skipped/updates_not_finite"] == 1
+
+
+def test_adamw_is_torchs(world):
+    state, generator = State.start(world.adapters["learner"]), torch.Generator().manual_seed(0)
+    before = {key: tensor.clone() for key, tensor in state.adapter.tensors.items()}
+    theirs = state.adapter.trainable().tensors
+    optimizer = torch.optim.AdamW(theirs.values(), 1e-2, (0.9, 0.99), weight_decay=0.1)
+    for size in (1.0, 1e-4, 1e-2):  # clipped, not clipped, clipped
+        gradients = {key: size * torch.randn(x.shape, generator=generator) for key, x in theirs.items()}
+        state, norm = state.stepped(gradients, 1e-2, 1, AdamW())
+        for key, tensor in theirs.items():
+            tensor.grad = gradients[key]
+        assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.values(), 0.1).item())
+        optimizer.step()
+    for key, tensor in theirs.items():
+        torch.testing.assert_close(state.adapter.tensors[key], tensor.detach())
+        assert torch.equal(world.adapters["learner"].tensors[key], before[key])
