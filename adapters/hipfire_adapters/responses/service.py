@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from hipfire_adapters.errors import TurnError
-from hipfire_adapters.events import Reply, Started
+from hipfire_adapters.events import Event, Reply, Started
 from hipfire_adapters.history.observation import Observation
 from hipfire_adapters.records import Message, Turn
 from hipfire_adapters.responses.items import read_items
@@ -18,6 +18,8 @@ from hipfire_adapters.responses.store import ResponseStore, Stored
 from hipfire_adapters.turn import Pipeline
 
 Json = dict[str, Any]
+# The pipeline names a field as Chat does.
+_PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 _MISSING = "is not stored: it is unknown, was made with store=false, or has been evicted."
 
 
@@ -49,8 +51,7 @@ class Responses:
         tenant = request.turn.caller.tenant
         turn, inputs = self._turn(request, tenant)
         async with aclosing(self._pipeline.stream(turn)) as events:
-            started = await anext(events)
-            assert isinstance(started, Started)
+            started = await _accepted(events)
             output = Output(request, started, self._pipeline.codec)
             stored = Stored(started.id, inputs, output)
             if request.store:
@@ -122,6 +123,16 @@ class Responses:
             if item["id"] == item_id:
                 return item
         raise TurnError(f"The item {item_id!r} {_MISSING}", code="item_not_found", param="input")
+
+
+async def _accepted(events: AsyncGenerator[Event, None]) -> Started:
+    try:
+        started = await anext(events)
+    except TurnError as error:
+        error.param = _PARAMS.get(error.param or "", error.param)
+        raise
+    assert isinstance(started, Started)
+    return started
 
 
 def _cost(request: ResponsesRequest, reply: Reply) -> int:

@@ -94,7 +94,7 @@ def _load(
     from hipfire_adapters.settings import Settings
 
     try:
-        engine = EngineSettings(slots=slots or EngineSettings().slots, context=context)
+        engine = EngineSettings(slots=slots, context=context, training=False)
         turns = Settings() if tool_grammar is None else Settings(tool_grammar=tool_grammar)
         return HostedModel(model, adapters=adapters, device=device, dtype=dtype, engine=engine, turns=turns)
     except (OSError, ValueError) as error:

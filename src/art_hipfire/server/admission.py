@@ -57,6 +57,13 @@ class Admission:
                 await self._serve(scope, receive, noting_status)
         except ClientDisconnect:
             status = _CLIENT_LEFT
+        except (
+            asyncio.CancelledError
+        ):  # a server cancels what outlives its grace, and would answer in plain text
+            if status is None and not scope.get(IN_PROCESS):
+                refusal = TurnError("The server is shutting down.", status=503, code="shutting_down")
+                await error_reply(refusal)(scope, receive, noting_status)
+            raise
         except Exception as error:
             if status is not None:
                 raise

@@ -20,17 +20,17 @@ class HostedModel:
         self,
         model: str,
         *,
-        adapters: Mapping[str, Path],
         device: str | None,
         dtype: str | None,
         engine: EngineSettings,
-        turns: Settings,
+        turns: Settings | None = None,
+        adapters: Mapping[str, Path] | None = None,
     ) -> None:
         tokenizer = load_tokenizer(model)
         network = load_network(model, device=device, dtype=dtype)
-        self._adapters = {model: None} | {
-            name: Adapter.load(path, network) for name, path in adapters.items()
-        }
+        self._adapters: dict[str, Adapter | None] = {model: None}
+        for name, folder in (adapters or {}).items():
+            self._adapters[name] = Adapter.load(folder, network)
         self.engine = Engine(network, Masks(tokenizer, network.config.vocab), engine)
         try:
             self.pipeline = Pipeline(tokenizer, self, end_tokens=end_tokens(model), settings=turns)
