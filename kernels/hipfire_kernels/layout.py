@@ -100,11 +100,11 @@ class Tree:
         ]
 
 
-def pass_up(grads: Tensor, level: Level) -> None:
-    """Replace the parents' slots of `grads` by the sums over their children at `level`."""
+def pass_up(dsources: Tensor, dstates: Tensor, level: Level) -> None:
+    """Set the gradient of each parent's final state to the sum of those of its children's first states."""
     # A matrix product, because index_add_ uses atomics on a GPU.
-    summed = level.incidence @ grads[level.targets].flatten(1)
-    grads[level.parents] = summed.view(-1, *grads.shape[1:])
+    summed = level.incidence @ dsources[level.targets].flatten(1)
+    dstates[level.parents] = summed.view(-1, *dstates.shape[1:])
 
 
 def _ancestor_rows(runs: list[Run]) -> Tensor:

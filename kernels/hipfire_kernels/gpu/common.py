@@ -1,0 +1,40 @@
+"""Pieces that several kernels use."""
+
+import triton
+import triton.language as tl
+
+
+def cdiv(a: int, b: int) -> int:
+    """triton.cdiv goes through Triton's launcher, which is slow on the host."""
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+@triton.jit
+def dot(a, b, acc=None):
+    """A matrix product that keeps float32 operands whole."""
+    return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def load_run(runs, index):
+    """The fields of `layout.Run`. Those that index large tensors are int64."""
+    at = runs + 6 * index
+    start, sequence = tl.load(at).to(tl.int64), tl.load(at + 3).to(tl.int64)
+    return (
+        start,
+        tl.load(at + 1),
+        tl.load(at + 2),
+        sequence,
+        tl.load(at + 4).to(tl.int64),
+        tl.load(at + 5).to(tl.int64),
+    )
+
+
+@triton.jit
+def silu_slope(x):
+    s = tl.sigmoid(x)
+    return s * (1 + x * (1 - s))

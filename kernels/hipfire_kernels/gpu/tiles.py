@@ -1,0 +1,70 @@
+"""Tile sizes. They come from fixed tables, and change speed but no bit."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# Most rows -> (the tile for a weight of up to _NARROW outputs, the tile for a wider one).
+_NARROW = 6144
+_ROOMY = {
+    16: (Tile(16, 32, 256, 4, 5), Tile(16, 64, 128, 4, 5)),
+    32: (Tile(32, 32, 256, 4, 4), Tile(32, 64, 128, 4, 5)),
+    64: (Tile(64, 32, 256, 4, 4), Tile(64, 64, 128, 4, 4)),
+    256: (Tile(64, 64, 128, 4, 4), Tile(128, 128, 64, 8, 4)),
+    768: (Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
+    1 << 31: (Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
+}
+_TIGHT = {
+    16: (Tile(16, 32, 128, 4, 3), Tile(16, 64, 128, 4, 3)),
+    64: (Tile(64, 32, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
+    1 << 31: (Tile(128, 128, 32, 4, 3), Tile(128, 128, 32, 4, 3)),
+}
+_FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
+
+
+@cache
+def roomy(device: torch.device) -> bool:
+    """Whether a block may use over 200 KiB of shared memory, as on Hopper. Other tiles fit 64 KiB."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= 227 << 10
+
+
+def linear_tile(rows: int, weight: torch.Tensor) -> Tile:
+    table = _FLOAT32 if weight.dtype == torch.float32 else _ROOMY if roomy(weight.device) else _TIGHT
+    return next(tiles for most, tiles in table.items() if rows <= most)[weight.shape[0] > _NARROW]
+
+
+def distinct_heights() -> list[int]:
+    return [2] + [most + 1 for most in _ROOMY][:-1]
+
+
+def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:
+    """For prefill, decode, dq, and dk with dv. Rows are queries and columns are keys.
+
+    Decode takes its columns from prefill, because the block of keys is part of the arithmetic.
+    """
+    if q.dtype == torch.float32 or not roomy(q.device):
+        keys = 16 if q.shape[2] * q.dtype.itemsize > 512 else 32
+        small = Tile(keys, keys, 0, 4, 1)
+        return small, small, small, small
+    if q.shape[2] > 128:
+        return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 3), Tile(128, 32, 0, 8, 3), Tile(32, 128, 0, 8, 2)
+    return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 3), Tile(128, 64, 0, 8, 3), Tile(64, 128, 0, 8, 2)
+
+
+def delta_tile(grad: torch.Tensor) -> Tile:
+    """For the backward pass of the delta rule. Rows are a chunk's tokens and columns are value dims."""
+    return (
+        Tile(64, 32, 0, 4, 2) if grad.dtype != torch.float32 and roomy(grad.device) else Tile(16, 16, 0, 4, 1)
+    )

@@ -1,0 +1,211 @@
+"""Each Triton kernel against its torch form, and against itself in other batches.
+
+test_triton.py runs these on a GPU if there is one, and else in Triton's interpreter.
+"""
+
+import os
+
+import pytest
+import torch
+
+from hipfire_kernels import cpu, gpu
+from hipfire_kernels.layout import Lora, Run, Runs, Tree
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE, HOST = torch.device("cpu" if INTERPRETED else "cuda"), torch.device("cpu")
+# The interpreter has no bfloat16 arithmetic, and is slow.
+dtypes = pytest.mark.parametrize("dtype", [torch.float32] + [torch.bfloat16] * (not INTERPRETED), ids=str)
+LENGTHS = [19, 1, 2, 35, 3, 1, 5] if INTERPRETED else [1100, 1, 2, 700, 64, 1, 130]
+PARENTS = [-1, 0, 1, 2, 0, 4, -1]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def rand(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape) * scale).to(DEVICE, dtype)
+
+
+def host(*tensors):
+    return [x if x is None else x.float().cpu() for x in tensors]
+
+
+def close(got, wanted, dtype):
+    got, wanted = ([x] if isinstance(x, torch.Tensor) else x for x in (got, wanted))
+    for a, b in zip(got, wanted, strict=True):
+        assert (a is None) == (b is None)
+        if a is not None:
+            error = (a.float().cpu() - b).norm() / b.norm()
+            assert error < (2e-5 if dtype == torch.float32 else 1.2e-2)
+
+
+@dtypes
+@pytest.mark.parametrize("rank", [16, 32])
+@pytest.mark.parametrize(
+    ("inputs", "sizes"),
+    [(80, (48, 32, 4, 4))] + [(1024, (8192, 256, 32)), (2560, (1024,))] * (not INTERPRETED),
+)
+def test_linear(dtype, rank, inputs, sizes):
+    rows, outputs = 70 if INTERPRETED else 1000, sum(sizes)
+    x, weight = rand(rows, inputs, dtype=dtype), rand(outputs, inputs, dtype=dtype, scale=0.1)
+    bias, residual = rand(outputs, dtype=dtype), rand(rows, outputs, dtype=dtype)
+    a = rand(3, len(sizes) * rank, inputs, dtype=dtype, scale=0.1)
+    b = torch.stack([torch.block_diag(*(rand(n, rank, dtype=dtype) for n in sizes)) for _ in range(3)])
+    slots = torch.randint(-1, 3, (rows,), dtype=torch.int32, device=DEVICE)
+    whole = gpu.linear(x, weight, bias, Lora(a, b, sizes, slots), residual)
+    close(
+        whole,
+        cpu.linear(*host(x, weight, bias), Lora(*host(a, b), sizes, slots.cpu()), *host(residual)),
+        dtype,
+    )
+    for n in (1, 17) if INTERPRETED else (1, 2, 17, 40, 65, 300):
+        part = gpu.linear(x[:n], weight, bias, Lora(a, b, sizes, slots[:n]), residual[:n])
+        same(part, whole[:n])
+    same(gpu.linear(x, weight, bias, None, residual)[slots < 0], whole[slots < 0])
+    same(gpu.linear(x, weight, bias, Lora(a[1:], b[1:], sizes), residual)[slots == 1], whole[slots == 1])
+    same(gpu.logits(x[:3], weight), gpu.logits(x, weight)[:3])
+
+
+def same(a, b):
+    """The interpreter's products are numpy's, which does not keep one order."""
+    assert torch.allclose(a, b, atol=1e-4) if INTERPRETED else torch.equal(a, b)
+
+
+@dtypes
+@pytest.mark.parametrize("shape", [(9, 80), (5, 3, 32), (3, 4096)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_norm(dtype, shape, gated):
+    x, grad = (rand(*shape[:-1], 2 * shape[-1], dtype=dtype)[..., : shape[-1]] for _ in range(2))
+    weight, gate = rand(shape[-1]), rand(*shape, dtype=dtype) if gated else None
+    out = gpu.rms_norm(x, weight, 1e-6, gate)
+    close(out, cpu.rms_norm(*host(x, weight), 1e-6, *host(gate)), dtype)
+    assert torch.equal(gpu.rms_norm(x[2:3], weight, 1e-6, gate[2:3] if gated else None), out[2:3])
+    wanted = cpu.rms_norm_backward(*host(grad, x, weight), 1e-6, *host(gate))
+    close(gpu.rms_norm_backward(grad, x, weight, 1e-6, gate), wanted, dtype)
+
+
+@dtypes
+def test_gates_and_rope(dtype):
+    x, grad = rand(5, 2400, dtype=dtype), rand(5, 1200, dtype=dtype)
+    close(gpu.swiglu(x), cpu.swiglu(*host(x)), dtype)
+    close(gpu.swiglu_backward(grad, x), cpu.swiglu_backward(*host(grad, x)), dtype)
+    (x, gate), grad = rand(5, 3, 128, dtype=dtype).chunk(2, -1), rand(5, 3, 64, dtype=dtype)
+    close(gpu.sigmoid_gate(x, gate), cpu.sigmoid_gate(*host(x, gate)), dtype)
+    close(gpu.sigmoid_gate_backward(grad, x, gate), cpu.sigmoid_gate_backward(*host(grad, x, gate)), dtype)
+    for half in (8, 32):
+        cos, sin = rand(5, half), rand(5, half)
+        close(gpu.rope(x, cos, sin), cpu.rope(*host(x, cos, sin)), dtype)
+    x, rate, bias = rand(50, 6, dtype=dtype, scale=6), rand(3).abs(), rand(3)
+    torch.testing.assert_close(
+        gpu.delta_gates(x, rate, bias).cpu(), cpu.delta_gates(*host(x, rate, bias)), rtol=1e-4, atol=1e-12
+    )
+
+
+@dtypes
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(6, 2, 32)] + [(16, 4, 256), (14, 2, 128)] * (not INTERPRETED)
+)
+def test_attention(dtype, heads, kv_heads, dim, monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setitem(gpu.attention.__globals__, "_SPAN", 32)
+    tree, plain = Tree(LENGTHS, PARENTS, DEVICE), Tree(LENGTHS, PARENTS, HOST)
+    q, grad, k, v = (rand(sum(LENGTHS), n, dim, dtype=dtype) for n in (heads, heads, kv_heads, kv_heads))
+    out, *kept = gpu.attention(q, k, v, tree.table, tree.runs, keep=True)
+    close(out, cpu.attention(*host(q, k, v), plain.table, plain.runs), dtype)
+    grads = gpu.attention_backward(grad, q, k, v, *kept, tree=tree)
+    close(grads, cpu.attention_backward(*host(grad, q, k, v), tree=plain), dtype)
+    picks = [(run, at) for run in tree.runs.host for at in {0, run.length // 2, run.length - 1}]
+    rows = [run.start + at for run, at in picks]
+    steps = Runs.of(
+        [Run(i, 1, run.position + at, run.sequence, 0, 0) for i, (run, at) in enumerate(picks)], DEVICE
+    )
+    same(gpu.attention(q[rows], k, v, tree.table, steps)[0], out[rows])
+
+
+def test_store_kv():
+    k, v, pool = rand(3, 3, 32), rand(3, 6, 32)[:, 3:], rand(2, 9, 3, 32)
+    pages, wanted = torch.tensor([7, 1, 4], dtype=torch.int32), pool.cpu().clone()
+    gpu.store_kv(k, v, pool, pages.to(DEVICE))
+    cpu.store_kv(*host(k, v), wanted, pages)
+    assert torch.equal(pool.cpu(), wanted)
+
+
+def over(tree, op, inputs, states, out):
+    for level in tree.levels:
+        op(*inputs, states, level.runs, out)
+    return out, states
+
+
+def in_steps(op, inputs, states, out):
+    """The first segment in place: three single tokens, then the rest."""
+    for at, end in ((0, 1), (1, 2), (2, 3), (3, LENGTHS[0])):
+        op(*inputs, states, Runs.of([Run(at, end - at, at, 0, int(at > 0), 1)], DEVICE), out)
+    return out[: LENGTHS[0]], states[1]
+
+
+@dtypes
+def test_convolution(dtype):
+    tree, plain = Tree(LENGTHS, PARENTS, DEVICE), Tree(LENGTHS, PARENTS, HOST)
+    x, weight, grad = rand(sum(LENGTHS), 192, dtype=dtype)[:, :160], rand(4, 160), rand(sum(LENGTHS), 160)
+    zeros = x.new_zeros(len(LENGTHS) + 1, 3, 160)
+    out, states = over(tree, gpu.convolve, (x, weight), zeros.clone(), torch.empty_like(grad))
+    wanted = over(plain, cpu.convolve, host(x, weight), *host(zeros.clone(), torch.empty_like(grad)))
+    close((out, states), wanted, torch.float32)
+    stepped, state = in_steps(gpu.convolve, (x, weight), zeros, torch.empty_like(grad))
+    assert torch.equal(stepped, out[: LENGTHS[0]]) and torch.equal(state, states[1])
+    wanted = cpu.convolve_backward(*host(grad, x, weight, states), plain)
+    close(gpu.convolve_backward(grad, x, weight, states, tree), wanted, dtype)
+
+
+@dtypes
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 64, 32)] if INTERPRETED else [(2, 4, 64, 32), (2, 4, 128, 128), (2, 2, 32, 32)]
+)
+def test_recurrence(dtype, shape):
+    (key_heads, heads, key_dim, value_dim), rows = shape, sum(LENGTHS)
+    tree, plain = Tree(LENGTHS, PARENTS, DEVICE), Tree(LENGTHS, PARENTS, HOST)
+    # Keys that lean one way, as real ones do, make the chunked system harder.
+    qk = torch.nn.functional.normalize(rand(rows, 2 * key_heads, key_dim) + 0.7, dim=-1)
+    v, grad = rand(rows, 2 * heads, value_dim)[:, heads:], rand(rows, heads, value_dim, dtype=dtype)
+    rates = torch.logspace(-3, 0, heads, device=DEVICE)
+    inputs = qk, v, torch.cat([rand(rows, heads).sigmoid(), -rand(rows, heads).abs() * rates], 1)
+    zeros = v.new_zeros(len(LENGTHS) + 1, heads, value_dim, key_dim)
+    out, states = over(tree, gpu.recur, inputs, zeros.clone(), torch.empty_like(grad))
+    close(
+        (out, states),
+        over(plain, cpu.recur, host(*inputs), *host(zeros.clone(), torch.empty_like(grad))),
+        dtype,
+    )
+    stepped, state = in_steps(gpu.recur, inputs, zeros, torch.empty_like(grad))
+    assert torch.equal(stepped, out[: LENGTHS[0]]) and torch.equal(state, states[1])
+    wanted = cpu.recur_backward(*host(grad, *inputs, states), tree=plain)
+    close(gpu.recur_backward(grad, *inputs, states, tree=tree), wanted, dtype)
+
+
+def test_log_softmax():
+    logits, scales = rand(3, 9001, scale=4), torch.tensor([1.0, 2.0, 0.7], device=DEVICE)
+    masks = torch.randint(-(2**31), 2**31 - 1, (3, 282), dtype=torch.int32)
+    masks[0], masks[1, 3:] = -1, 0
+    got = gpu.log_softmax(logits.clone(), scales, masks.to(DEVICE))
+    torch.testing.assert_close(
+        got.cpu(), cpu.log_softmax(*host(logits.clone(), scales), masks), atol=1e-5, rtol=1e-5
+    )
+    assert torch.equal(gpu.log_softmax(logits[:1].clone(), scales[:1], None), got[:1])
+    logits[1, 5000] = torch.nan
+    assert gpu.log_softmax(logits, scales, None)[:, 0].isnan().tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("forms", [gpu, cpu], ids=["triton", "torch"])
+def test_draws_follow_the_distribution(forms):
+    device, count = DEVICE if forms is gpu else HOST, 150 if INTERPRETED and forms is gpu else 20000
+    odds, tokens = torch.tensor([0.6, 0.3, 0.1]), [3, 700, 1029]
+    scores = torch.full((count, 1030), -torch.inf)
+    scores[:, tokens] = odds.log()
+    scores, keys = scores.to(device), torch.arange(count, device=device) << 33
+    drawn = forms.draw(scores, keys).cpu()
+    shares = drawn.bincount(minlength=1030)[tokens] / count
+    assert ((shares - odds).abs() < 4 * (odds * (1 - odds) / count).sqrt()).all() and shares.sum() > 0.9999
+    assert torch.equal(forms.draw(scores[:9], keys[4:13].clone()).cpu(), drawn[4:13])
+    assert forms.draw(scores[:2], keys[:2] * 0 - 1).tolist() == [3, 3]

@@ -1,0 +1,107 @@
+"""Compiles the kernels for a GPU that is not there, at Qwen3.5-9B's shapes.
+
+python -m tests.kernels.offline sm_90
+"""
+
+import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+from hipfire_kernels import gpu
+from hipfire_kernels.gpu import tiles
+from hipfire_kernels.layout import Lora, Run, Runs, Tree
+
+# Name -> (target, the shared memory that one block may use).
+TARGETS = {
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 << 10),
+    "sm_86": (GPUTarget("cuda", 86, 32), 99 << 10),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 << 10),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 64 << 10),
+}
+META = torch.device("meta")
+
+
+@contextmanager
+def compiling(name):
+    """Turns every launch into a compilation, and yields the list of compiled kernels."""
+    target, shared = TARGETS[name]
+    kernels, launch = [], jit.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: name, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+
+    def run(self, *args, grid, warmup, **options):
+        kernel = launch(self, *args, grid=grid, warmup=True, **options)
+        kernels.extend([kernel] * (kernel not in kernels))
+
+    with (
+        mock.patch.object(jit.JITFunction, "run", run),
+        mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
+        mock.patch.object(tiles, "roomy", lambda _: shared > 200 << 10),
+    ):
+        yield kernels
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def floats(*shape):
+    return empty(*shape, dtype=torch.float32)
+
+
+def linear():
+    for rows in tiles.distinct_heights():
+        for sizes in ((4096,), (8192, 4096, 32, 32)):
+            x, weight, width = empty(rows, 4096), empty(sum(sizes), 4096), 16 * len(sizes)
+            lora = Lora(
+                empty(4, width, 4096), empty(4, sum(sizes), width), sizes, empty(rows, dtype=torch.int32)
+            )
+            gpu.linear(x, weight, None, lora, empty(rows, 4096) if len(sizes) == 1 else None)
+    gpu.logits(empty(2, 4096), empty(248320, 4096))
+
+
+def rows():
+    x, heads = empty(9, 4096), empty(9, 32, 128)
+    for tensor, gate in ((x, None), (heads, heads)):
+        gpu.rms_norm(tensor, floats(tensor.shape[-1]), 1e-6, gate)
+        gpu.rms_norm_backward(tensor, tensor, floats(tensor.shape[-1]), 1e-6, gate)
+    gpu.swiglu_backward(gpu.swiglu(x), x)
+    gpu.sigmoid_gate_backward(gpu.sigmoid_gate(heads, heads), heads, heads)
+    gpu.rope(empty(9, 16, 256), floats(9, 32), floats(9, 32))
+    gpu.delta_gates(empty(9, 64), floats(32), floats(32))
+    gpu.draw(gpu.log_softmax(floats(2, 248320), floats(2), None), empty(2, dtype=torch.int64))
+
+
+def attention():
+    tree, q, k = Tree([9], [-1], META), empty(9, 16, 256), empty(9, 4, 256)
+    gpu.store_kv(k, k, empty(2, 9, 4, 256), empty(9, dtype=torch.int32))
+    gpu.attention(q[:1], k, k, tree.table, Runs.of([Run(0, 1, 0, 0, 0, 0)], META))
+    gpu.attention_backward(
+        q, q, k, k, *gpu.attention(q, k, k, tree.table, tree.runs, keep=True)[1:], tree=tree
+    )
+
+
+def deltanet():
+    tree, x, windows = Tree([9], [-1], META), empty(9, 8192), empty(2, 3, 8192)
+    for runs in (tree.runs, Runs.of([Run(0, 1, 0, 0, 0, 1)], META)):
+        gpu.convolve(x, floats(4, 8192), windows, runs, floats(9, 8192))
+    gpu.convolve_backward(floats(9, 8192), x, floats(4, 8192), windows, tree)
+    inputs = floats(9, 32, 128), floats(9, 32, 128), floats(9, 64), floats(2, 32, 128, 128)
+    gpu.recur(*inputs, tree.runs, empty(9, 32, 128))
+    gpu.recur_backward(empty(9, 32, 128), *inputs, tree=tree)
+
+
+PARTS = (linear, rows, attention, deltanet)
+
+if __name__ == "__main__":
+    with compiling(sys.argv[1]) as compiled:
+        for part in PARTS:
+            part()
+    for kernel in compiled:
+        print(f"{kernel.name:16} {kernel.metadata.shared:7} bytes of shared memory")
