@@ -46,7 +46,7 @@ class Config:
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> "Config":
         """Raises ModelError for anything that the decoder would compute wrongly."""
-        family = _FAMILIES.get(raw.get("model_type", ""))
+        family = _FAMILIES.get(str(raw.get("model_type")))
         if family is None:
             raise ModelError(
                 f"unsupported architecture {raw.get('model_type')!r}: "

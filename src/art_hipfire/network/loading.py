@@ -63,11 +63,16 @@ def load_network(model: str, *, device: str | None = None, dtype: str | None = N
                 raise ModelError(
                     f"{key} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
                 )
+            if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+                raise ModelError(f"{key} has the unsupported type {tensor.dtype}")
             # A copy, so that no weight stays mapped to a file that may change.
             return tensor.to(where, dtype or default, copy=True)
 
         network = Network(config, take)
-    left.pop("lm_head.weight", None)  # some tied checkpoints store it anyway
+        if "lm_head.weight" in left:  # some tied checkpoints store it anyway
+            stored = take("lm_head.weight", (config.vocab, config.hidden), None)
+            if not torch.equal(stored, network.head):
+                raise ModelError(f"{model} ties its embeddings, but stores an lm_head.weight that differs")
     if left:
         raise ModelError(
             f"{model} has {len(left)} tensors that the network does not use, such as {min(left)}"

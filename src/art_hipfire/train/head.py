@@ -1,4 +1,4 @@
-"""The LM head over trained rows only, in chunks, so that no tokens-by-vocabulary tensor outlives its chunk."""
+"""The LM head over trained rows only, in chunks: no tokens-by-vocabulary tensor outlives its chunk."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

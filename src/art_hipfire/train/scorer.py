@@ -67,6 +67,7 @@ class Scorer:
 
     def prepare(self, episodes: Sequence[Sequence[Sample]]) -> Batch:
         """Replay the masks and pack the trees. An episode is one trajectory's turns."""
+        episodes = [list(episode) for episode in episodes]
         interned: dict[bytes, Mask] = {}
         replayed = {x: self._replay(x, interned) for x in dict.fromkeys(x for e in episodes for x in e)}
         pairs = [[replayed[sample] for sample in episode] for episode in episodes]
