@@ -1,0 +1,140 @@
+"""Teach a small model, by reward alone, to pick the right tool and to report what it returned."""
+
+import asyncio
+import json
+import random
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from statistics import mean
+
+from openai.types.chat import ChatCompletionMessage
+
+import art_hipfire as art
+from art_hipfire.experiment import Experiment
+
+
+class Flags(Experiment):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    steps: int = 20
+    learning_rate: float = 6e-4
+    """the first step's rate, which falls linearly"""
+    group_size: int = 10
+    """attempts at each question"""
+
+
+SYSTEM = "You work in a shop. Call one tool, then reply with its result and nothing else."
+ITEMS = ["apples", "bags", "books", "cards", "flowers", "keys", "maps", "shirts"]
+ABOUT = {"get_price": "How much it costs", "get_count": "How many are left", "get_location": "Where it is"}
+RESULTS = {"get_price": "{} dollars", "get_count": "{} left", "get_location": "aisle {}"}
+PHRASINGS = {
+    "get_price": ["How much do {} cost?", "What is the price of {}?", "What do you charge for {}?"],
+    "get_count": ["How many {} are left?", "Are {} in stock?", "Have you got any {}?"],
+    "get_location": ["Where are the {}?", "Which aisle has {}?", "Where do you keep {}?"],
+}
+SCHEMA = {"type": "object", "properties": {"item": {"enum": ITEMS}}, "required": ["item"]}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": about, "parameters": SCHEMA}}
+    for name, about in ABOUT.items()
+]
+
+
+@dataclass(frozen=True)
+class Task:
+    question: str
+    tool: str
+    item: str
+    result: str  # drawn afresh each time, so the only way to know it is to read it
+
+
+def tasks(tool: str, rng: random.Random, *, held_out: bool) -> list[Task]:
+    """A third of the questions are held out: training never puts that phrasing with that item."""
+    return [
+        Task(phrasing.format(item), tool, item, RESULTS[tool].format(rng.randrange(10, 100)))
+        for row, phrasing in enumerate(PHRASINGS[tool])
+        for column, item in enumerate(ITEMS)
+        if ((row + column) % 3 == 0) == held_out
+    ]
+
+
+async def rollout(model: art.TrainableModel, task: Task, call_temperature: float) -> art.Trajectory:
+    opening = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": task.question}]
+    trajectory = art.Trajectory(messages_and_choices=opening, tools=TOOLS)
+    history = trajectory.messages_and_choices
+
+    async def speak(**options: object) -> ChatCompletionMessage:
+        completion = await model.openai_client().chat.completions.create(
+            model=model.get_inference_name(),
+            messages=trajectory.messages(),
+            tools=TOOLS,
+            extra_body={"chat_template_kwargs": {"enable_thinking": False}},
+            **options,
+        )
+        history.append(completion.choices[0])
+        return completion.choices[0].message
+
+    message = await speak(tool_choice="required", parallel_tool_calls=False, temperature=call_temperature)
+    (call,) = message.tool_calls
+    tool = call.function.name == task.tool
+    item = json.loads(call.function.arguments)["item"] == task.item
+    reply = ""
+    if tool and item:  # a wrong call ends the episode
+        history.append({"role": "tool", "tool_call_id": call.id, "content": task.result})
+        reply = (await speak(tool_choice="none", max_tokens=10)).content or ""
+
+    # Partial credit ranks the attempts of a group even while none of them succeeds.
+    trajectory.reward = tool + item + 2 * SequenceMatcher(None, reply, task.result).ratio()
+    trajectory.metrics = {"success": reply == task.result, "tool": tool, "item": item}
+    return trajectory
+
+
+async def validate(model: art.TrainableModel) -> list[art.Trajectory]:
+    rng = random.Random("validation")
+    unseen = [task for tool in ABOUT for task in tasks(tool, rng, held_out=True)]
+    attempts = (rollout(model, task, 1.0) for task in unseen for _ in range(4))
+    trajectories = await art.gather_trajectories(attempts, pbar_desc="validate", split="val")
+    await model.log(trajectories, split="val")
+    success = mean(trajectory.metrics["success"] for trajectory in trajectories)
+    print(f"step {await model.get_step()}: val/success {success:.0%}")
+    return trajectories
+
+
+def show(title: str, trajectory: art.Trajectory) -> None:
+    print(f"\n{title} (reward {trajectory.reward:.1f} of 4)")
+    for message in trajectory.messages()[1:]:
+        calls = ["{name}({arguments})".format_map(call["function"]) for call in message.get("tool_calls", [])]
+        print(f"  {message['role']:>9}: {' '.join(calls) or repr(message['content'])}")
+
+
+async def main(flags: Flags) -> None:
+    lora = {"rank": 8, "alpha": 32}
+    name = f"shop-{flags.seed}"
+    model = art.TrainableModel(name=name, project="demo", base_model=flags.model, lora_config=lora)
+    async with flags.open_backend() as backend:
+        await model.register(backend)
+        before = await validate(model)
+        for step in range(await model.get_step(), flags.steps):
+            rng = random.Random(f"{flags.seed}/{step}")
+            batch = [task for tool in ABOUT for task in rng.sample(tasks(tool, rng, held_out=False), 2)]
+            # A group that always makes the same wrong call teaches nothing, so calls are sampled hot.
+            # The grammar keeps them well formed.
+            groups = await art.gather_trajectory_groups(
+                art.trajectory_group(rollout(model, task, 2.0) for _ in range(flags.group_size))
+                for task in batch
+            )
+            rate = flags.learning_rate * (1 - step / flags.steps)
+            result = await backend.train(model, groups, learning_rate=rate, verbose=False)
+            await model.log(groups, split="train", metrics=result.metrics, step=result.step)
+            await model.delete_checkpoints()
+            success = mean(trajectory.metrics["success"] for group in groups for trajectory in group)
+            gap = result.metrics["parity/logprob_gap_max"]
+            print(f"step {result.step}: train/success {success:.0%}, parity/logprob_gap_max {gap:g}")
+        after = await validate(model)
+
+    # The first question that it got wrong, if there was one.
+    index = min(range(len(before)), key=lambda index: before[index].metrics["success"])
+    show("Before", before[index])
+    show("After", after[index])
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Flags.parse()))
