@@ -103,14 +103,15 @@ async def gather_trajectory_groups(
     max_exceptions: float = 0,
     max_metrics: int | None = None,
     after_each: AfterEach | None = None,
-    split: str = "",
+    split: str | None = None,
 ) -> list[TrajectoryGroup]:
     """The groups in the order given. `after_each` may replace one by a group, a list of them or None."""
     items = list(groups)
     tally = _Tally(pbar_desc, len(items), max_exceptions, max_metrics)
+    name = _name(split, pbar_desc, len(items))
 
     async def finish(index: int, item: Awaitable[TrajectoryGroup]) -> list[TrajectoryGroup]:
-        with capture.open_rollout(split, index) as rollout:
+        with capture.open_rollout(name, index) as rollout:
             group = await _group(item, rollout, tally)
             result = await after_each(group) if after_each and group.trajectories else group
         return [] if result is None else result if isinstance(result, list) else [result]
@@ -125,13 +126,19 @@ async def gather_trajectories(
     *,
     pbar_desc: str | None = "gather",
     max_exceptions: float = 0,
-    split: str = "",
+    split: str | None = None,
 ) -> list[Any]:
     """Each rollout's trajectory, or list of them, in the order given. A tolerated failure takes its place."""
     items = list(trajectories)
     tally = _Tally(pbar_desc, len(items), max_exceptions, None)
+    name = _name(split, pbar_desc, len(items))
     with tally.bar:
-        return await _all([_member(item, (split, index), tally) for index, item in enumerate(items)], items)
+        return await _all([_member(item, (name, index), tally) for index, item in enumerate(items)], items)
+
+
+def _name(split: str | None, label: str | None, size: int) -> str:
+    """ART's scripts name no split, and their validation must not use up the training rollouts' keys."""
+    return f"{label}/{size}" if split is None else split
 
 
 async def _member(item: Any, place: capture.Place, tally: _Tally, expected: bool = False) -> Any:

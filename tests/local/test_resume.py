@@ -36,6 +36,20 @@ async def test_one_seed_gives_one_run_though_tools_answer_late(checkpoint, tmp_p
     assert sampled(other, 1) != sampled(unbroken, 1)
 
 
+@pytest.mark.parametrize(
+    ("groups", "text", "options"),
+    [(2, "Go.", {"split": "val"}), (2, "Go.", {"pbar_desc": "val"}), (1, "Go.", {}), (2, "Held out.", {})],
+)
+async def test_a_validation_that_a_resume_skips_moves_no_training_seed(backend, model, groups, text, options):
+    async def gather(model, groups=2, text="Go.", **options):
+        rollouts = (art.trajectory_group([errand.remark(model, 0, text=text)]) for _ in range(groups))
+        found = await art.gather_trajectory_groups(rollouts, **options)
+        return [group.trajectories[0].messages_and_choices[-1].token_ids for group in found]
+
+    await gather(model, groups, text, **options)
+    assert await gather(model) == await gather(await new_model(backend, model.base_model, "resumed"))
+
+
 async def test_stopping_after_a_tie_and_at_an_epochs_end(checkpoint, tmp_path, unbroken):
     for steps in (2, 3, STEPS):
         run = await errand.train(checkpoint(), tmp_path, steps)
