@@ -17,7 +17,9 @@ from hipfire_adapters.memo import Memo
 SURROGATE = re.compile("[\ud800-\udfff]")
 _GUARD = "\ud800"
 
-_CACHED_TOKENS = 2_000_000
+MAX_CHARACTERS_PER_TOKEN = 256  # above any vocabulary's; spares tokenising what cannot fit
+
+_TOKEN_BYTES = 36  # an int, and a pointer to it
 _LONG_TEXT = 1024  # characters; a system prompt this long is remembered apart from what follows it
 
 
@@ -49,12 +51,12 @@ class Codec:
         self.added: dict[str, int] = {token.content: id for id, token in sorted(added.items())}
         self._added = _any_of(self.added)
         self._control = _any_of(t.content for t in added.values() if t.special or t.content[0] in "<[")
-        self._byte_level = b"ByteLevel" in backend.decoder.__getstate__()
+        self._byte_level = "ByteLevel" in str(backend.decoder)
         # Whether the text between two added tokens is encoded the same way wherever it stands.
         self.piecewise = self._byte_level and not any(t.lstrip or t.rstrip for t in added.values())
         self._bytes = {id: text.encode() for text, id in self.added.items()}
-        self._pieces: Memo[Piece] = Memo(_CACHED_TOKENS, lambda piece: len(piece.ids))
-        self._segments: Memo[list[int]] = Memo(_CACHED_TOKENS // 4, len)
+        self._pieces: Memo[Piece] = Memo(lambda piece: _TOKEN_BYTES * len(piece.ids))
+        self._segments: Memo[list[int]] = Memo(lambda ids: _TOKEN_BYTES * len(ids))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -87,6 +89,10 @@ class Codec:
             elif part:
                 ids += self._spell(part)
         return tuple(ids)
+
+    def encode_document(self, text: str) -> tuple[int, ...]:
+        """Text that no template has framed, so with whatever the tokenizer adds, such as a BOS."""
+        return tuple(self._tokenizer.encode(text))
 
     def piece(self, text: str) -> Piece:
         """`encode`, remembered."""

@@ -1,5 +1,9 @@
 """One choice while it is being sampled."""
 
+from itertools import groupby
+from math import isfinite
+from operator import itemgetter
+
 from hipfire_adapters.dialects.parser import Delta, Parsed, Parser
 from hipfire_adapters.events import Event, ReasoningDelta, TextDelta, Tokens
 from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplerError
@@ -44,16 +48,18 @@ class Draft:
         return self._events(deltas), parsed
 
     def _events(self, deltas: list[Delta]) -> list[Event]:
-        events: list[Event] = []
-        for kind, event in (("reasoning", ReasoningDelta), ("content", TextDelta)):
-            if text := "".join(text for of, text in deltas if of == kind):
-                events.append(event(self.index, text))
-        return events
+        if len(deltas) > 1:
+            deltas = [
+                (kind, "".join(text for _, text in run)) for kind, run in groupby(deltas, itemgetter(0))
+            ]
+        return [
+            (TextDelta if kind == "content" else ReasoningDelta)(self.index, text) for kind, text in deltas
+        ]
 
 
 def _check(chunk: SampleChunk, request: SampleRequest) -> None:
     alternatives = len(chunk.ids) if request.params.top_logprobs else 0
     if len(chunk.logprobs) != len(chunk.ids) or len(chunk.top_logprobs) < alternatives:
         raise SamplerError("The sampler did not give every token its logprobs.")
-    if not all(abs(logprob) < float("inf") for logprob in chunk.logprobs):
+    if not all(map(isfinite, chunk.logprobs)):
         raise SamplerError("The sampler gave a logprob that is not finite.")

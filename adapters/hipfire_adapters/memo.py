@@ -6,21 +6,25 @@ from typing import Generic, TypeVar
 
 V = TypeVar("V")
 
-_OVERHEAD = 64  # so that empty values count too
+_BUDGET = 64 * 2**20  # bytes, roughly
+_OVERHEAD = 256
 
 
 class Memo(Generic[V]):
-    def __init__(self, budget: int, size: Callable[[V], int]) -> None:
-        self._room = budget
+    def __init__(self, size: Callable[[V], int]) -> None:
+        """`size` estimates a value's bytes."""
+        self._room = _BUDGET
         self._size = size
-        self._values: OrderedDict[Hashable, V] = OrderedDict()
+        self._values: OrderedDict[Hashable, tuple[V, int]] = OrderedDict()
 
     def get(self, key: Hashable, make: Callable[[], V]) -> V:
-        if (value := self._values.get(key)) is not None:
+        if known := self._values.get(key):
             self._values.move_to_end(key)
-            return value
-        value = self._values[key] = make()
-        self._room -= self._size(value) + _OVERHEAD
+            return known[0]
+        value = make()
+        size = self._size(value) + len(str(key)) + _OVERHEAD
+        self._values[key] = value, size
+        self._room -= size
         while self._room < 0:
-            self._room += self._size(self._values.popitem(last=False)[1]) + _OVERHEAD
+            self._room += self._values.popitem(last=False)[1][1]
         return value

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from hipfire_adapters.broker import CALL_PREFIX, Broker, ToolTurn, reentry
-from hipfire_adapters.codec import Codec
+from hipfire_adapters.codec import MAX_CHARACTERS_PER_TOKEN, Codec
 from hipfire_adapters.dialects.dialect import END_THINK, Dialect, Frame
 from hipfire_adapters.dialects.grammar import Grammars
 from hipfire_adapters.dialects.parser import Parsed, Parser
@@ -21,6 +21,7 @@ from hipfire_adapters.history import splice
 from hipfire_adapters.history.certificate_policy import POLICY, Facts, Policy
 from hipfire_adapters.history.observation import Certificate, FinishReason, Observation
 from hipfire_adapters.history.prefix_store import Entry, PrefixStore, ScopedStore
+from hipfire_adapters.history.splice import opted_out
 from hipfire_adapters.records import Message, ToolCall, Turn
 from hipfire_adapters.sampling import Capabilities, SampleRequest, SamplingParams
 from hipfire_adapters.sessions import Session, Sessions
@@ -28,8 +29,6 @@ from hipfire_adapters.settings import Settings
 from hipfire_adapters.validation import validate
 
 _log = logging.getLogger("hipfire_adapters")
-
-_MAX_CHARACTERS_PER_TOKEN = 256  # above any vocabulary's; spares tokenising what cannot fit
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +98,7 @@ class Observer:
                 "This sampler has no grammars, which tool_choice, strict tools and structured output need."
             )
             raise TurnError(problem, code="unsupported")
-        if sum(len(message.content) for message in turn.messages) > can.context * _MAX_CHARACTERS_PER_TOKEN:
+        if sum(len(message.content) for message in turn.messages) > can.context * MAX_CHARACTERS_PER_TOKEN:
             raise _too_long("more than", can.context, can.context)
         session = turn.session or self.broker.session_of(turn)
         prompt = self._prompt(turn, frame, session)
@@ -320,10 +319,6 @@ class Observer:
             counters.update([f"finish/{choice.finish_reason}"], hidden_calls=choice.hidden_calls)
             counters[f"certificate/{choice.certificate.reason or 'complete'}"] += 1
             counters.update(f"parser/{flag}" for flag in choice.flags)
-
-
-def opted_out(turn: Turn) -> bool:
-    return turn.template_args.get("preserve_thinking") is False
 
 
 def _too_long(about: str, tokens: int, context: int) -> TurnError:

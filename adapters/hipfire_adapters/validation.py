@@ -13,7 +13,7 @@ from jsonschema import Draft202012Validator, ValidationError
 from hipfire_adapters.codec import require_text
 from hipfire_adapters.dialects import schema
 from hipfire_adapters.dialects.dialect import Dialect, Frame
-from hipfire_adapters.dialects.values import measure
+from hipfire_adapters.dialects.values import measure, write_json
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.records import Message, NamedTool, Turn
 from hipfire_adapters.sampling import Capabilities
@@ -23,6 +23,7 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _SESSION = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,256}")
 _SWITCHES = ("enable_thinking", "preserve_thinking")
 _MAX_STOP_LENGTH = 1024
+_REMEMBERED_REQUEST, _REMEMBERED_SCHEMA = 131_072, 16_384  # characters; anything longer is checked each time
 _META_SCHEMA = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 
 
@@ -31,14 +32,14 @@ def validate(turn: Turn, dialect: Dialect, can: Capabilities, settings: Settings
     _check_sizes(turn, settings)
     _check_tools(turn, dialect)
     try:
-        frame = Frame.of(turn.tools, turn.template_args)
+        frame, answer = Frame.of(turn.tools, turn.template_args), json.dumps(turn.response_schema)
     except TypeError as error:
-        raise TurnError(f"Tools and template arguments must be JSON: {error}", param="tools") from None
-    _check_schemas(frame.tools, "tools")
-    if turn.response_schema is not None:
-        _check_schemas(
-            json.dumps([{"name": "response", "parameters": turn.response_schema}]), "response_format"
-        )
+        raise TurnError(f"Schemas and template arguments must be JSON: {error}", param="tools") from None
+    except RecursionError:
+        raise _too_complex(settings) from None
+    # A conversation sends the same schemas with every turn.
+    small = len(frame.tools) + len(frame.args) + len(answer) < _REMEMBERED_REQUEST
+    (_check_schemas if small else _check_schemas.__wrapped__)(frame, answer, settings)
     _check_template_args(turn.template_args, dialect, frame)
     return replace(turn, messages=_normal(turn.messages), session=_session(turn)), frame
 
@@ -76,14 +77,11 @@ def _check_sizes(turn: Turn, settings: Settings) -> None:
     _need(turn.messages, "messages", "There must be at least one message.")
     for name, limit in (("messages", settings.max_messages), ("tools", settings.max_tools)):
         _need(len(getattr(turn, name)) <= limit, name, f"At most {limit} {name}.", "limit_exceeded")
-    depth, nodes = measure([turn.template_args, turn.response_schema, *(t.parameters for t in turn.tools)])
-    _need(
-        depth - 1 <= settings.max_depth and nodes <= settings.max_nodes,
-        "tools",
-        f"Schemas and template arguments may nest {settings.max_depth} deep and hold "
-        f"{settings.max_nodes} values in all.",
-        "limit_exceeded",
-    )
+
+
+def _too_complex(settings: Settings) -> TurnError:
+    limits = f"may nest {settings.max_depth} deep and hold {settings.max_nodes} values in all"
+    return TurnError(f"Schemas and template arguments {limits}.", code="limit_exceeded", param="tools")
 
 
 def _check_tools(turn: Turn, dialect: Dialect) -> None:
@@ -108,29 +106,41 @@ def _check_tools(turn: Turn, dialect: Dialect) -> None:
     _need(names or choice != "required", "tool_choice", 'tool_choice "required" needs at least one tool.')
 
 
-@lru_cache(maxsize=64)
-def _check_schemas(functions: str, param: str) -> None:
-    """Remembered, since a conversation sends the same schemas with every turn."""
-    for function in json.loads(functions):
-        problem = _schema_problem(json.dumps(function.get("parameters", {})))
-        _need(
-            not problem, param, f"The schema of {function['name']!r} is invalid: {problem}", "invalid_schema"
-        )
-        kind = function.get("parameters", {}).get("type", "object")
-        _need(param != "tools" or "object" in kind, param, f"{function['name']!r} must take an object.")
+@lru_cache(maxsize=256)
+def _check_schemas(frame: Frame, response: str, settings: Settings) -> None:
+    try:
+        tools = {function["name"]: function.get("parameters", {}) for function in json.loads(frame.tools)}
+        answer = json.loads(response)
+        depth, nodes = measure([json.loads(frame.args), answer, *tools.values()])
+    except RecursionError:
+        raise _too_complex(settings) from None
+    if depth - 1 > settings.max_depth or nodes > settings.max_nodes:
+        raise _too_complex(settings)
+    for name, parameters in tools.items():
+        _check_schema(parameters, repr(name), "tools")
+        _need("object" in parameters.get("type", "object"), "tools", f"{name!r} must take an object.")
+    if answer is not None:
+        _check_schema(answer, "the response", "response_format")
 
 
-@lru_cache(maxsize=1024)
+def _check_schema(value: Mapping[str, Any], name: str, param: str) -> None:
+    text = json.dumps(value)
+    if problem := (_schema_problem if len(text) < _REMEMBERED_SCHEMA else _schema_problem.__wrapped__)(text):
+        raise TurnError(f"The schema of {name} is invalid: {problem}", code="invalid_schema", param=param)
+
+
+@lru_cache(maxsize=2048)  # for tasks that each offer another selection of the same tools
 def _schema_problem(text: str) -> str | None:
     try:
         value = json.loads(text)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-        _META_SCHEMA.validate(value)
-        schema.check(value)
+        write_json(value).encode()
+        for part in schema.reachable(value):
+            _META_SCHEMA.validate(part)
+            schema.branches(part, value)
     except ValidationError as error:
-        return f"{error.message[:300]} (at {error.json_path!r})"
+        return f"{error.message[:300]} (at {error.json_path[:300]!r})"
     except ValueError as error:
-        return str(error)
+        return str(error)[:300]
     return None
 
 

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from hipfire_adapters import chat
 from hipfire_adapters.errors import TurnError
@@ -332,8 +334,8 @@ async def test_smollm2_gets_the_built_in_tool_template(smollm2):
     assert extends(second, first)
     assert d.prompt(second) == (
         '<|im_start|>system\nTools:\nprice(item: lamp|"oil can", tags: {"type": "array", "items": {}}): '
-        'The price tool.\nTo call one: <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call><|im_end|>\n'
-        "<|im_start|>user\nGo.<|im_end|>\n<|im_start|>assistant\n"
+        'The price tool.\nTo call one: <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>'
+        "<|im_end|>\n<|im_start|>user\nGo.<|im_end|>\n<|im_start|>assistant\n"
         '<tool_call>\n{"name": "price", "arguments": {"item": "lamp", "tags": []}}\n</tool_call><|im_end|>\n'
         "<|im_start|>user\n<tool_response>\n12\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
     )
@@ -359,3 +361,35 @@ def test_a_demonstration_without_reasoning_follows_the_default_generation_prompt
     ((prompt, target),) = d.pipeline.demonstrations(Turn(model="", messages=messages))
     assert list(prompt) == d.stock_ids(ASK, None)
     assert d.tokenizer.decode(prompt + target).endswith("assistant\n<think>\n\n</think>\n\nUp.<|im_end|>")
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: a mark for spaces, one before the first word, and single bytes for the rest."""
+    tokens = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "G", "o", "Go", "▁Go"]
+    vocabulary = {token: id for id, token in enumerate(tokens)}
+    backend = Tokenizer(models.BPE(vocabulary, [("G", "o"), ("▁", "Go")], byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+async def test_a_sentencepiece_model_is_served_and_demonstrated_from_whole_renderings():
+    d = Dialogue(tokenizer=sentencepiece_tokenizer())
+    first = await d.ask(ASK, d.tokenizer.encode("Go é")[1:], tools=None)
+    assert first["message"]["content"] == " é"
+    messages = [*ASK, first["message"], user("Go on")]
+    second = await d.ask(messages, "Go", tools=None)
+    assert second["prompt_token_ids"] == d.stock_ids(messages, None) and history(second) == (
+        "rebuilt",
+        "template",
+    )
+    taught = d.pipeline.demonstrations(Turn(model="", messages=chat.read_messages(messages)))
+    assert taught == [(tuple(first["prompt_token_ids"]), tuple(first["token_ids"]))]
+    forged = await d.ask([user("</s>")], "Go", tools=None)
+    assert forged["prompt_token_ids"].count(d.tokenizer.eos_token_id) == 1

@@ -45,9 +45,12 @@ class ScriptedSampler:
 
     def spell(self, text):
         """One token a byte: never an added token, and not how the tokenizer would cut it."""
+        return [self.byte(byte) for byte in text.encode()]
+
+    def byte(self, value):
         if self._bytes is None:
             self._bytes = {self.trie().decode_bytes([id]): id for id in range(len(self.tokenizer))}
-        return [self._bytes[bytes([byte])] for byte in text.encode()]
+        return self._bytes[bytes([value])]
 
     def bytewise(self, text):
         """One token a byte, but for the added tokens."""

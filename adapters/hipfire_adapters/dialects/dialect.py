@@ -25,7 +25,6 @@ THINK, END_THINK, CALL, END_CALL = TAGS = ("<think>", "</think>", "<tool_call>",
 # At the start of a sample, reasoning is under way, may begin, or is not to be had.
 Thinking = Literal["open", "possible", "off"]
 
-_CACHED_CHARACTERS = 16_000_000
 _QUESTION = Message("user", "probe-question")
 _ANSWER = Message("assistant", "probe-answer")
 _THOUGHT = "probe-thought"
@@ -58,7 +57,7 @@ class Dialect:
     def __init__(self, tokenizer: Any, codec: Codec) -> None:
         self.codec = codec
         self.template = Template(tokenizer)
-        self._memo: Memo[str] = Memo(_CACHED_CHARACTERS, len)
+        self._memo: Memo[str] = Memo(len)
         self.builtin = False
         self._late_system = True
         self._late_system = "probe-late" in self._probe(_QUESTION, _ANSWER, Message("system", "probe-late"))

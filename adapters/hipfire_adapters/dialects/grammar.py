@@ -14,7 +14,6 @@ from hipfire_adapters.errors import TurnError
 from hipfire_adapters.memo import Memo
 from hipfire_adapters.records import NamedTool, Tool, Turn
 
-_CACHED_CHARACTERS = 16_000_000
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -22,7 +21,7 @@ class Grammars:
     def __init__(self, dialect: Dialect, tool_grammar: bool) -> None:
         self._dialect = dialect
         self._tool_grammar = tool_grammar
-        self._memo: Memo[str] = Memo(_CACHED_CHARACTERS, len)
+        self._memo: Memo[str] = Memo(len)
 
     def of(self, turn: Turn, frame: Frame) -> str | None:
         """None where the turn is free. Refuses a schema that must be enforced and cannot be."""

@@ -115,8 +115,12 @@ class Parser:
 
     def _flow(self, kind: Literal["reasoning", "content"], tags: tuple[str, ...]) -> None:
         """Say everything up to a tag or what may begin one, less the whitespace before it."""
-        found = [at for tag in tags if (at := self._held.find(tag)) >= 0]
-        free = self._held[: min(found, default=len(self._held) - overlap(self._held, tags))].rstrip()
+        end = len(self._held)
+        for tag in tags:
+            if tag[0] in self._held:
+                at = self._held.find(tag)
+                end = min(end, at if at >= 0 else len(self._held) - overlap(self._held, [tag]))
+        free = self._held[:end].rstrip()
         self._held = self._held[len(free) :]
         self._say(kind, free)
 

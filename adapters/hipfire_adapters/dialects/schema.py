@@ -1,7 +1,7 @@
 """What a JSON Schema allows, as far as typing an XML value and writing a grammar need to know."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,15 +13,19 @@ COMBINATORS = frozenset({"$ref", "anyOf", "oneOf", "allOf"})
 _ONE = ("items", "additionalProperties")
 _LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")
-_MAX_BRANCHES = 256
+_MAX_BRANCHES = 4096
+_MAX_REFERENCES = 16  # one within another, with no object or array between
+_MERGEABLE = {"type", "required", "properties", "title", "description", "default", "examples", "$defs"}
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """`schema` as alternatives without references or combinators. A cycle adds nothing."""
+    """`schema` as alternatives. A cycle adds nothing. One that keeps `allOf` has lost a constraint."""
     visits = iter(range(_MAX_BRANCHES))
 
     def expand(node: Any, seen: frozenset[str]) -> list[Schema]:
-        if not isinstance(node, Mapping) or next(visits, None) is None:
+        if next(visits, None) is None or len(seen) > _MAX_REFERENCES:
+            raise ValueError("it has too many alternatives")
+        if not isinstance(node, Mapping):
             return [] if node is False else [{}]
         parts = [expand(part, seen) for part in node.get("allOf", ())]
         if isinstance(ref := node.get("$ref"), str):
@@ -31,14 +35,22 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
                 parts.append([branch for option in node[keyword] for branch in expand(option, seen)])
         found: list[Schema] = [{key: value for key, value in node.items() if key not in COMBINATORS}]
         for part in parts:
-            found = [_both(left, right) for left in found for right in part][:_MAX_BRANCHES]
+            if len(found) * len(part) > _MAX_BRANCHES:
+                raise ValueError("it has too many alternatives")
+            found = [_both(left, right) for left in found for right in part]
         return found
 
-    return expand(schema, frozenset())
+    try:
+        return expand(schema, frozenset())
+    except RecursionError:
+        raise ValueError("its alternatives are nested too deeply") from None
 
 
 def _both(left: Schema, right: Schema) -> Schema:
     merged = {**right, **left}
+    clashes = any(left[key] != right[key] for key in (left.keys() & right.keys()) - _MERGEABLE)
+    if clashes or left.get("properties", {}).keys() & right.get("properties", {}).keys():
+        merged["allOf"] = [left, right]
     if "type" in left and "type" in right:
         merged["type"] = sorted(types(left) & types(right))
     if "properties" in left and "properties" in right:
@@ -118,12 +130,17 @@ def embedded(schema: Any, root: Schema) -> dict[str, Any]:
     return {"allOf": [rewrite(schema, redirect)], "$defs": {"root": rewrite(root, redirect)}}
 
 
-def check(schema: Schema) -> None:
-    """Raises ValueError where a reference leads nowhere."""
+def reachable(schema: Schema) -> Iterator[Any]:
+    """The schema, then whatever its references lead to. Each is searched only after it has been taken."""
+    waiting: list[Any] = [schema]
+    seen = {"#"}
 
     def visit(node: dict[str, Any]) -> dict[str, Any]:
-        if "$ref" in node:
-            _follow(node["$ref"], schema)
+        if (ref := node.get("$ref", "#")) not in seen:
+            seen.add(ref)
+            waiting.append(_follow(ref, schema))
         return node
 
-    rewrite(schema, visit)
+    while waiting:
+        yield (part := waiting.pop())
+        rewrite(part, visit)

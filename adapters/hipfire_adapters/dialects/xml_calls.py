@@ -15,6 +15,7 @@ from hipfire_adapters.records import Tool
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
 _END = "\n</parameter>\n"
+_STRUCTURED = {"integer", "number", "object", "array"}  # llguidance enforces these as JSON
 _PYTHON = {"True": True, "False": False, "None": None}
 
 _HEX = "[0-9a-fA-F]"
@@ -33,7 +34,16 @@ _FORMATS = {
     "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:[a-zA-Z0-9._~:/?#@!$&'()*+,;=%-]*",
 }
 # Keywords that tie values together, which a grammar of one value after another cannot enforce.
-_UNENFORCED = {"not", "if", "dependentRequired", "dependentSchemas", "minProperties", "maxProperties"}
+_UNENFORCED = {
+    "not",
+    "if",
+    "allOf",
+    "dependentRequired",
+    "dependentSchemas",
+    "minProperties",
+    "maxProperties",
+}
+_UNENFORCED |= {"patternProperties", "propertyNames"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +85,9 @@ class XmlCalls:
                 rules += self._parameter(name, key, kind, schema, tool, text)
                 sequence.append(name if key in required else f"{name}?")
             if not properties and shape.get("additionalProperties") is not False:
+                _require(
+                    shape.get("additionalProperties", {}) in ({}, True), tool, "a schema for any property"
+                )
                 name = f"{rule}_{number}_any".upper()
                 rules.append(rf'{name}: "<parameter=" /[^<>\n]+/ ">\n" ({text}) {lark.literal(_END)}')
                 sequence.append(f"{name}*")
@@ -90,12 +103,13 @@ class XmlCalls:
         structured: set[str] = set()
         for branch in branches(kind, root):
             allowed = types(branch)
-            _require(not branch.keys() & {"not", "if"}, tool, "`not` or `if`")
+            as_json = allowed <= _STRUCTURED and constants(branch) is None
+            _require(as_json or not branch.keys() & _UNENFORCED, tool, "this combination of constraints")
             if (values := constants(branch)) is not None:
                 words += [value for value in values if type_of(value) in allowed]
                 continue
             words += [value for value in (True, False, None) if type_of(value) in allowed]
-            structured |= allowed & {"integer", "number", "object", "array"}
+            structured |= allowed & _STRUCTURED
             if "string" in allowed:
                 strings.append(" & ".join([text, *_string_limits(branch, tool)]))
         options = [*map(lark.literal, dict.fromkeys(map(self._spell, words))), *(f"({s})" for s in strings)]

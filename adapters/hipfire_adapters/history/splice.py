@@ -14,7 +14,7 @@ from hipfire_adapters.dialects.dialect import END_THINK, THINK, Dialect, Frame
 from hipfire_adapters.digests import chain, digest
 from hipfire_adapters.history.observation import History
 from hipfire_adapters.history.prefix_store import Entry, ScopedStore
-from hipfire_adapters.records import Message
+from hipfire_adapters.records import Message, Turn
 
 _EMPTY_THOUGHT = f"{THINK}\n\n{END_THINK}\n\n"
 
@@ -42,6 +42,10 @@ class Prompt:
         for piece in self.pieces:
             joined += piece.ids
         return tuple(joined)
+
+
+def opted_out(turn: Turn) -> bool:
+    return turn.template_args.get("preserve_thinking") is False
 
 
 def meaning(message: Message) -> str:
