@@ -1,11 +1,17 @@
 """/v1/completions, through the openai SDK."""
 
+from types import SimpleNamespace
+
 import openai
 import pytest
+from tokenizers.processors import TemplateProcessing
 
+from art_hipfire.server import create_app, in_process_client
 from hipfire_adapters.sampling import OverloadedError
-from tests.support.scripted import Pause
+from hipfire_adapters.turn import Pipeline
+from tests.support.scripted import Pause, ScriptedSampler
 from tests.support.serving import Served
+from tests.support.tokenizer import make_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word for this API
 IDS = {"return_token_ids": True}
@@ -65,6 +71,20 @@ async def test_the_limit_is_clamped_and_stop_ids_can_be_replaced():
     assert own.choices[0].token_ids == [5, 6] and served.sampler.requests[1].params.stop_ids == (6,)
 
 
+async def test_text_gets_the_tokenizers_opening_token_unless_that_is_turned_off():
+    tokenizer = make_tokenizer("llama3")
+    opening = [(tokenizer.bos_token, tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        f"{tokenizer.bos_token} $A", None, opening
+    )
+    sampler = ScriptedSampler(tokenizer, "a", "b")
+    served = SimpleNamespace(client=in_process_client(create_app(Pipeline(tokenizer, sampler))))
+    await complete(served)
+    await complete(served, extra_body={"add_special_tokens": False})
+    opened, bare = (request.prompt for request in sampler.requests)
+    assert opened == (tokenizer.bos_token_id, *bare)
+
+
 async def test_one_refused_choice_frees_the_others():
     served = Served([Pause()], OverloadedError("full"))
     with pytest.raises(openai.RateLimitError):
@@ -77,6 +97,7 @@ async def test_one_refused_choice_frees_the_others():
     [
         *({"prompt": prompt} for prompt in ("", [], [[]], [1.5], [-1], [True], [1, "a"], 3, [1] * 10)),
         {"prompt": ["a"] * 129},
+        {"prompt": "a" * 10_000},
         {"echo": True},
         {"suffix": "x"},
         {"best_of": 2},

@@ -399,3 +399,19 @@ async def test_the_store_drops_the_least_recently_used(bound):
     assert service.get(oldest, "")["status"] == "completed"
     with pytest.raises(TurnError, match="evicted"):
         service.get(unused, "")
+
+
+async def test_what_is_kept_but_not_rendered_counts_towards_the_bound():
+    service = responses.Responses(Served(HELLO).pipeline)
+    dropped = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "x" * 80_000}]}
+    user, said = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}
+    body = {"model": "m", "input": [user, dropped, said, user], "reasoning": {"context": "current_turn"}}
+    reply = await service.complete(responses.parse(body))
+    assert reply["usage"]["total_tokens"] < 100 and service.stats()["stored_tokens"] > 10_000
+
+
+async def test_an_item_cannot_be_referred_to_twice():
+    served = Served(HELLO)
+    reference = {"type": "item_reference", "id": (await served.respond()).output[1].id}
+    with pytest.raises(openai.BadRequestError, match="twice"):
+        await served.respond([{"role": "user", "content": "Hi"}, reference, reference])

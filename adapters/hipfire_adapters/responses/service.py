@@ -54,14 +54,15 @@ class Responses:
             started = await _accepted(events)
             output = Output(request, started, self._pipeline.codec)
             stored = Stored(started.id, inputs, output)
+            size = _size_before(request, started, inputs)
             if request.store:
-                self._store.put(tenant, stored, len(started.prompt_ids))
+                self._store.put(tenant, stored, size)
             try:
                 for told in output.start():
                     yield told
                 async for event in events:
                     if request.store and isinstance(event, Reply):
-                        self._store.put(tenant, stored, _cost(request, event))
+                        self._store.put(tenant, stored, size + _size_of(request, event))
                     for told in output.feed(event):
                         yield told
             except TurnError as error:
@@ -99,7 +100,7 @@ class Responses:
 
     def _turn(self, request: ResponsesRequest, tenant: str) -> tuple[Turn, tuple[Message, ...]]:
         """The turn, and its messages but for the instructions, which a later response does not inherit."""
-        turn, inputs = request.turn, tuple(read_items(request.items, partial(self._resolve, tenant)))
+        turn, inputs = request.turn, tuple(read_items(request.items, partial(self._resolve, tenant, set())))
         if request.previous is not None:
             earlier, seen = self._previous(request.previous, tenant)
             # The message is the one that the client saw, so a call hidden by serial projection stays out.
@@ -117,7 +118,10 @@ class Responses:
             )
         return stored.inputs, seen
 
-    def _resolve(self, tenant: str, item_id: str) -> Json:
+    def _resolve(self, tenant: str, used: set[str], item_id: str) -> Json:
+        if item_id in used:  # or a small request could expand without bound
+            raise TurnError(f"The item {item_id!r} is referred to twice.", param="input")
+        used.add(item_id)
         stored = self._store.get(tenant, response_of(item_id))
         for item in stored.output.items if stored else ():
             if item["id"] == item_id:
@@ -135,10 +139,18 @@ async def _accepted(events: AsyncGenerator[Event, None]) -> Started:
     return started
 
 
-def _cost(request: ResponsesRequest, reply: Reply) -> int:
-    """What a stored response weighs, in tokens. A logprob entry takes the memory of about 50."""
+def _size_before(request: ResponsesRequest, started: Started, inputs: tuple[Message, ...]) -> int:
+    """In tokens: the prompt, or the text that is kept if that is more, since not all of it is rendered."""
+    texts = (text for m in inputs for text in (m.content, m.reasoning, m.call_id or "", m.name or ""))
+    calls = (text for m in inputs for call in m.calls for text in (call.id, call.name, call.arguments))
+    characters = sum(map(len, texts)) + sum(map(len, calls)) + len(repr(request.echo["text"]))
+    return max(len(started.prompt_ids), characters // 8)
+
+
+def _size_of(request: ResponsesRequest, reply: Reply) -> int:
+    """In tokens. A logprob entry takes the memory of about 50."""
     entries = (1 + request.turn.top_logprobs) if request.logprobs else 0
-    return reply.usage.prompt_tokens + reply.usage.completion_tokens * (1 + 50 * entries)
+    return reply.usage.completion_tokens * (1 + 50 * entries)
 
 
 async def _drain(events: AsyncGenerator[Json, None]) -> None:

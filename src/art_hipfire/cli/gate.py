@@ -57,10 +57,8 @@ def _report(found: Iterable[Verdict]) -> bool:
 def verdicts(trial: "Trial") -> Iterator[Verdict]:
     for conversation, asked in zip(CONVERSATIONS, trial.asked, strict=True):
         made, wanted = len(asked.calls), len(conversation.results)
-        text = (
-            f"{made} of {wanted} calls after {len(asked.prompt_ids):,} prompt tokens, {asked.finish_reason}"
-        )
-        yield made == wanted, f"{conversation.name}: {text}"
+        text = f"the model made {made} of {wanted} calls after {len(asked.prompt_ids):,} prompt tokens"
+        yield made == wanted, f"{conversation.name}: {text}, {asked.finish_reason}"
     if not trial.answered:
         yield False, "the rest needs a call in each conversation; after `length`, try a higher --max-tokens"
         return

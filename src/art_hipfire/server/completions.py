@@ -10,7 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from hipfire_adapters import chat
-from hipfire_adapters.codec import Codec, Detokenizer
+from hipfire_adapters.codec import MAX_CHARACTERS_PER_TOKEN, Codec, Detokenizer
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.fields import Fields, unsupported
 from hipfire_adapters.records import Caller, Turn
@@ -34,12 +34,16 @@ class CompletionRequest:
     include_usage: bool
     logprobs: bool
     token_ids: bool
+    tokens_as_ids: bool  # in logprobs, a token is named "token_id:ID"
     stop_ids: tuple[int, ...]
     ignore_eos: bool
+    add_special_tokens: bool
 
 
 def parse(body: Json, caller: Caller) -> CompletionRequest:
     fields = Fields(body, "")
+    if salt := fields.take("cache_salt", str):
+        caller = replace(caller, tenant=f"{caller.tenant}/{salt}")
     common = chat.parse({name: fields.take(name) for name in _AS_IN_CHAT} | {"messages": []}, caller)
     logprobs = fields.take("logprobs", int)
     for name, neutral in (("echo", False), ("suffix", ""), ("best_of", common.turn.n)):
@@ -52,8 +56,10 @@ def parse(body: Json, caller: Caller) -> CompletionRequest:
         include_usage=common.include_usage,
         logprobs=logprobs is not None,
         token_ids=fields.take("return_token_ids", bool, False),
+        tokens_as_ids=fields.take("return_tokens_as_token_ids", bool, False),
         stop_ids=_ids(fields.take("stop_token_ids", list, []), "stop_token_ids"),
         ignore_eos=fields.take("ignore_eos", bool, False),
+        add_special_tokens=fields.take("add_special_tokens", bool, True),
     )
     fields.done()
     return request
@@ -105,6 +111,10 @@ class _Choice:
 
     def _logprobs(self, chunk: SampleChunk, count: int) -> Json:
         entries = chat.logprob_entries(self._codec, chunk.ids, chunk.logprobs, chunk.top_logprobs)[:count]
+        for at, entry in enumerate(entries if self._request.tokens_as_ids else ()):
+            best = [id for id, _ in chunk.top_logprobs[at]] if entry["top_logprobs"] else []
+            for named, id in zip((entry, *entry["top_logprobs"]), (chunk.ids[at], *best), strict=True):
+                named["token"] = f"token_id:{id}"
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
@@ -119,16 +129,23 @@ def _choices(pipeline: Pipeline, request: CompletionRequest) -> list[_Choice]:
         raise TurnError(f"At most {limit} choices over all prompts.", code="limit_exceeded", param="prompt")
     choices: list[_Choice] = []
     for prompt in request.prompts:
-        ids = pipeline.codec.encode(prompt) if isinstance(prompt, str) else prompt
-        if not 0 < len(ids) < context:
-            problem = f"The prompt has {len(ids)} tokens, and must have from 1 to {context - 1}."
-            code = "context_length_exceeded" if ids else "invalid_request"
-            raise TurnError(problem, code=code, param="prompt")
+        ids = _encode(pipeline.codec, prompt, request.add_special_tokens, context)
         for member in range(turn.n):
             params = _params(pipeline, request, member, context - len(ids))
             sample = SampleRequest(turn.model, ids, params, turn.caller.tenant)
             choices.append(_Choice(len(choices), sample, request, pipeline.codec))
     return choices
+
+
+def _encode(codec: Codec, prompt: str | tuple[int, ...], special: bool, context: int) -> tuple[int, ...]:
+    if not prompt:
+        raise TurnError("A prompt is empty.", param="prompt")
+    if isinstance(prompt, str) and len(prompt) <= context * MAX_CHARACTERS_PER_TOKEN:
+        prompt = codec.encode_document(prompt) if special else codec.encode(prompt)
+    if isinstance(prompt, str) or len(prompt) >= context:
+        problem = f"The prompt leaves no room to reply in a context of {context} tokens."
+        raise TurnError(problem, code="context_length_exceeded", param="prompt")
+    return prompt
 
 
 def _params(pipeline: Pipeline, request: CompletionRequest, member: int, room: int) -> SamplingParams:
