@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Experiment"]
 
+_LOCAL_ONLY = ("device", "dtype", "slots", "sampler", "sampler_url")
+
 
 class Experiment(BaseModel):
     """Subclass this to change a default or to add a flag: `learning_rate` becomes `--learning-rate`."""
@@ -27,7 +29,9 @@ class Experiment(BaseModel):
     steps: int = Field(100, description="train until the run has this many steps")
     seed: int = Field(0, description="fixes every sample and the adapter's start")
     path: str = Field(".art", description="where runs are kept; the same command resumes its run")
-    backend: Literal["local"] = Field("local", description="where to sample and train")
+    backend: Literal["local", "tinker"] = Field("local", description="local, or tinker (at TINKER_BASE_URL)")
+    sampler: Literal["vllm", "sglang"] | None = Field(None, description="sample on vllm or sglang")
+    sampler_url: str | None = Field(None, description="where that server is")
     device: str | None = Field(None, description="such as cpu or cuda:1; the best one if omitted")
     dtype: Literal["float32", "bfloat16"] | None = Field(None, description="float32 or bfloat16")
     slots: int | None = Field(None, description="sequences sampled at once")
@@ -52,14 +56,22 @@ class Experiment(BaseModel):
     def open_backend(self) -> "Backend":
         """The backend that the flags describe, for `async with`."""
         from art_hipfire.local import LocalBackend
+        from art_hipfire.tinker import TinkerBackend
 
-        options = self.model_dump(include={"device", "dtype", "slots", "context"}, exclude_none=True)
+        if self.backend == "tinker":
+            return TinkerBackend(path=self.path, seed=self.seed, context=self.context)
+        options = self.model_dump(include={*_LOCAL_ONLY, "context"}, exclude_none=True)
         return LocalBackend(path=self.path, seed=self.seed, **options)
 
     def model_post_init(self, context: Any, /) -> None:
         # Not a field constraint, since a subclass that changes the default would drop it.
         if self.steps < 0:
             raise ValueError("steps must not be negative")
+        if (self.sampler is None) != (self.sampler_url is None):
+            raise ValueError("--sampler and --sampler-url go together")
+        for name in _LOCAL_ONLY if self.backend == "tinker" else ():
+            if name in self.model_fields_set and getattr(self, name) is not None:
+                raise ValueError(f"{_flag(name)} has no meaning with --backend tinker")
 
     @classmethod
     def _parser(cls) -> argparse.ArgumentParser:

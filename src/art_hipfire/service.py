@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from openai import AsyncOpenAI
 from starlette.types import Message, Receive, Scope, Send
@@ -43,6 +43,7 @@ class Service:
     ) -> None:
         self.pipeline = pipeline
         self._app = create_app(pipeline, models=models, stats=stats)
+        self.on_close: list[Callable[[], Awaitable[None]]] = []  # run once, the latest first
         self._listener: Listener | None = None
         self._remote: dict[str, capture.Context] = {}  # a context does not cross a socket; its session does
         pipeline.listen(self._record)
@@ -79,6 +80,8 @@ class Service:
         if listener := self._listener:
             self._listener = None
             await listener.close()
+        while self.on_close:
+            await self.on_close.pop()()
 
     def _join(self, keys: Keys, body: bytes) -> str | None:
         rollout = capture.current().rollout

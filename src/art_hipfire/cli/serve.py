@@ -3,9 +3,9 @@
 import asyncio
 import signal
 import socket
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -38,28 +38,76 @@ def serve(
     tool_grammar: Annotated[
         bool | None, typer.Option(help="Constrain calls under tool_choice auto too (HIPFIRE_TOOL_GRAMMAR).")
     ] = None,
+    tinker: Annotated[
+        bool | None,
+        typer.Option(help="Also speak Tinker's protocol, and leave memory for training. On by default."),
+    ] = None,
+    path: Annotated[Path, typer.Option(help="Tinker checkpoints are kept under PATH/.tinker.")] = Path(
+        ".art"
+    ),
+    sampler: Annotated[
+        Literal["vllm", "sglang", "tinker"] | None,
+        typer.Option(help="Sample on that service, and load only MODEL's tokenizer and template."),
+    ] = None,
+    sampler_url: Annotated[str | None, typer.Option(help="Where that service is.")] = None,
 ) -> None:
-    """Serve MODEL over OpenAI's Chat Completions, Responses and Completions APIs."""
+    """Serve MODEL over OpenAI's Chat Completions, Responses and Completions APIs, and Tinker's."""
     from art_hipfire.server import create_app
 
-    keys, adapters = api_key or [], _adapters(adapter or [], model)
+    _check_sampler(sampler, sampler_url, device=device, dtype=dtype, slots=slots, tinker=tinker or None)
+    keys, adapters = api_key or [], _adapters(adapter or [], model, sampler == "tinker")
     # The port is claimed first, so that a busy one does not cost a weight load.
     with _bind(host, port, keys, allow_anonymous) as sock:
-        hosted = _load(model, adapters, device, dtype, slots, context, tool_grammar)
+        if sampler:
+            return asyncio.run(
+                _relay(sock, keys, tool_grammar, model, sampler, sampler_url, context, adapters)
+            )
+        hosted = _load(model, adapters, device, dtype, slots, context, tool_grammar, tinker is not False)
         with closing(hosted):
             app = create_app(hosted.pipeline, models=hosted.names, stats=hosted.engine.stats, api_keys=keys)
+            if tinker is not False:
+                from art_hipfire.tinker.server import add_tinker_routes
+
+                add_tinker_routes(app, model, hosted, path.expanduser() / ".tinker")
             asyncio.run(_run(app, sock, hosted.names()))
 
 
-def _adapters(specs: list[str], model: str) -> dict[str, Path]:
-    adapters: dict[str, Path] = {}
+def _check_sampler(sampler: str | None, url: str | None, **embedded: object) -> None:
+    if sampler != "tinker" and (sampler is None) != (url is None):
+        raise typer.BadParameter("--sampler and --sampler-url go together")
+    if sampler and (given := [name for name, value in embedded.items() if value is not None]):
+        raise typer.BadParameter(f"it needs the weights, which stay on {sampler}", param_hint=f"--{given[0]}")
+
+
+async def _relay(
+    sock: socket.socket, keys: list[str], tool_grammar: bool | None, model: str, *remote: Any
+) -> None:
+    from art_hipfire.cli.remote import open_remote
+    from art_hipfire.server import create_app
+    from hipfire_adapters.sampling import SamplerError
+    from hipfire_adapters.settings import Settings
+
+    async with AsyncExitStack() as stack:
+        try:
+            turns = Settings() if tool_grammar is None else Settings(tool_grammar=tool_grammar)
+            pipeline, names = await open_remote(stack, turns, model, *remote)
+        except (OSError, ValueError, SamplerError) as error:
+            typer.echo(f"Cannot serve {model}: {error}", err=True)
+            raise typer.Exit(1) from None
+        await _run(create_app(pipeline, models=lambda: names, api_keys=keys), sock, names)
+
+
+def _adapters(specs: list[str], model: str, on_tinker: bool = False) -> dict[str, Any]:
+    adapters: dict[str, Any] = {}
     for spec in specs:
         name, folder = spec.split("=", 1) if "=" in spec and not Path(spec).is_dir() else (spec, spec)
-        if not (name and folder and Path(folder).is_dir()):
+        if on_tinker and not (name and folder.startswith("tinker://")):
+            raise typer.BadParameter(f"{spec!r} is not NAME=tinker://PATH", param_hint="--adapter")
+        if not (on_tinker or (name and folder and Path(folder).is_dir())):
             raise typer.BadParameter(f"{spec!r} is neither a folder nor NAME=FOLDER", param_hint="--adapter")
         if name == model or name in adapters:
             raise typer.BadParameter(f"two models would be named {name!r}", param_hint="--adapter")
-        adapters[name] = Path(folder)
+        adapters[name] = folder if on_tinker else Path(folder)
     return adapters
 
 
@@ -88,13 +136,14 @@ def _load(
     slots: int | None,
     context: int | None,
     tool_grammar: bool | None,
+    training: bool,
 ) -> Any:
     from art_hipfire.engine import EngineSettings
     from art_hipfire.server.hosting import HostedModel
     from hipfire_adapters.settings import Settings
 
     try:
-        engine = EngineSettings(slots=slots, context=context, training=False)
+        engine = EngineSettings(slots=slots, context=context, training=training)
         turns = Settings() if tool_grammar is None else Settings(tool_grammar=tool_grammar)
         return HostedModel(model, adapters=adapters, device=device, dtype=dtype, engine=engine, turns=turns)
     except (OSError, ValueError) as error:

@@ -18,6 +18,7 @@ class LocalBackend(Backend):
 
     `path` is where runs are kept. `seed` fixes every sample and each new adapter. `slots` is how many
     sequences are sampled at once, and `context` the longest of them. What is omitted is picked to fit.
+    With `sampler` ("vllm" or "sglang") and `sampler_url`, that server samples and this process only trains.
     """
 
     def __init__(
@@ -29,11 +30,16 @@ class LocalBackend(Backend):
         dtype: str | None = None,
         slots: int | None = None,
         context: int | None = None,
+        sampler: str | None = None,
+        sampler_url: str | None = None,
         in_process: bool = True,
     ) -> None:
         if not in_process:
             raise ValueError("LocalBackend cannot honour in_process=False: it always runs in this process")
+        if (sampler is None) != (sampler_url is None):
+            raise ValueError("sampler and sampler_url go together: give both or neither")
         super().__init__(path=path, seed=seed)
+        self._remote = (sampler, sampler_url) if sampler is not None and sampler_url is not None else None
         options = {"device": device, "dtype": dtype, "slots": slots, "context": context}
         self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self._hosts: dict[str, Host] = {}
@@ -59,7 +65,12 @@ class LocalBackend(Backend):
         # Imported here so that a script's flags and names are checked before torch takes its seconds.
         from art_hipfire.local.host import Host
         from art_hipfire.local.learner import LocalLearner
+        from art_hipfire.local.remote import RemoteHost
 
+        if self._remote and base_model not in self._hosts:
+            self._hosts[base_model] = await RemoteHost.open(
+                base_model, *self._remote, **hints | self._options
+            )
         if base_model not in self._hosts:
             self._hosts[base_model] = Host(base_model, **hints | self._options)
         return LocalLearner(self._hosts[base_model], name, run)

@@ -85,7 +85,7 @@ class Versions:
     step: int
 
     def __init__(self, host: Host, run: Run) -> None:
-        self._host, self._run = host, run
+        self._host, self.run = host, run
         self._recent: OrderedDict[int, Adapter] = OrderedDict()
         self._loading = asyncio.Lock()
 
@@ -99,7 +99,7 @@ class Versions:
         async with self._loading:  # a group's members all ask at once
             adapter = self._recent.get(step)
             if adapter is None:
-                found, network = self._run.checkpoint(step), self._host.network
+                found, network = self.run.checkpoint(step), self._host.network
                 adapter = await self._host.engine.run(
                     lambda: Adapter.load(found.folder, network, found.version)
                 )

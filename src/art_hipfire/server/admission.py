@@ -97,6 +97,8 @@ class Admission:
         if not self._tenants or scope.get(IN_PROCESS) or scope["path"] == "/health":
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
+        if not key:  # Tinker's SDK has a header of its own
+            scheme, key = "bearer", headers.get("x-api-key", "")
         tenant = _tenant(key.strip())
         if scheme.lower() != "bearer" or tenant not in self._tenants:
             message = "This server needs one of its API keys, sent as 'Authorization: Bearer KEY'."

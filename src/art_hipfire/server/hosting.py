@@ -31,7 +31,8 @@ class HostedModel:
         self._adapters: dict[str, Adapter | None] = {model: None}
         for name, folder in (adapters or {}).items():
             self._adapters[name] = Adapter.load(folder, network)
-        self.engine = Engine(network, Masks(tokenizer, network.config.vocab), engine)
+        self.network, self.masks = network, Masks(tokenizer, network.config.vocab)
+        self.engine = Engine(network, self.masks, engine)
         try:
             self.pipeline = Pipeline(tokenizer, self, end_tokens=end_tokens(model), settings=turns)
         except BaseException:

@@ -85,6 +85,18 @@ class Scorer:
             parts=parts,
         )
 
+    def prepare_targets(self, data: Sequence[tuple[Tokens, np.ndarray]]) -> Batch:
+        """Each episode is checked tokens, and any targets at each of them: [tokens] or [tokens, k]."""
+        turns = [
+            _Turn(tokens, 1.0, [(at[0], int(target), None) for at, target in np.ndenumerate(targets)])
+            for tokens, targets in data
+        ]
+        groups = group([[turn.tokens] for turn in turns], self._tree_tokens)
+        parts = [self._part({i: [turns[i]] for i in members}) for members in groups]
+        free = [torch.ones(len(turn.choices), dtype=torch.bool) for turn in turns]
+        flat, packed = sum(len(turn.tokens) for turn in turns), sum(len(part.tokens) for part in parts)
+        return Batch(free, [1] * len(turns), flat, packed, parts)
+
     @torch.no_grad()
     def logprobs(self, batch: Batch, adapter: Adapter | None) -> list[Tensor]:
         """For each episode, the log-probability of each of its tokens; 0.0 where it was forced."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from art_hipfire.train.losses import importance_ratio, policy_loss
 from art_hipfire.train.optimizer import AdamW, State
 from art_hipfire.train.scorer import Batch, Sample, Scorer
 
+T = TypeVar("T")
 Metrics = dict[str, float]
 
 
@@ -66,7 +68,7 @@ class Trainer:
         """One pass over the rollouts, cut into `settings.updates` consecutive parts."""
         parts = [
             _Part(some, self._scorer.prepare([rollout.samples for rollout in some]))
-            for some in _cut(rollouts, settings.updates)
+            for some in cut(rollouts, settings.updates)
         ]
         counts = _counts(parts)
         live = [part for part in parts if part.tokens]
@@ -86,7 +88,7 @@ class Trainer:
                 counts |= _parity(part, logprobs, start.adapter.version)
             state = self._step(state, gradients, settings.learning_rate, version, row)
             rows.append(row)
-        return state, counts | _summarise(rows)
+        return state, counts | summarise(rows)
 
     def imitate(
         self, state: State, episodes: Sequence[Sequence[Sample]], rate: float, version: int
@@ -122,7 +124,7 @@ class Trainer:
             )
 
         gradients, logprobs, row["loss/train"] = self._gradient(adapter, part.batch, loss)
-        return gradients, logprobs, row | _ratios(part.trained(logprobs), sampled, settings)
+        return gradients, logprobs, row | ratio_metrics(part.trained(logprobs), sampled, settings)
 
     def _drifts(self, adapter: Adapter, part: _Part, reference: Adapter | None) -> list[Tensor]:
         """Per trained token, the learner's logprob less the reference's."""
@@ -154,12 +156,12 @@ class Trainer:
         return stepped or state
 
 
-def _summarise(rows: Sequence[Metrics]) -> Metrics:
+def summarise(rows: Sequence[Metrics]) -> Metrics:
     """Several updates' metrics as one set: losses are averaged and counts are added."""
     return {key: (fmean if key.startswith("loss/") else sum)([row[key] for row in rows]) for key in rows[0]}
 
 
-def _cut(rollouts: Sequence[Rollout], updates: int) -> list[Sequence[Rollout]]:
+def cut(rollouts: Sequence[T], updates: int) -> list[Sequence[T]]:
     count = min(updates, len(rollouts))
     return [rollouts[len(rollouts) * i // count : len(rollouts) * (i + 1) // count] for i in range(count)]
 
@@ -183,7 +185,7 @@ def _parity(part: _Part, logprobs: Sequence[Tensor], version: int) -> Metrics:
     return {"parity/logprob_gap_max": gaps.max().item() if len(gaps) else 0.0, "parity/tokens": len(gaps)}
 
 
-def _ratios(logprobs: Sequence[Tensor], sampled: Sequence[Tensor], settings: TrainSettings) -> Metrics:
+def ratio_metrics(logprobs: Sequence[Tensor], sampled: Sequence[Tensor], settings: TrainSettings) -> Metrics:
     level, (low, high) = settings.importance_sampling_level, settings.bounds
     ratios = torch.cat(
         [importance_ratio(new, old, level) for new, old in zip(logprobs, sampled, strict=True)]

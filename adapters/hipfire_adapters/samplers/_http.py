@@ -1,0 +1,173 @@
+"""What the vLLM and SGLang samplers share: one connection pool, time-outs, retries and adapters."""
+
+import asyncio
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, asynccontextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import httpx2
+
+from hipfire_adapters.samplers._checks import check_request, checked
+from hipfire_adapters.sampling import (
+    Capabilities,
+    InvalidSampleError,
+    OverloadedError,
+    SampleChunk,
+    SampleRequest,
+    SamplerError,
+    UnknownModelError,
+)
+
+Json = dict[str, Any]
+_TRANSIENT = (429, 502, 503, 504)
+_REFUSALS = {400: InvalidSampleError, 404: UnknownModelError, 422: InvalidSampleError, 429: OverloadedError}
+_CONNECT_SECONDS = 10
+
+
+class HttpSampler(ABC):
+    """Make one with `connect`, use it on that event loop, and `close` it."""
+
+    service: ClassVar[str]
+    _adapter_routes: ClassVar[str]
+    capabilities: Capabilities
+    models: list[str]  # as the service named them at `connect`, its base model first
+
+    def __init__(self, client: httpx2.AsyncClient, retries: int, backoff: float) -> None:
+        self._client, self._retries, self._backoff = client, retries, backoff
+
+    @classmethod
+    async def connect(
+        cls,
+        url: str,
+        *,
+        api_key: str | None = None,
+        context: int | None = None,
+        timeout: float = 600,
+        retries: int = 3,
+        backoff: float = 0.5,
+    ) -> Self:
+        """Asks the service what it serves. `context` caps its own limit, and is needed if it states none.
+
+        `timeout` is the longest silence, in seconds. A request that could not be delivered, or was turned
+        away as one too many, is sent again `retries` times, after `backoff` seconds and then twice as many.
+        """
+        if not url.startswith(("http://", "https://")):
+            raise ValueError(f"{cls.service}'s URL must start with http:// or https://, unlike {url!r}")
+        client = httpx2.AsyncClient(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            # The service does the queueing. Idle connections go before its 5 s keep-alive ends them.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=4),
+        )
+        sampler = cls(client, retries, backoff)
+        try:
+            await sampler._learn(await sampler._read_models(context))
+        except BaseException:
+            await sampler.close()
+            raise
+        return sampler
+
+    async def sample(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]:
+        """Closing this drops the connection, which both services take as an abort."""
+        check_request(request, self.capabilities, self.service)
+        try:
+            async with aclosing(checked(self._chunks(request), request, self.service)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise SamplerError(f"{self.service} sent a reply of an unknown shape: {error!r}") from error
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        """Makes the PEFT adapter in `folder`, which the service must be able to read, the model `name`."""
+        body = {"lora_name": name, "lora_path": str(folder.absolute())}
+        try:
+            await self._fetch("POST", f"{self._adapter_routes}/load_lora_adapter", body)
+        except SamplerError as error:
+            raise SamplerError(f"{self.service} did not load {folder} as {name!r}. {error}") from error
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._fetch("POST", f"{self._adapter_routes}/unload_lora_adapter", {"lora_name": name})
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    @abstractmethod
+    async def _learn(self, context: int) -> None:
+        """Sets `capabilities`."""
+
+    @abstractmethod
+    def _chunks(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]: ...
+
+    async def _read_models(self, context: int | None) -> int:
+        try:
+            cards = json.loads(await self._fetch("GET", "/v1/models"))["data"]
+            cards.sort(key=lambda card: bool(card.get("parent")))
+            self.models, own = [card["id"] for card in cards], cards[0].get("max_model_len")
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise SamplerError(f"{self._client.base_url} does not list its models: {error!r}") from error
+        if not (own or context):
+            raise SamplerError(f"{self.service} does not state its context length, so give one.")
+        return min(limit for limit in (own, context) if limit)
+
+    async def _fetch(self, method: str, route: str, body: Json | None = None) -> bytes:
+        async with self._open(method, route, body) as response:
+            return await response.aread()
+
+    async def _events(self, route: str, body: Json) -> AsyncGenerator[Json, None]:
+        async with self._open("POST", route, body) as response:
+            async for line in response.aiter_lines():
+                if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":
+                    event = json.loads(data)
+                    if error := event.get("error"):
+                        kind = _REFUSALS.get(error.get("code")) if isinstance(error, dict) else None
+                        raise (kind or SamplerError)(f"{self.service} failed: {_message(event)}")
+                    yield event
+
+    @asynccontextmanager
+    async def _open(self, method: str, route: str, body: Json | None) -> AsyncGenerator[httpx2.Response]:
+        try:
+            async with aclosing(await self._send(method, route, body)) as response:
+                if not response.is_success:
+                    raise await self._refusal(response)
+                yield response
+        except httpx2.ReadTimeout as error:
+            raise SamplerError(f"{self.service} was silent for {self._client.timeout.read} s.") from error
+        except httpx2.HTTPError as error:
+            raise SamplerError(f"{self.service} at {self._client.base_url} failed: {error!r}") from error
+
+    async def _send(self, method: str, route: str, body: Json | None) -> httpx2.Response:
+        """Retries only before a reply has begun: a second try at a sample would be another sample."""
+        request = self._client.build_request(method, route, json=body)
+        for attempt in count():
+            last = attempt >= self._retries
+            try:
+                response = await self._client.send(request, stream=True)
+            except (httpx2.NetworkError, httpx2.ConnectTimeout, httpx2.RemoteProtocolError):
+                if last:
+                    raise
+            else:
+                if last or response.status_code not in _TRANSIENT:
+                    break
+                await response.aclose()
+            await asyncio.sleep(self._backoff * 2**attempt)
+        return response
+
+    async def _refusal(self, response: httpx2.Response) -> SamplerError:
+        await response.aread()
+        try:
+            message = _message(response.json())
+        except (ValueError, AttributeError):
+            message = response.text[:500]
+        kind = _REFUSALS.get(response.status_code, SamplerError)
+        return kind(f"{self.service} answered {response.status_code}: {message}")
+
+
+def _message(body: Json) -> str:
+    error = body.get("error") or body
+    said = isinstance(error, dict) and (error.get("message") or error.get("error_message"))
+    return str(said or error)[:500]

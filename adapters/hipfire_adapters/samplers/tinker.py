@@ -1,0 +1,73 @@
+"""A Tinker service, through its SDK's sampling client."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import tinker
+
+from hipfire_adapters.samplers._checks import check_request, checked
+from hipfire_adapters.sampling import (
+    Capabilities,
+    InvalidSampleError,
+    SampleChunk,
+    SampleRequest,
+    SamplerError,
+)
+
+__all__ = ["TinkerSampler"]
+
+
+def capabilities(context: int) -> Capabilities:
+    # Tinker trains at temperature 1, and does not say what its sampler's logprobs mean at another.
+    return Capabilities(context, grammar=False, penalties=False, tempered_logprobs=False)
+
+
+class TinkerSampler:
+    """Samples from the client's weights, whatever a request's `model`. A sample comes in one chunk.
+
+    The SDK retries by itself, in places without end: `timeout`, in seconds, bounds that.
+    """
+
+    def __init__(self, client: tinker.SamplingClient, *, context: int, timeout: float | None = 1800) -> None:
+        self.capabilities = capabilities(context)
+        self._client, self._timeout = client, timeout
+
+    async def sample(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]:
+        check_request(request, self.capabilities, "Tinker")
+        async with aclosing(checked(self._chunks(request), request, "Tinker")) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def _chunks(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]:
+        response = await self._ask(request)
+        for sequence in response.sequences:
+            yield SampleChunk(
+                tuple(sequence.tokens),
+                tuple(sequence.logprobs or ()),
+                cached_tokens=response.prompt_cache_hit_tokens,
+                finish=sequence.stop_reason,
+                top_logprobs=tuple(tuple(row or ()) for row in sequence.topk_logprobs or ()),
+            )
+
+    async def _ask(self, request: SampleRequest) -> tinker.SampleResponse:
+        params = request.params
+        settings = tinker.SamplingParams(
+            max_tokens=params.max_tokens,
+            seed=params.seed,
+            stop=list(params.stop_ids),
+            temperature=params.temperature,
+            top_k=params.top_k or -1,
+            top_p=params.top_p,
+        )
+        prompt = tinker.ModelInput.from_ints(list(request.prompt))
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await self._client.sample(
+                    prompt, 1, settings, topk_sample_logprobs=params.top_logprobs
+                )
+        except TimeoutError as error:
+            raise SamplerError(f"Tinker gave no sample in {self._timeout} s.") from error
+        except Exception as error:  # the SDK raises its own kinds and built-in ones
+            refused = getattr(error, "category", "") == "user" or getattr(error, "status_code", 0) == 400
+            raise (InvalidSampleError if refused else SamplerError)(f"Tinker failed: {error}") from error

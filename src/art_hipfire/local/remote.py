@@ -1,0 +1,110 @@
+"""Training here and sampling on vLLM or SGLang, which loads each adapter version from its checkpoint."""
+
+import asyncio
+import logging
+import secrets
+from collections import OrderedDict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from art_hipfire.local.host import Host
+from art_hipfire.runs.files import RunError
+from hipfire_adapters import samplers
+from hipfire_adapters.sampling import (
+    Capabilities,
+    SampleChunk,
+    SampleRequest,
+    SamplerError,
+    UnknownModelError,
+)
+
+_KEPT_VERSIONS = 6
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Loaded:
+    name: str
+    users: int = 0
+
+
+class RemoteHost(Host):
+    def __init__(self, base_model: str, remote: samplers.HttpSampler, **options: Any) -> None:
+        self._remote = remote
+        self._loaded: OrderedDict[tuple[str, int], _Loaded] = OrderedDict()
+        self._loading = asyncio.Lock()
+        # The engine samples nothing, and is only the worker that trains, so its pools are the smallest.
+        super().__init__(base_model, **options, slots=1, kv_tokens=256, snapshots=0, graphs=False)
+        self.setup["sampler"] = remote.service
+        self.service.on_close.append(self._close)
+
+    @classmethod
+    async def open(
+        cls, base_model: str, sampler: str, url: str, context: int | None = None, **options: Any
+    ) -> Self:
+        if unused := sorted(options.keys() - {"device", "dtype"}):
+            raise ValueError(f"{', '.join(unused)} cannot be honoured: set that on the {sampler} server")
+        remote = await samplers.connect(sampler, url, context)
+        try:
+            return cls(base_model, remote, **options)
+        except BaseException:
+            await remote.close()
+            raise
+
+    @property
+    def capabilities(self) -> Capabilities:
+        can = self._remote.capabilities
+        return replace(can, context=min(can.context, self.network.config.context))
+
+    async def sample(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]:
+        adapter = await self._adapter(request.model)
+        version = adapter.version if adapter else None
+        loaded = await self._load(request.model.partition("@")[0], version)
+        loaded.users += 1
+        try:
+            async with aclosing(self._remote.sample(replace(request, model=loaded.name))) as chunks:
+                async for chunk in chunks:
+                    yield replace(chunk, version=version)
+        finally:
+            loaded.users -= 1
+
+    async def _load(self, name: str, version: int | None) -> _Loaded:
+        if version is None:
+            return _Loaded(self._remote.models[0])
+        key = (name, version)
+        if key not in self._loaded:
+            async with self._loading:  # a group's members all ask at once
+                if key not in self._loaded:
+                    await self._make_room()
+                    self._loaded[key] = await self._upload(name, version)
+        self._loaded.move_to_end(key)
+        return self._loaded[key]
+
+    async def _upload(self, name: str, version: int) -> _Loaded:
+        try:
+            folder = self.versions[name].run.checkpoint_of(version).folder
+        except RunError as error:
+            raise UnknownModelError(f"{name}@{version} cannot be served: {error}") from error
+        # Never a name that was used before, by any run: the service caches prefixes under it.
+        loaded = _Loaded(f"{name}-{version:04d}-{secrets.token_hex(4)}")
+        await self._remote.load_adapter(loaded.name, folder)
+        return loaded
+
+    async def _make_room(self) -> None:
+        while len(self._loaded) >= _KEPT_VERSIONS:
+            if (idle := next((key for key, one in self._loaded.items() if not one.users), None)) is None:
+                return
+            await self._unload(self._loaded.pop(idle))
+
+    async def _unload(self, loaded: _Loaded) -> None:
+        try:
+            await asyncio.wait_for(self._remote.unload_adapter(loaded.name), 30)
+        except (SamplerError, TimeoutError) as error:
+            _log.warning("The adapter %s may still be loaded: %r", loaded.name, error)
+
+    async def _close(self) -> None:
+        loaded, self._loaded = list(self._loaded.values()), OrderedDict()
+        await asyncio.gather(*map(self._unload, loaded))
+        await self._remote.close()

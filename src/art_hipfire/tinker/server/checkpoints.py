@@ -1,0 +1,80 @@
+"""Saved weights on disk. Each is a PEFT adapter; a training checkpoint also has the optimizer's state."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from art_hipfire.runs.files import discard, read_json, staged, write_json
+from hipfire_adapters.errors import TurnError
+
+Json = dict[str, Any]
+_NAME = r"\w[\w.+=@-]{0,127}"
+_PATH = re.compile(
+    rf"tinker://([0-9a-f]{{32}}):train:(\d{{1,18}})/(weights|sampler_weights)/({_NAME})", re.ASCII
+)
+_RECORD = "checkpoint.json"
+
+
+class Checkpoints:
+    """One tenant's, by their `tinker://MODEL_ID/KIND/NAME` paths. They outlive sessions and the server."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def write(
+        self, path: str, fill: Callable[[Path], None], about: Json, ttl: int | None, over: bool
+    ) -> None:
+        folder, now = self._folder(path), datetime.now(UTC)
+        if ttl is not None and not 0 < ttl < 2**32:
+            raise ValueError(f"ttl_seconds must be positive and below 2**32, not {ttl}.")
+        self._expire()
+        if folder.exists() and not over:
+            raise ValueError(f"{path} already exists.")
+        record = about | {
+            "tinker_path": path,
+            "checkpoint_id": "/".join(folder.parts[-2:]),
+            "checkpoint_type": "training" if folder.parent.name == "weights" else "sampler",
+            "time": now.isoformat(),
+            "expires_at": ttl and (now + timedelta(seconds=ttl)).isoformat(),
+        }
+        with staged(folder) as stage:
+            stage.mkdir()
+            fill(stage)
+            size = sum(file.stat().st_size for file in stage.iterdir())
+            write_json(stage / _RECORD, record | {"size_bytes": size})
+            if folder.exists():
+                discard(folder)
+
+    def find(self, path: str) -> tuple[Path, Json]:
+        folder = self._folder(path)
+        if not folder.exists() or _expired(record := read_json(folder / _RECORD)):
+            raise TurnError(f"There is no checkpoint {path}.", status=404, code="checkpoint_not_found")
+        return folder, record
+
+    def of(self, model_id: str) -> list[Json]:
+        """Oldest first."""
+        files = self._folder(f"tinker://{model_id}/weights/any").parents[1].glob(f"*/[!.]*/{_RECORD}")
+        return sorted((x for x in map(read_json, files) if not _expired(x)), key=lambda x: x["time"])
+
+    def delete(self, path: str) -> None:
+        discard(self.find(path)[0])
+
+    def _folder(self, path: str) -> Path:
+        if not (parts := _PATH.fullmatch(path)):
+            raise TurnError(
+                f"{path[:300]!r} cannot be a checkpoint here. A path is tinker://MODEL_ID/weights/NAME or "
+                "tinker://MODEL_ID/sampler_weights/NAME, and a name is up to 128 letters, digits or _.+=@-"
+            )
+        session, number, kind, name = parts.groups()
+        return self._root / f"{session}-{number}" / kind / name
+
+    def _expire(self) -> None:
+        for file in list(self._root.glob(f"*/*/[!.]*/{_RECORD}")):
+            if _expired(read_json(file)):
+                discard(file.parent)
+
+
+def _expired(record: Json) -> bool:
+    return bool(record["expires_at"]) and datetime.fromisoformat(record["expires_at"]) <= datetime.now(UTC)
