@@ -1,0 +1,109 @@
+"""LangChain and LangGraph agents as rollouts. LangChain drops tokens, so the server records the turns."""
+
+import functools
+import warnings
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from art_hipfire.capture import Exchange
+from art_hipfire.model import Model
+from art_hipfire.trajectories import History, Trajectory
+
+if TYPE_CHECKING:
+    from langchain_openai import ChatOpenAI
+
+__all__ = ["init_chat_model", "wrap_rollout"]
+
+P = ParamSpec("P")
+T = TypeVar("T", bound=Trajectory)
+
+_CONNECTION = {"base_url", "api_key", "openai_api_base", "openai_api_key", "http_client", "http_async_client"}
+_CONFIGURABLE = {"configurable_fields", "config_prefix"}
+_policy: ContextVar[Model[Any] | None] = ContextVar("art_hipfire_langgraph", default=None)
+
+
+def wrap_rollout(model: Model[Any], fn: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """`fn`, within which `init_chat_model` means `model`. Its trajectory gets every turn that was sampled."""
+
+    @functools.wraps(fn)
+    async def rollout(*args: P.args, **kwargs: P.kwargs) -> T:
+        token = _policy.set(model)
+        try:
+            with Trajectory() as captured:
+                trajectory = await fn(*args, **kwargs)
+        finally:
+            _policy.reset(token)
+        if not isinstance(trajectory, Trajectory):
+            raise TypeError(f"a rollout must return a Trajectory, not {type(trajectory).__name__}")
+        if captured._captured and not trajectory._references():  # its own choices say what to train on
+            main, *others = _conversations(captured._captured)
+            trajectory.messages_and_choices, trajectory.tools = main.messages_and_choices, main.tools
+            trajectory.additional_histories = [*trajectory.additional_histories, *others]
+            trajectory._captured = captured._captured
+        return trajectory
+
+    return rollout
+
+
+def init_chat_model(
+    model: str | None = None, *, model_provider: str | None = None, **options: Any
+) -> "ChatOpenAI":
+    """A `ChatOpenAI` on the model of the enclosing `wrap_rollout`, for `ainvoke` and `astream`.
+
+    `model` may pin a step, as `name@3`. `options` go to `ChatOpenAI`.
+    """
+    if (policy := _policy.get()) is None:
+        raise RuntimeError("init_chat_model() belongs inside a rollout that wrap_rollout(model, fn) runs")
+    if refused := sorted(key for key in _CONNECTION | _CONFIGURABLE if options.pop(key, None) is not None):
+        raise TypeError(f"init_chat_model() gives the rollout's model, so cannot honour {', '.join(refused)}")
+    try:
+        from langchain_openai import ChatOpenAI
+    except ImportError as error:
+        raise ImportError("init_chat_model() needs the extra art-hipfire[langgraph]") from error
+    name = policy.inference_model_name or policy.name
+    if model and model.partition("@")[0] == name:
+        name = model
+    elif model not in (None, policy.name) or model_provider not in (None, "openai"):
+        warnings.warn(f"init_chat_model() gives {name}, not {model or model_provider}", stacklevel=2)
+    client = policy.openai_client()
+    limits = {key: options.pop(key) for key in ("timeout", "max_retries") if options.get(key) is not None}
+    client = client.with_options(**limits) if limits else client
+    return ChatOpenAI(
+        model=name,
+        api_key=_no_key,
+        base_url=str(client.base_url),
+        root_async_client=client,
+        async_client=client.chat.completions,
+        **options,
+    )
+
+
+async def _no_key() -> str:
+    """The client has the key. An async one keeps LangChain from making a blocking client of its own."""
+    return "unused"
+
+
+def _conversations(exchanges: Sequence[Exchange]) -> list[History]:
+    """The exchanges that no later one continues, in the order in which their conversations began."""
+    ends: list[Exchange] = []
+    for exchange in exchanges:
+        place = next((at for at, end in enumerate(ends) if _continues(exchange, end)), len(ends))
+        ends[place : place + 1] = [exchange]
+    return [_history(end) for end in ends]
+
+
+def _continues(later: Exchange, earlier: Exchange) -> bool:
+    # By text and call IDs, since LangChain drops reasoning and writes arguments anew.
+    said = (*earlier.request.messages, earlier.observation.message)
+    return len(later.request.messages) >= len(said) and all(
+        (one.role, one.content, [call.id for call in one.calls])
+        == (other.role, other.content, [call.id for call in other.calls])
+        for one, other in zip(said, later.request.messages, strict=False)
+    )
+
+
+def _history(exchange: Exchange) -> History:
+    alone = Trajectory()
+    alone._captured = [exchange]
+    return History(messages_and_choices=alone.messages(), tools=alone._tools())

@@ -1,0 +1,73 @@
+import pytest
+from langchain_core.tools import tool
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
+
+import art_hipfire as art
+from art_hipfire.langgraph import init_chat_model, wrap_rollout
+from tests.support.errand import new_backend, new_model
+from tests.support.taught import GREETING
+
+
+@tool
+def get_weather(city: str) -> str:
+    """Get the weather in a city."""
+    return {"Paris": "sunny", "Oslo": "foggy"}[city]
+
+
+@pytest.fixture
+async def model(tmp_path, taught):
+    async with new_backend(tmp_path, context=4096) as backend:
+        yield await new_model(backend, taught)
+
+
+def agent(chat):
+    async def think(state):
+        return {"messages": [await chat.bind_tools([get_weather]).ainvoke(state["messages"])]}
+
+    graph = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode([get_weather]))
+    graph.add_edge(START, "think").add_conditional_edges("think", tools_condition).add_edge("tools", "think")
+    return graph.compile()
+
+
+async def test_a_graph_is_trained_on_the_tokens_that_it_sampled(model):
+    async def rollout(reward):
+        chat = init_chat_model(model.name, temperature=0.2, streaming=bool(reward))
+        await agent(chat).ainvoke({"messages": [("user", "What is the weather in Paris and Oslo?")]})
+        await chat.ainvoke("Hello!")
+        with art.no_capture():
+            await chat.ainvoke("Hello!")
+        return art.Trajectory(reward=reward, messages_and_choices=[])
+
+    groups = await art.gather_trajectory_groups(
+        [art.TrajectoryGroup(wrap_rollout(model, rollout)(reward) for reward in (0, 1))]
+    )
+    for trajectory in groups[0]:
+        assert [message["role"] for message in trajectory.messages()].count("tool") == 2
+        assert trajectory.messages()[-1]["content"] == "It is sunny and foggy."
+        assert trajectory.tools[0]["function"]["name"] == "get_weather"
+        assert [[m["content"] for m in h.messages()] for h in trajectory.additional_histories] == [
+            ["Hello!", GREETING]
+        ]
+    metrics = (await model.train(groups)).metrics
+    # LangChain sends no reasoning back, yet each tool loop is one sequence.
+    assert (metrics["trained/turns"], metrics["trained/sequences"]) == (6, 4)
+    assert (metrics["history/rebuilt_turns"], metrics["parity/logprob_gap_max"]) == (0, 0)
+
+
+async def test_names_and_mistakes(model):
+    async def rollout():
+        assert init_chat_model(model.get_inference_name()).model_name == "errand@0"
+        assert init_chat_model(timeout=5).root_async_client.timeout == 5
+        with pytest.warns(UserWarning, match="gives errand, not gpt-4.1"):
+            chat = init_chat_model("gpt-4.1", temperature=0)
+        with pytest.raises(TypeError, match="base_url, configurable_fields"):
+            init_chat_model(base_url="http://127.0.0.1:9", configurable_fields="any")
+        with pytest.raises(ValueError, match="async"):
+            chat.invoke("Hello!")
+        await chat.ainvoke("Hello!")
+        return art.Trajectory()
+
+    assert (await wrap_rollout(model, rollout)()).messages()[-1]["content"] == GREETING
+    with pytest.raises(RuntimeError, match="wrap_rollout"):
+        init_chat_model()
