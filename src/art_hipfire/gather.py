@@ -31,7 +31,6 @@ class _Tally:
         self._sums: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
         self._failures = 0
-        self._refused: BaseException | None = None
 
     def succeed(self, trajectories: Iterable[Trajectory]) -> None:
         for trajectory in trajectories:
@@ -44,12 +43,11 @@ class _Tally:
 
     def fail(self, error: Exception, *, expected: bool = False) -> None:
         """Counts a failure, and raises it unless it may be tolerated."""
-        if capture.is_fatal(error) or self._refused:
+        if capture.is_fatal(error):
             raise error
         if not (expected or capture.is_overflow(error)):
             self._failures += 1
             if self._failures > (self._allowed * self.bar.total if self._allowed < 1 else self._allowed):
-                self._refused = error
                 raise error
         _log.warning("A rollout failed and is left out: %r", error)
         self.bar.advance()
