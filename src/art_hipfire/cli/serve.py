@@ -94,7 +94,8 @@ async def _relay(
         except (OSError, ValueError, SamplerError) as error:
             typer.echo(f"Cannot serve {model}: {error}", err=True)
             raise typer.Exit(1) from None
-        await _run(create_app(pipeline, models=lambda: names, api_keys=keys), sock, names)
+        stats = getattr(pipeline.sampler, "stats", dict)
+        await _run(create_app(pipeline, models=lambda: names, stats=stats, api_keys=keys), sock, names)
 
 
 def _adapters(specs: list[str], model: str, on_tinker: bool = False) -> dict[str, Any]:

@@ -50,7 +50,7 @@ class Connection:
         return min(limit for limit in (limits[base_model], context) if limit)
 
     async def wait(self, call: Awaitable[T]) -> T:
-        """Raises only SamplerError, of which SamplerDeadError is for good."""
+        """The service's failures become SamplerError, of which SamplerDeadError is for good."""
         self._waits.add(task := asyncio.ensure_future(call))
         try:
             async with asyncio.timeout(self.timeout):
@@ -60,7 +60,7 @@ class Connection:
             return task.result()
         except TimeoutError as error:
             raise SamplerError(f"Tinker gave no result in {self.timeout} s.") from error
-        except tinker.TinkerError as error:
+        except (tinker.TinkerError, ValueError) as error:  # the latter when a result cannot be fetched
             raise SamplerError(f"Tinker failed: {error}") from error
         finally:
             self._waits.discard(task)

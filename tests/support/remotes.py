@@ -1,0 +1,254 @@
+"""One real engine behind every outside protocol, on loopback: our own server, and fakes of vLLM and SGLang.
+
+The fakes follow those projects' docs and source for the wire alone. Their tokens come from the engine.
+"""
+
+import asyncio
+import json
+import threading
+from collections import deque
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+
+from art_hipfire.engine import EngineSettings
+from art_hipfire.network.lora import Adapter
+from art_hipfire.server import Listener, create_app
+from art_hipfire.server.hosting import HostedModel
+from art_hipfire.tinker.server import add_tinker_routes
+from hipfire_adapters.sampling import SampleRequest, SamplingParams
+
+KEY = "tml-loopback"
+CONTEXT = 2048
+
+
+class Rig:
+    """The servers run on a thread of their own, as the SDK's blocking calls need."""
+
+    def __init__(self, model, folder):
+        self.model, self.folder = model, folder
+        settings = EngineSettings(slots=8, context=CONTEXT)
+        self.hosted = HostedModel(model, device="cpu", dtype="float32", engine=settings)
+        self.engine, self._listeners = self.hosted.engine, {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.url = self.serve()
+
+    def serve(self, api_keys=(), wrap=lambda app: app):
+        """Another server on the same engine and checkpoints: to its clients, a restarted one."""
+        app = create_app(self.hosted.pipeline, models=self.hosted.names, api_keys=api_keys)
+        add_tinker_routes(app, self.model, self.hosted, self.folder)
+        return self.listen(wrap(app))
+
+    def listen(self, app):
+        async def start():
+            return Listener(app, grace=0)
+
+        listener = self._call(start())
+        self._listeners[listener.url] = listener
+        return listener.url
+
+    def stop(self, url):
+        self._call(self._listeners.pop(url).close())
+
+    def close(self):
+        async def stop_all():
+            await asyncio.gather(*(listener.close() for listener in self._listeners.values()))
+
+        self._call(stop_all())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self.hosted.close()
+
+    def _call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+
+@contextmanager
+def open_rig(model, folder):
+    rig = Rig(model, folder)
+    try:
+        yield rig
+    finally:
+        rig.close()
+
+
+class Fake:
+    """Each sampling request takes the next of `faults`: a status, or a function of its list of events.
+
+    Among the events, a number is a pause in seconds, and an exception breaks the connection.
+    """
+
+    def __init__(self, rig):
+        self.rig, self.faults, self.bodies, self.adapters, self.loads = rig, deque(), [], {}, []
+        self.streaming = 0
+        app = FastAPI()
+        app.get("/v1/models")(self._models)
+        app.post(self.route)(self._sample)
+        app.post(f"{self.prefix}/load_lora_adapter")(self._load)
+        app.post(f"{self.prefix}/unload_lora_adapter")(self._unload)
+        self.url = rig.listen(app)
+
+    async def _models(self):
+        cards = [{"id": name, "parent": "base", "max_model_len": None} for name in self.adapters]
+        return {"object": "list", "data": [{"id": "base", "parent": None, "max_model_len": CONTEXT}, *cards]}
+
+    async def _load(self, request: Request):
+        body = await request.json()
+        try:
+            if body["lora_name"] in self.loads:
+                raise ValueError("that name was used before")
+            self.adapters[body["lora_name"]] = Adapter.load(body["lora_path"], self.rig.hosted.network)
+        except ValueError as error:
+            return self.not_loaded(str(error))
+        self.loads.append(body["lora_name"])
+        return self.loaded()
+
+    async def _unload(self, request: Request):
+        del self.adapters[(await request.json())["lora_name"]]
+        return self.loaded()
+
+    async def _sample(self, request: Request):
+        self.bodies.append(body := await request.json())
+        fault = self.faults.popleft() if self.faults else list
+        if isinstance(fault, int):
+            return _error(fault, "not now")
+        name, asked = self.read(body)
+        if name != "base" and name not in self.adapters:
+            return _error(self.unknown_status, f"no model {name}")
+        events = self.events(body, asked, self.rig.engine.sample(asked, self.adapters.get(name)))
+        if fault is not list:
+            events = _each(fault([event async for event in events]))
+        return StreamingResponse(self._frames(events), media_type="text/event-stream")
+
+    async def _frames(self, events):
+        self.streaming += 1
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if isinstance(event, Exception):
+                        raise event
+                    if isinstance(event, float):
+                        await asyncio.sleep(event)
+                    else:
+                        yield event if isinstance(event, str) else f"data: {json.dumps(event)}\n\n"
+            yield "data: [DONE]\n\n"
+        finally:
+            self.streaming -= 1
+
+
+async def _each(items):
+    for item in items:
+        yield item
+
+
+def _error(status, message):
+    return JSONResponse(
+        {"error": {"message": message, "type": "Error", "param": None, "code": status}}, status
+    )
+
+
+def _params(given, **own):
+    """Indexed, so that a field left to the server's defaults fails the test."""
+    assert (given["min_p"], given["repetition_penalty"]) == (0, 1)
+    assert given["top_k"] == -1 or given["top_k"] > 0
+    same = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+    return SamplingParams(top_k=max(given["top_k"], 0), **{name: given[name] for name in same}, **own)
+
+
+class FakeVllm(Fake):
+    route, prefix, unknown_status = "/v1/completions", "/v1", 404
+    logprobs_mode = "raw_logprobs"
+
+    def loaded(self):
+        return PlainTextResponse("Success")
+
+    def not_loaded(self, message):
+        return _error(404, message)
+
+    def read(self, body):
+        eos = () if body.get("ignore_eos") else self.rig.hosted.pipeline.stop_ids
+        params = _params(
+            body,
+            max_tokens=body["max_tokens"],
+            seed=body["seed"],
+            stop_ids=(*body["stop_token_ids"], *eos),
+            top_logprobs=body["logprobs"],
+            logit_bias=tuple((int(id), bias) for id, bias in (body["logit_bias"] or {}).items()),
+        )
+        if params.top_k == 1:  # one token is left, so temperature can change only its logprob
+            params = replace(params, temperature=1.0)
+        return body["model"], SampleRequest("", tuple(body["prompt"]), params, body.get("cache_salt", ""))
+
+    async def events(self, body, asked, chunks):
+        count = 0
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                certain = self.logprobs_mode == "processed_logprobs" and asked.params.top_k == 1
+                (id,), (logprob,) = chunk.ids, (0.0,) if certain else chunk.logprobs
+                best = dict([(id, logprob), *(chunk.top_logprobs[0] if chunk.top_logprobs else ())])
+                name = "token_id:{}".format if body.get("return_tokens_as_token_ids") else "text {}".format
+                logprobs = {
+                    "token_logprobs": [logprob],
+                    "top_logprobs": [{name(k): v for k, v in best.items()}],
+                }
+                choice = {"index": 0, "text": "", "logprobs": logprobs, "finish_reason": chunk.finish}
+                if body.get("return_token_ids"):
+                    choice |= {"token_ids": [id], "prompt_token_ids": None if count else body["prompt"]}
+                count += 1
+                yield {"object": "text_completion", "choices": [choice], "usage": None}
+        if body["stream_options"]["include_usage"]:
+            details = {"cached_tokens": chunk.cached_tokens} if chunk.cached_tokens else None
+            yield {"choices": [], "usage": {"completion_tokens": count, "prompt_tokens_details": details}}
+
+
+class FakeSglang(Fake):
+    route, prefix, unknown_status = "/generate", "", 400
+    incremental = False
+
+    def loaded(self):
+        return {"success": True, "error_message": ""}
+
+    def not_loaded(self, message):
+        return JSONResponse({"success": False, "error_message": message}, 400)
+
+    def read(self, body):
+        given = body["sampling_params"]
+        stops = () if given["ignore_eos"] else (*given["stop_token_ids"], *self.rig.hosted.pipeline.stop_ids)
+        params = _params(
+            given,
+            max_tokens=given["max_new_tokens"],
+            seed=given["sampling_seed"],
+            stop_ids=stops,
+            top_logprobs=body["top_logprobs_num"],
+        )
+        asked = SampleRequest("", tuple(body["input_ids"]), params, body.get("extra_key", ""))
+        return body["lora_path"] or "base", asked
+
+    async def events(self, body, asked, chunks):
+        rows, best = [], []
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                start = len(rows) if self.incremental else 0
+                rows += [[logprob, id, None] for id, logprob in zip(chunk.ids, chunk.logprobs, strict=True)]
+                best += [[[logprob, id, None] for id, logprob in top] for top in chunk.top_logprobs]
+                meta = {
+                    "finish_reason": chunk.finish and {"type": chunk.finish},
+                    "prompt_tokens": len(asked.prompt),
+                    "completion_tokens": len(rows),
+                    "cached_tokens": chunk.cached_tokens,
+                }
+                if body["return_logprob"]:
+                    meta |= {"output_token_logprobs": rows[start:], "output_top_logprobs": best[start:]}
+                yield {"text": "", "output_ids": [row[1] for row in rows[start:]], "meta_info": meta}
+
+
+async def drain(chunks):
+    """A sample's chunks as one."""
+    chunks = [chunk async for chunk in chunks]
+    assert [chunk.finish is None for chunk in chunks] == [True] * (len(chunks) - 1) + [False]
+    names = ("ids", "logprobs", "top_logprobs")
+    return replace(chunks[-1], **{name: sum((getattr(c, name) for c in chunks), ()) for name in names})
