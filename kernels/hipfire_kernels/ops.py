@@ -152,11 +152,11 @@ def tree_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree) -> Tensor:
 
 
 def convolve(x: Tensor, weight: Tensor, states: Tensor, runs: Runs) -> Tensor:
-    """silu of a causal depthwise convolution by weight [taps, channels], in float32.
+    """silu of a causal depthwise convolution by weight [taps, channels].
 
     Updates `states` [slots, taps - 1, channels], which hold the inputs before each run.
     """
-    out = torch.empty(x.shape, dtype=torch.float32, device=x.device)
+    out = x.new_empty(x.shape)
     _forms(x.device).convolve(x, weight, states, runs, out)
     return out
 
@@ -165,7 +165,7 @@ def tree_convolve(x: Tensor, weight: Tensor, tree: Tree) -> Tensor:
     forms = _forms(x.device)
 
     def forward(x: Tensor) -> tuple[Tensor, Tensor]:
-        out = torch.empty(x.shape, dtype=torch.float32, device=x.device)
+        out = x.new_empty(x.shape)
         states = x.new_zeros(len(tree.runs) + 1, len(weight) - 1, x.shape[1])
         for level in tree.levels:
             forms.convolve(x, weight, states, level.runs, out)
@@ -176,25 +176,30 @@ def tree_convolve(x: Tensor, weight: Tensor, tree: Tree) -> Tensor:
     )
 
 
-def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, runs: Runs, dtype: torch.dtype) -> Tensor:
-    """The gated delta rule, a token at a time in float32. Updates `states` [slots, heads, v dim, k dim].
+def state_shape(heads: int, key_dim: int, value_dim: int, like: Tensor) -> tuple[int, ...]:
+    """Of one float32 slot of `recur`, for inputs of this dtype and device. Its layout is the form's own."""
+    return _forms(like.device).state_shape(heads, key_dim, value_dim, like.dtype)
+
+
+def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, runs: Runs) -> Tensor:
+    """The gated delta rule. Updates `states` [slots, *state_shape].
 
     qk [rows, 2 * key heads, k dim] has unit length, v is [rows, heads, v dim], gates are `delta_gates`.
     """
-    out = torch.empty(v.shape, dtype=dtype, device=v.device)
+    out = v.new_empty(v.shape)
     _forms(v.device).recur(qk, v, gates, states, runs, out)
     return out
 
 
-def tree_recur(qk: Tensor, v: Tensor, gates: Tensor, tree: Tree, dtype: torch.dtype) -> Tensor:
+def tree_recur(qk: Tensor, v: Tensor, gates: Tensor, tree: Tree) -> Tensor:
     forms = _forms(v.device)
 
-    def forward(qk: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-        out = torch.empty(v.shape, dtype=dtype, device=v.device)
-        states = v.new_zeros(len(tree.runs) + 1, *v.shape[1:], qk.shape[2])
+    def forward(qk: Tensor, v: Tensor, gates: Tensor) -> Tensor:
+        out = v.new_empty(v.shape)
+        states = gates.new_zeros(len(tree.runs) + 1, *state_shape(v.shape[1], qk.shape[2], v.shape[2], v))
         for level in tree.levels:
             forms.recur(qk, v, gates, states, level.runs, out)
-        return out, states
+        return out
 
     return _apply(forward, lambda grad, *saved: forms.recur_backward(grad, *saved, tree=tree), qk, v, gates)
 

@@ -4,6 +4,7 @@ test_triton.py runs these on a GPU if there is one, and else in Triton's interpr
 """
 
 import os
+from itertools import pairwise
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE, HOST = torch.device("cpu" if INTERPRETED else "cuda"), torch.device("cpu")
 # The interpreter has no bfloat16 arithmetic, and is slow.
 dtypes = pytest.mark.parametrize("dtype", [torch.float32] + [torch.bfloat16] * (not INTERPRETED), ids=str)
-LENGTHS = [19, 1, 2, 35, 3, 1, 5] if INTERPRETED else [1100, 1, 2, 700, 64, 1, 130]
+LENGTHS = [41, 1, 2, 20, 3, 1, 5] if INTERPRETED else [1100, 1, 2, 700, 64, 1, 130]
 PARENTS = [-1, 0, 1, 2, 0, 4, -1]
 
 
@@ -48,7 +49,7 @@ def close(got, wanted, dtype):
     [(80, (48, 32, 4, 4))] + [(1024, (8192, 256, 32)), (2560, (1024,))] * (not INTERPRETED),
 )
 def test_linear(dtype, rank, inputs, sizes):
-    rows, outputs = 70 if INTERPRETED else 1000, sum(sizes)
+    rows, outputs = 70 if INTERPRETED else 1100, sum(sizes)
     x, weight = rand(rows, inputs, dtype=dtype), rand(outputs, inputs, dtype=dtype, scale=0.1)
     bias, residual = rand(outputs, dtype=dtype), rand(rows, outputs, dtype=dtype)
     a = rand(3, len(sizes) * rank, inputs, dtype=dtype, scale=0.1)
@@ -139,9 +140,10 @@ def over(tree, op, inputs, states, out):
 
 
 def in_steps(op, inputs, states, out):
-    """The first segment in place: three single tokens, then the rest."""
-    for at, end in ((0, 1), (1, 2), (2, 3), (3, LENGTHS[0])):
-        op(*inputs, states, Runs.of([Run(at, end - at, at, 0, int(at > 0), 1)], DEVICE), out)
+    """The first segment in uneven runs, some in place and some into another slot."""
+    cuts, slots = [0, 1, 2, 3, 9, 15, 16, 17, 35, 36, LENGTHS[0]], [0, 1, 1, 2, 2, 3, 3, 3, 3, 2, 1]
+    for (at, end), (source, target) in zip(pairwise(cuts), pairwise(slots), strict=True):
+        op(*inputs, states, Runs.of([Run(at, end - at, at, 0, source, target)], DEVICE), out)
     return out[: LENGTHS[0]], states[1]
 
 
@@ -167,26 +169,24 @@ def test_recurrence(dtype, shape):
     (key_heads, heads, key_dim, value_dim), rows = shape, sum(LENGTHS)
     tree, plain = Tree(LENGTHS, PARENTS, DEVICE), Tree(LENGTHS, PARENTS, HOST)
     # Keys that lean one way, as real ones do, make the chunked system harder.
-    qk = torch.nn.functional.normalize(rand(rows, 2 * key_heads, key_dim) + 0.7, dim=-1)
-    v, grad = rand(rows, 2 * heads, value_dim)[:, heads:], rand(rows, heads, value_dim, dtype=dtype)
+    qk = torch.nn.functional.normalize(rand(rows, 2 * key_heads, key_dim) + 0.7, dim=-1).to(dtype)
+    v, grad = (rand(rows, 2 * heads, value_dim, dtype=dtype)[:, heads:] for _ in range(2))
     rates = torch.logspace(-3, 0, heads, device=DEVICE)
     inputs = qk, v, torch.cat([rand(rows, heads).sigmoid(), -rand(rows, heads).abs() * rates], 1)
-    zeros = v.new_zeros(len(LENGTHS) + 1, heads, value_dim, key_dim)
-    out, states = over(tree, gpu.recur, inputs, zeros.clone(), torch.empty_like(grad))
-    close(
-        (out, states),
-        over(plain, cpu.recur, host(*inputs), *host(zeros.clone(), torch.empty_like(grad))),
-        dtype,
-    )
-    stepped, state = in_steps(gpu.recur, inputs, zeros, torch.empty_like(grad))
-    assert torch.equal(stepped, out[: LENGTHS[0]]) and torch.equal(state, states[1])
-    wanted = cpu.recur_backward(*host(grad, *inputs, states), tree=plain)
-    close(gpu.recur_backward(grad, *inputs, states, tree=tree), wanted, dtype)
+
+    def zeros(forms):
+        return torch.zeros(len(LENGTHS) + 1, *forms.state_shape(heads, key_dim, value_dim, dtype))
+
+    out, _ = over(tree, gpu.recur, inputs, zeros(gpu).to(DEVICE), v.new_empty(v.shape))
+    close(out, over(plain, cpu.recur, host(*inputs), zeros(cpu), torch.empty(v.shape))[0], dtype)
+    same(in_steps(gpu.recur, inputs, zeros(gpu).to(DEVICE), v.new_empty(v.shape))[0], out[: LENGTHS[0]])
+    wanted = cpu.recur_backward(*host(grad, *inputs), tree=plain)
+    close(gpu.recur_backward(grad, *inputs, tree=tree), wanted, dtype)
 
 
 def test_log_softmax():
     logits, scales = rand(3, 9001, scale=4), torch.tensor([1.0, 2.0, 0.7], device=DEVICE)
-    masks = torch.randint(-(2**31), 2**31 - 1, (3, 282), dtype=torch.int32)
+    masks = torch.randint(-(2**31), 2**31 - 1, (3, 283), dtype=torch.int32)
     masks[0], masks[1, 3:] = -1, 0
     got = gpu.log_softmax(logits.clone(), scales, masks.to(DEVICE))
     torch.testing.assert_close(

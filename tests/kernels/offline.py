@@ -90,10 +90,10 @@ def attention():
 def deltanet():
     tree, x, windows = Tree([9], [-1], META), empty(9, 8192), empty(2, 3, 8192)
     for runs in (tree.runs, Runs.of([Run(0, 1, 0, 0, 0, 1)], META)):
-        gpu.convolve(x, floats(4, 8192), windows, runs, floats(9, 8192))
-    gpu.convolve_backward(floats(9, 8192), x, floats(4, 8192), windows, tree)
-    inputs = floats(9, 32, 128), floats(9, 32, 128), floats(9, 64), floats(2, 32, 128, 128)
-    gpu.recur(*inputs, tree.runs, empty(9, 32, 128))
+        gpu.convolve(x, floats(4, 8192), windows, runs, x)
+    gpu.convolve_backward(x, x, floats(4, 8192), windows, tree)
+    inputs = empty(9, 32, 128), empty(9, 32, 128), floats(9, 64)
+    gpu.recur(*inputs, floats(2, *gpu.state_shape(32, 128, 128, x.dtype)), tree.runs, empty(9, 32, 128))
     gpu.recur_backward(empty(9, 32, 128), *inputs, tree=tree)
 
 

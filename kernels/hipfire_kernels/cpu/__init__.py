@@ -1,7 +1,16 @@
 """The torch forms. They avoid every torch operation whose bits depend on where a row stands in its batch."""
 
+import os
+
 from hipfire_kernels.cpu.attention import attention, attention_backward, store_kv
-from hipfire_kernels.cpu.deltanet import convolve, convolve_backward, delta_gates, recur, recur_backward
+from hipfire_kernels.cpu.deltanet import (
+    convolve,
+    convolve_backward,
+    delta_gates,
+    recur,
+    recur_backward,
+    state_shape,
+)
 from hipfire_kernels.cpu.linear import linear, logits, lora_rank
 from hipfire_kernels.cpu.rows import (
     rms_norm,
@@ -13,6 +22,10 @@ from hipfire_kernels.cpu.rows import (
     swiglu_backward,
 )
 from hipfire_kernels.cpu.sampling import draw, log_softmax
+
+# oneDNN keeps a compiled kernel of about 0.3 MB for every shape, and each tree brings new shapes.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "384")
 
 __all__ = [
     "attention",
@@ -32,6 +45,7 @@ __all__ = [
     "rope",
     "sigmoid_gate",
     "sigmoid_gate_backward",
+    "state_shape",
     "store_kv",
     "swiglu",
     "swiglu_backward",

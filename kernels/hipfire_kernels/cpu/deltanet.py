@@ -32,8 +32,12 @@ def convolve(x: Tensor, weight: Tensor, states: Tensor, runs: Runs, out: Tensor)
         rows = slice(run.start, run.start + run.length)
         window = torch.cat([states[run.source], x[rows]])
         total = _taps(window, weight)
-        out[rows] = total / one_plus_exp_minus(total)
+        out[rows] = total.div_(one_plus_exp_minus(total))
         states[run.target] = window[run.length :]
+
+
+def state_shape(heads: int, key_dim: int, value_dim: int, dtype: torch.dtype) -> tuple[int, ...]:
+    return heads, value_dim, key_dim
 
 
 def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, runs: Runs, out: Tensor) -> None:
@@ -42,7 +46,7 @@ def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, runs: Runs, out:
     starts, lengths, _, _, sources, targets = torch.tensor(order).T
     steps, which = (torch.arange(runs.longest)[:, None] < lengths).nonzero().T
     rows, counts = starts[which] + steps, steps.bincount().tolist()
-    q, k = (x[:, :, None] for x in _spread(qk[rows], v.shape[1]))
+    q, k = (x[:, :, None] for x in _spread(qk[rows].float(), v.shape[1]))
     beta, log_decay = gates[rows][..., None].chunk(2, 1)
     decay = log_decay.contiguous().exp()[..., None]
     state, read = states[sources], []
@@ -69,9 +73,7 @@ def convolve_backward(grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, t
     return _tree_gradients(segment, grad, states[0].float(), tree, x)[0]
 
 
-def recur_backward(
-    grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, *, tree: Tree
-) -> tuple[Tensor, ...]:
+def recur_backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: Tree) -> tuple[Tensor, ...]:
     def segment(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         outs = []
         for chunk in zip(*(x.split(_CHUNK) for x in inputs), strict=True):
@@ -79,7 +81,7 @@ def recur_backward(
             outs.append(out)
         return torch.cat(outs), state
 
-    return _tree_gradients(segment, grad, states[0], tree, qk, v, gates)
+    return _tree_gradients(segment, grad, torch.zeros(*v.shape[1:], qk.shape[2]), tree, qk, v, gates)
 
 
 def _chunk(state: Tensor, qk: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from hipfire_kernels.gpu.attention import attention, store_kv
 from hipfire_kernels.gpu.attention_backward import attention_backward
 from hipfire_kernels.gpu.convolution import convolve, convolve_backward
 from hipfire_kernels.gpu.linear import linear, logits, lora_rank
-from hipfire_kernels.gpu.recurrence import delta_gates, recur
+from hipfire_kernels.gpu.recurrence import delta_gates, recur, state_shape
 from hipfire_kernels.gpu.recurrence_backward import recur_backward
 from hipfire_kernels.gpu.rows import (
     rms_norm,
@@ -42,6 +42,7 @@ __all__ = [
     "rope",
     "sigmoid_gate",
     "sigmoid_gate_backward",
+    "state_shape",
     "store_kv",
     "swiglu",
     "swiglu_backward",

@@ -40,9 +40,13 @@ def _convolve(
         )
     at, real = (start + token) * CHANNELS + channel, (token < length) & (channel < CHANNELS)
     if grad is not None:
-        tl.store(out + at, (tl.load(grad + at, real) * silu_slope(total)).to(out.dtype.element_ty), real)
+        tl.store(
+            out + at,
+            (tl.load(grad + at, real).to(tl.float32) * silu_slope(total)).to(out.dtype.element_ty),
+            real,
+        )
     else:
-        tl.store(out + at, total * tl.sigmoid(total), real)
+        tl.store(out + at, (total * tl.sigmoid(total)).to(out.dtype.element_ty), real)
         # Only a run's first tile reads the state, so it may overwrite it once all its threads have read.
         if (first == 0) & (length > 0):
             line = tl.arange(0, HELD_BLOCK)[:, None]

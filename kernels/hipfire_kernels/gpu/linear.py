@@ -1,37 +1,74 @@
-"""x @ weight.T with LoRA, bias and residual, in one launch.
+"""x @ weight.T with LoRA, bias and residual.
 
 Every output walks the inner axis in order into one float32 accumulator, and then adds its LoRA product to
-the same accumulator, so its bits are the same for every tile.
+the same accumulator, so its bits are the same for every tile. LoRA's narrow first product, x @ a.T, is
+always the ordered sum of a fixed number of pieces, which small batches compute in parallel.
 """
+
+from functools import lru_cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from hipfire_kernels.gpu import tiles
 from hipfire_kernels.gpu.common import cdiv, dot, power_of_two
-from hipfire_kernels.gpu.tiles import Tile, linear_tile
 from hipfire_kernels.layout import Lora
 
-_FUSED_ROWS = 64  # up to here, a second launch for x @ a.T costs more than repeating it in every tile
-_FUSED_RANK = 16
-_SHRINK = Tile(64, 32, 64, 4, 4)
+_PIECES = 8
 
 
 @triton.jit
-def _product(x, w, a, K, FUSED: tl.constexpr, EVEN: tl.constexpr, BK: tl.constexpr):
-    """x @ w.T and, if FUSED, x @ a.T, for columns of row pointers."""
-    k = tl.arange(0, BK)
-    x, w, a = x[:, None] + k[None, :], w[None, :] + k[:, None], a[None, :] + k[:, None]
-    acc = tl.zeros((x.shape[0], w.shape[1]), tl.float32)
-    low = tl.zeros((x.shape[0], a.shape[1]), tl.float32)
-    for done in range(0, K, BK):
-        xs = tl.load(x) if EVEN else tl.load(x, k[None, :] < K - done, 0.0)
-        acc = dot(xs, tl.load(w) if EVEN else tl.load(w, k[:, None] < K - done, 0.0), acc)
-        if FUSED:
-            low = dot(xs, tl.load(a) if EVEN else tl.load(a, k[:, None] < K - done, 0.0), low)
-        x, w, a = x + BK, w + BK, a + BK
-    return acc, low
+def _product(
+    x,
+    x_row,
+    rows,
+    w,
+    w_row,
+    columns,
+    start,
+    end,
+    EVEN: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """The first `rows` of x times the first `columns` rows of w, over the inner range [start, end)."""
+    m, n, k = tl.arange(0, BM)[:, None], tl.arange(0, BN)[None, :], tl.arange(0, BK)
+    in_x, in_w = m * x_row + k[None, :], n * w_row + k[:, None]
+    acc = tl.zeros((BM, BN), tl.float32)
+    for at in range(start, end, BK):
+        xs = tl.load(x + at + in_x, m < rows if EVEN else (m < rows) & (k[None, :] < end - at), 0.0)
+        ws = tl.load(w + at + in_w, n < columns if EVEN else (n < columns) & (k[:, None] < end - at), 0.0)
+        acc = dot(xs, ws, acc)
+    return acc
+
+
+@triton.jit(do_not_specialize=["M"])
+def _shrink(
+    x, a, slots, low, M, K, R, piece, x_row,
+    EACH: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """low[p] = the sum of EACH pieces of x @ a.T, with each row's own adapter."""
+    if OVERLAP:
+        gdc_launch_dependents()
+    across = tl.cdiv(R, BN)
+    top, slot, left = tl.program_id(0) * BM, tl.program_id(1) // across, tl.program_id(1) % across * BN
+    m, r = top + tl.arange(0, BM), left + tl.arange(0, BN)
+    mine = tl.load(slots + m, m < M, -1) == slot
+    if tl.max(mine.to(tl.int32)) > 0:
+        x, a = x + top.to(tl.int64) * x_row, a + (slot * R + left) * K
+        total = tl.zeros((BM, BN), tl.float32)
+        for i in range(EACH):
+            start = (tl.program_id(2) * EACH + i) * piece
+            total += _product(
+                x, x_row, M - top, a, K, R - left, start, tl.minimum(start + piece, K), EVEN, BM, BN, BK
+            )
+        at = (tl.program_id(2) * M + m[:, None]) * R + r[None, :]
+        tl.store(low + at, total, mine[:, None] & (r < R)[None, :])
 
 
 @triton.jit
@@ -44,61 +81,56 @@ def _locate(tile, end0, end1, end2, N, BN: tl.constexpr):
     part = tl.where(in0, 0, tl.where(in1, 1, tl.where(in2, 2, 3)))
     before = tl.where(in0, 0, tl.where(in1, tiles0, tl.where(in2, tiles1, tiles2)))
     start = tl.where(in0, 0, tl.where(in1, end0, tl.where(in2, end1, end2)))
-    return (
-        part,
-        start + (tile - before) * BN,
-        tl.where(in0, end0, tl.where(in1, end1, tl.where(in2, end2, N))),
-    )
+    end = tl.where(in0, end0, tl.where(in1, end1, tl.where(in2, end2, N)))
+    return part, start + (tile - before) * BN, end
+
+
+@triton.jit
+def _expand(acc, low, b, slot, m, n, r, M, N, R, PIECES: tl.constexpr):
+    """Add each row's LoRA product. The other adapters' turns add exact zeros to it."""
+    own = tl.zeros((m.shape[0], r.shape[0]), tl.float32)
+    for piece in tl.static_range(PIECES):
+        own += tl.load(low + (piece * M + m[:, None]) * R + r[None, :], (m < M)[:, None], 0.0)
+    last = tl.max(slot)
+    for s in tl.range(tl.min(tl.where(slot < 0, last + 1, slot)), last + 1, num_stages=1):
+        up = tl.load(b + (s * N + n[None, :]) * R + r[:, None], (n < N)[None, :], 0.0)
+        acc = dot(tl.where(slot[:, None] == s, own, 0.0).to(up.dtype), up, acc)
+    return acc
 
 
 @triton.jit(do_not_specialize=["M"])
 def _linear(
-    x, w, out, bias, residual, a, b, low, slots, M, N, K, end0, end1, end2, R, x_row, out_row, skip_row, low_row,
-    RANK: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    x, w, out, bias, residual, low, b, slots, M, N, K, end0, end1, end2, R, x_row, out_row, skip_row,
+    RANK: tl.constexpr, PIECES: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs take eight row tiles of one column tile, so that both operands stay in L2.
     down = tl.cdiv(M, BM)
     band = 8 * (tl.num_programs(0) // down)
-    top = tl.program_id(0) // band * 8
-    height, inside = tl.minimum(down - top, 8), tl.program_id(0) % band
-    part, first, end = _locate(inside // height, end0, end1, end2, N, BN)
-    m, n = (top + inside % height) * BM + tl.arange(0, BM), first + tl.arange(0, BN)
-    rows, columns = tl.minimum(m, M - 1).to(tl.int64), tl.minimum(n, end - 1).to(tl.int64)
-    xs, ws = x + rows * x_row, w + columns * K
-
-    if b is None:
-        acc, _ = _product(xs, ws, ws, K, False, EVEN, BK)
+    above, inside = tl.program_id(0) // band * 8, tl.program_id(0) % band
+    height = tl.minimum(down - above, 8)
+    part, left, end = _locate(inside // height, end0, end1, end2, N, BN)
+    top = (above + inside % height) * BM
+    m, n = top + tl.arange(0, BM), left + tl.arange(0, BN)
+    if low is not None:
+        slot = tl.load(slots + m, m < M, -1)
+    if BULK:
+        acc = tl.zeros((BM, BN), tl.float32)
+        for at in range(0, K, BK):
+            acc = dot(x.load([top, at]), w.load([left, at]).T, acc)
     else:
-        r = part * RANK + tl.arange(0, RANK)
-        slot = tl.zeros((BM,), tl.int32) if slots is None else tl.load(slots + rows)
-        last = tl.max(slot)
-        bs = b + columns[None, :] * R + r[:, None]
-        if low is None:
-            last = tl.maximum(last, 0)
-            acc, shrunk = _product(xs, ws, a + (last * R + r) * K, K, True, EVEN, BK)
-            acc = dot(
-                tl.where(slot[:, None] == last, shrunk, 0).to(x.dtype.element_ty),
-                tl.load(bs + last * N * R),
-                acc,
-            )
-            last -= 1
-        else:
-            acc, _ = _product(xs, ws, ws, K, False, EVEN, BK)
-        for s in tl.range(tl.min(tl.where(slot < 0, last + 1, slot)), last + 1, num_stages=1):
-            if low is None:
-                own, _unused = _product(xs, a + (s * R + r) * K, ws, K, False, EVEN, BK)
-            else:
-                own = tl.load(low + rows[:, None] * low_row + s * R + r[None, :])
-            acc = dot(
-                tl.where(slot[:, None] == s, own, 0).to(x.dtype.element_ty), tl.load(bs + s * N * R), acc
-            )
-
-    inside_out = (m < M)[:, None] & (n < end)[None, :]
+        xs, ws = x + top.to(tl.int64) * x_row, w + left.to(tl.int64) * K
+        acc = _product(xs, x_row, M - top, ws, K, end - left, 0, K, EVEN, BM, BN, BK)
+    if low is not None:
+        if OVERLAP:
+            gdc_wait()
+        acc = _expand(acc, low, b, slot, m, n, part * RANK + tl.arange(0, RANK), M, N, R, PIECES)
+    rows, real = m[:, None].to(tl.int64), (m < M)[:, None] & (n < end)[None, :]
     if bias is not None:
-        acc += tl.load(bias + columns).to(tl.float32)[None, :]
+        acc += tl.load(bias + n, n < end).to(tl.float32)[None, :]
     if residual is not None:
-        acc += tl.load(residual + rows[:, None] * skip_row + n[None, :], inside_out).to(tl.float32)
-    tl.store(out + rows[:, None] * out_row + n[None, :], acc.to(out.dtype.element_ty), inside_out)
+        acc += tl.load(residual + rows * skip_row + n[None, :], real).to(tl.float32)
+    tl.store(out + rows * out_row + n[None, :], acc.to(out.dtype.element_ty), real)
 
 
 def lora_rank(rank: int) -> int:
@@ -108,11 +140,29 @@ def lora_rank(rank: int) -> int:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None, residual: Tensor | None
 ) -> Tensor:
-    return _launch(x, weight, bias, lora, residual, x.dtype, linear_tile(x.shape[0], weight))
+    return _launch(x, weight, bias, lora, residual, x.dtype)
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
-    return _launch(x, weight, None, None, None, torch.float32, linear_tile(x.shape[0], weight))
+    return _launch(x, weight, None, None, None, torch.float32)
+
+
+@lru_cache(4)
+def _first_adapter(rows: int, device: torch.device) -> Tensor:
+    return torch.zeros(rows, dtype=torch.int32, device=device)
+
+
+def _launch_shrink(x: Tensor, a: Tensor, slots: Tensor, overlap: bool) -> Tensor:
+    rows, (adapters, width, inputs) = x.shape[0], a.shape
+    tile, parallel = tiles.shrink_tile(rows, a)
+    piece, pieces = 64 * cdiv(inputs, 64 * _PIECES), _PIECES if parallel else 1
+    low = x.new_empty((pieces, rows, width), dtype=torch.float32)
+    _shrink[(cdiv(rows, tile.rows), adapters * cdiv(width, tile.columns), pieces)](
+        x, a, slots, low, rows, inputs, width, piece, x.stride(0),
+        _PIECES // pieces, inputs % tile.depth == piece % tile.depth == 0, *tile[:3], overlap,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+    )  # fmt: skip
+    return low
 
 
 def _launch(
@@ -122,25 +172,31 @@ def _launch(
     lora: Lora | None,
     residual: Tensor | None,
     dtype: torch.dtype,
-    tile: Tile,
 ) -> Tensor:
     (rows, inputs), outputs = x.shape, weight.shape[0]
+    tile = tiles.linear_tile(rows, weight)
     # Aligned rows, so that the kernels that read them compile alike for one row and for many.
     out = x.new_empty((rows, outputs + -outputs % 16), dtype=dtype)
-    a = b = low = slots = None
-    sizes, width = (outputs,), 0
+    low = b = slots = None
+    sizes, width, pieces = (outputs,), 0, 0
+    # On Hopper the main product starts beside the narrow one, and waits for it only at its end.
+    overlap = lora is not None and tiles.roomy(x.device)
     if lora is not None:
-        a, b, sizes, slots = lora.a, lora.b, lora.sizes, lora.slots
-        assert isinstance(a, Tensor)
-        width = a.shape[1]
-        if rows > _FUSED_ROWS or width > _FUSED_RANK * len(sizes):
-            low = _launch(x, a.flatten(0, 1), None, None, None, x.dtype, _SHRINK)
-    ends = sum(sizes[:1]), sum(sizes[:2]), sum(sizes[:3])
-    grid = cdiv(rows, tile.rows) * sum(cdiv(size, tile.columns) for size in sizes)
-    _linear[(grid,)](
-        x, weight, out, bias, residual, a, b, low, slots, rows, outputs, inputs, *ends, width,
-        x.stride(0), out.stride(0), 0 if residual is None else residual.stride(0), 0 if low is None else low.stride(0),
-        width // len(sizes), inputs % tile.depth == 0, tile.rows, tile.columns, tile.depth,
+        assert isinstance(lora.a, Tensor)
+        slots = _first_adapter(rows, x.device) if lora.slots is None else lora.slots
+        low, b, sizes = _launch_shrink(x, lora.a, slots, overlap), lora.b, lora.sizes
+        pieces, _, width = low.shape
+    operands = x, weight
+    if bulk := tile.bulk and inputs % 8 == x.stride(0) % 8 == 0:
+        operands = [
+            TensorDescriptor.from_tensor(t, [n, tile.depth]) for t, n in zip(operands, tile, strict=False)
+        ]
+    _linear[(cdiv(rows, tile.rows) * sum(cdiv(size, tile.columns) for size in sizes),)](
+        *operands, out, bias, residual, low, b, slots, rows, outputs, inputs,
+        sum(sizes[:1]), sum(sizes[:2]), sum(sizes[:3]), width,
+        x.stride(0), out.stride(0), 0 if residual is None else residual.stride(0),
+        width // len(sizes), pieces, inputs % tile.depth == 0, *tile[:3], bulk, overlap,
         num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+        **({"launch_pdl": True} if overlap else {}),
     )  # fmt: skip
     return out[:, :outputs] if outputs % 16 else out

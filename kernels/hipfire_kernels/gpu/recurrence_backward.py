@@ -1,12 +1,7 @@
-"""Gradients of the gated delta rule over a tree, by chunks on the tensor cores.
+"""Gradients of the gated delta rule over a tree, in the notation of `recurrence`.
 
-Within a chunk that starts from state S [v, k], with G the running sum of log decays and
-L[i, j] = exp(G[i] - G[j]) for i >= j, the written values U and the outputs O are
-
-    U = T beta (V - exp(G) K S'),   T = inverse(I + beta strictly_lower(K K' * L))
-    O = exp(G) Q S' + (Q K' * L) U
-
-Four kernels find T; then S and U, first chunk to last; then their gradients, last to first; then the rest.
+Chunks start with each segment here, since gradients need not match any sampled bits. Four kernels find T;
+then S and U, first chunk to last; then their gradients, last to first; then the rest.
 """
 
 import itertools
@@ -16,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hipfire_kernels.gpu.common import dot, load_run
-from hipfire_kernels.gpu.tiles import delta_tile
+from hipfire_kernels.gpu.common import cdiv, dot, load_run
+from hipfire_kernels.gpu.recurrence import decays, invert
+from hipfire_kernels.gpu.tiles import delta_tile, precision
 from hipfire_kernels.layout import Tree, pass_up
 
 
@@ -37,13 +33,6 @@ def _keys(
 
 
 @triton.jit
-def _between(since):
-    """L, from G as a vector."""
-    i = tl.arange(0, since.shape[0])
-    return tl.where(i[:, None] >= i[None, :], tl.exp(tl.minimum(since[:, None] - since[None, :], 0.0)), 0.0)
-
-
-@triton.jit
 def _solve(
     qk, gates, inverses, sums, runs, tiles,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, C: tl.constexpr, PRECISION: tl.constexpr,
@@ -58,16 +47,7 @@ def _solve(
         tl.load(gates + ((start + first + i) * 2 + 1) * HEADS + head, first + i < length, 0.0), 0
     )
     tl.store(sums + (chunk * HEADS + head) * C + i, since)
-    system = tl.where(i[:, None] > i[None, :], beta * dot(k, k.T) * _between(since), 0.0)
-    # Invert diagonal blocks of 2, 4, 8... A power series would be shorter, but cancels badly for like keys.
-    apart = i[:, None] ^ i[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -system, 0.0))
-    for level in tl.static_range(1, 6):
-        if (1 << level) < C:
-            joins = tl.where(apart >> level == 1, system, 0.0)
-            inverse -= tl.dot(
-                tl.dot(inverse, joins, input_precision=PRECISION), inverse, input_precision=PRECISION
-            )
+    inverse = invert(beta * dot(k, k.T) * decays(since), PRECISION)
     tl.store(inverses + ((chunk * HEADS + head) * C + i[:, None]) * C + i[None, :], inverse.to(k.dtype))
 
 
@@ -95,6 +75,7 @@ def _scan(
         u = dot(tl.load(inverses + (at * C + i[:, None]) * C + i[None, :]), miss.to(k.dtype))
         tl.store(written + (at * C + i[:, None]) * V + value[None, :], u.to(k.dtype))
         state = dot(k.T, (u * tl.exp(whole - since)).to(k.dtype), state * tl.exp(whole))
+    tl.store(states + (target * HEADS + head) * V * K + own, state)
 
 
 @triton.jit
@@ -161,7 +142,7 @@ def _gradients(
         u = tl.load(written + (at * C + i[:, None]) * V + value[None, :])
         du = tl.load(dwritten + (at * C + i[:, None]) * V + value[None, :]).to(tl.float32)
         do = tl.load(dout + (rows * HEADS + head) * V + value[None, :], real, 0.0)
-        tl.store(dv + (rows * HEADS + head) * V + value[None, :], du * beta, real)
+        tl.store(dv + (rows * HEADS + head) * V + value[None, :], (du * beta).to(u.dtype), real)
         dbeta += tl.sum(du * u.to(tl.float32), 1)
         carried += tl.sum(state.to(tl.float32) * dend.to(tl.float32))
         minus_dv = (du * -beta).to(u.dtype)
@@ -170,7 +151,7 @@ def _gradients(
     q = _keys(qk, rows, real, head, KEY_HEADS, HEADS, K, True)
     k = _keys(qk, rows, real, head, KEY_HEADS, HEADS, K, False)
     since, whole = tl.load(sums + at * C + i), tl.load(sums + at * C + C - 1)
-    between = _between(since)
+    between = decays(since)
     by_query = (by_query * between * scale).to(k.dtype)
     by_key = tl.where(i[:, None] > i[None, :], by_key * between, 0.0).to(k.dtype)
     dwrite *= tl.exp(whole - since)[:, None]
@@ -186,39 +167,38 @@ def _gradients(
     tl.store(dgates + (2 * rows + 1) * HEADS + head, ddecay[:, None], real)
 
 
-def recur_backward(
-    grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, *, tree: Tree
-) -> tuple[Tensor, ...]:
-    _, heads, value_dim, key_dim = states.shape
-    key_heads, scale, runs = qk.shape[1] // 2, key_dim**-0.5, tree.runs
-    grad, qk = grad.contiguous(), qk.to(grad.dtype)
-    size, block, _, warps, stages = delta_tile(grad)
-    precision = "tf32" if size == 64 else "ieee"
-    tiles, shape = runs.tiles(size), (key_heads, heads, key_dim, value_dim, size, block)
+def recur_backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: Tree) -> tuple[Tensor, ...]:
+    (_, heads, value_dim), key_heads, key_dim = v.shape, qk.shape[1] // 2, qk.shape[2]
+    grad, scale, runs, tile = grad.contiguous(), key_dim**-0.5, tree.runs, delta_tile(grad)
+    size, block, tiles = tile.rows, min(tile.columns, value_dim), runs.tiles(tile.rows)
+    shape = key_heads, heads, key_dim, value_dim, size
     if "firsts" not in runs.memo:
-        counts = (-(-run.length // size) for run in runs.host)
+        counts = (cdiv(run.length, size) for run in runs.host)
         runs.memo["firsts"] = tiles.new_tensor([0, *itertools.accumulate(counts)])
     firsts, chunks = runs.memo["firsts"], len(tiles)
     inverses, sums = grad.new_empty(chunks, heads, size, size), gates.new_empty(chunks, heads, size)
     starts, dends = grad.new_empty(2, chunks, heads, value_dim, key_dim)
     written, dwritten = grad.new_empty(2, chunks, heads, size, value_dim)
+    states, dstates = gates.new_zeros(2, len(runs) + 1, heads, value_dim, key_dim)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     _solve[(chunks, heads)](
-        qk, gates, inverses, sums, runs.table, tiles, *shape[:3], size, precision, enable_fp_fusion=True
+        qk, gates, inverses, sums, runs.table, tiles, *shape[:3], size, precision(v), **options
     )
-    _scan[(value_dim // block, heads, len(runs))](
-        qk, v, gates, states, inverses, sums, starts, written, runs.table, firsts, v.stride(0), *shape, num_warps=warps, num_stages=stages,
-        enable_fp_fusion=True,
-    )  # fmt: skip
-    dstates, dsources = torch.zeros_like(states), torch.empty_like(states)
+    for level in tree.levels:
+        _scan[(value_dim // block, heads, len(level.runs))](
+            qk, v, gates, states, inverses, sums, starts, written, level.runs.table, firsts, v.stride(0),
+            *shape, block, **options,
+        )  # fmt: skip
+    dsources = states  # which are no longer needed
     for level in reversed(tree.levels):
         _scan_back[(value_dim // block, heads, len(level.runs))](
-            qk, grad, gates, dstates, dsources, inverses, sums, dends, dwritten, level.runs.table, firsts, scale,
-            *shape, num_warps=warps, num_stages=stages, enable_fp_fusion=True,
+            qk, grad, gates, dstates, dsources, inverses, sums, dends, dwritten, level.runs.table, firsts,
+            scale, *shape, block, **options,
         )  # fmt: skip
         pass_up(dsources, dstates, level)
     dqk, dv, dgates = qk.new_empty(len(qk), 2 * heads, key_dim), v.new_empty(v.shape), torch.empty_like(gates)
     _gradients[(chunks, heads)](
         qk, grad, gates, sums, starts, dends, written, dwritten, dqk, dv, dgates, runs.table, tiles, scale,
-        *shape, num_warps=8, num_stages=1, enable_fp_fusion=True,
+        *shape, block, num_warps=8, num_stages=1, enable_fp_fusion=True,
     )  # fmt: skip
-    return dqk.unflatten(1, (2 * key_heads, -1)).sum(2, dtype=torch.float32), dv, dgates
+    return dqk.unflatten(1, (2 * key_heads, -1)).sum(2), dv, dgates

@@ -11,14 +11,14 @@ _BLOCK = 4096
 _NOTHING = tl.constexpr(-1e30)
 
 
-@triton.jit(do_not_specialize=["masked"], do_not_specialize_on_alignment=["scales"])
-def _temper(logits, scales, masks, masked, stats, row_size, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["words"], do_not_specialize_on_alignment=["scales"])
+def _temper(logits, scales, masks, words, stats, row_size, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
     """Scale and mask in place, and record each block's maximum and sum."""
     row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, real = logits + row * row_size + token, token < VOCAB
     scaled = tl.load(at, real, float("-inf")) * tl.load(scales + row)
     # One binary with and without masks, so that the sum below has one order.
-    word = tl.load(masks + row * ((VOCAB + 31) // 32) + token // 32, token < VOCAB * masked, -1)
+    word = tl.load(masks + row * words + token // 32, token < tl.minimum(32 * words, VOCAB), -1)
     scaled = tl.where((word >> (token % 32)) & 1 != 0, scaled, float("-inf"))
     tl.store(at, scaled, real)
     most = tl.maximum(tl.max(scaled), _NOTHING)
@@ -62,12 +62,12 @@ def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None) -> Tensor:
     rows, vocab = logits.shape
     blocks = cdiv(vocab, _BLOCK)
     stats = logits.new_empty(rows, blocks, 2)
-    words = stats.view(torch.int32) if masks is None else masks
+    bits, words = (stats.view(torch.int32), 0) if masks is None else (masks, masks.shape[1])
     _temper[(rows, blocks)](
         logits,
         scales,
+        bits,
         words,
-        int(masks is not None),
         stats,
         logits.stride(0),
         vocab,

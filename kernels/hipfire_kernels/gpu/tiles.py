@@ -12,23 +12,24 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    bulk: bool = False  # load through Hopper's copy engine
 
 
 # Most rows -> (the tile for a weight of up to _NARROW outputs, the tile for a wider one).
 _NARROW = 6144
 _ROOMY = {
-    16: (Tile(16, 32, 256, 4, 5), Tile(16, 64, 128, 4, 5)),
-    32: (Tile(32, 32, 256, 4, 4), Tile(32, 64, 128, 4, 5)),
-    64: (Tile(64, 32, 256, 4, 4), Tile(64, 64, 128, 4, 4)),
-    256: (Tile(64, 64, 128, 4, 4), Tile(128, 128, 64, 8, 4)),
-    768: (Tile(128, 128, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
-    1 << 31: (Tile(128, 256, 64, 8, 4), Tile(128, 256, 64, 8, 4)),
+    16: (Tile(16, 32, 256, 2, 6), Tile(16, 64, 128, 2, 4)),
+    64: (Tile(64, 32, 128, 4, 6), Tile(64, 128, 64, 4, 4)),
+    256: (Tile(64, 128, 128, 4, 4, True), Tile(128, 128, 64, 8, 4, True)),
+    1024: (Tile(128, 128, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
+    1 << 31: (Tile(128, 256, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
 }
 _TIGHT = {
     16: (Tile(16, 32, 128, 4, 3), Tile(16, 64, 128, 4, 3)),
     64: (Tile(64, 32, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
     1 << 31: (Tile(128, 128, 32, 4, 3), Tile(128, 128, 32, 4, 3)),
 }
+RECUR = Tile(0, 64, 0, 4, 2)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
 
 
@@ -45,6 +46,12 @@ def linear_tile(rows: int, weight: torch.Tensor) -> Tile:
     return next(tiles for most, tiles in table.items() if rows <= most)[weight.shape[0] > _NARROW]
 
 
+def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
+    """For x @ a.T, and whether its pieces go to separate programs."""
+    depth = 32 if a.dtype == torch.float32 else 64
+    return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), rows <= 1024
+
+
 def distinct_heights() -> list[int]:
     return [2] + [most + 1 for most in _ROOMY][:-1]
 
@@ -59,12 +66,17 @@ def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:
         small = Tile(keys, keys, 0, 4, 1)
         return small, small, small, small
     if q.shape[2] > 128:
-        return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 3), Tile(128, 32, 0, 8, 3), Tile(32, 128, 0, 8, 2)
+        return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 2, 3), Tile(128, 32, 0, 8, 5), Tile(32, 128, 0, 8, 3)
     return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 3), Tile(128, 64, 0, 8, 3), Tile(64, 128, 0, 8, 2)
 
 
 def delta_tile(grad: torch.Tensor) -> Tile:
     """For the backward pass of the delta rule. Rows are a chunk's tokens and columns are value dims."""
     return (
-        Tile(64, 32, 0, 4, 2) if grad.dtype != torch.float32 and roomy(grad.device) else Tile(16, 16, 0, 4, 1)
+        Tile(64, 64, 0, 4, 2) if grad.dtype != torch.float32 and roomy(grad.device) else Tile(16, 16, 0, 4, 1)
     )
+
+
+def precision(x: torch.Tensor) -> str:
+    """Of float32 products whose result is rounded to x's dtype."""
+    return "tf32" if x.dtype != torch.float32 and roomy(x.device) else "ieee"

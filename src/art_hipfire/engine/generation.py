@@ -25,6 +25,7 @@ class Generation:
         self.marks = set(request.diverges_at)  # lengths at which a later sequence may branch off
         self.mask: Mask | None = None  # for the next token
         self.finish: Literal["stop", "length"] | None = None
+        self.awaits = False  # its last token is a placeholder for one that is still on the device
         self.prefilled = 0  # prompt tokens that were computed for it
         self._walk: Walk | None = None
         self._unsent: list[tuple[int, float, Top]] = []
@@ -48,7 +49,14 @@ class Generation:
             self._walk = masks.start(self.params.grammar, self.params.stop_ids)
             self._skip_forced()
 
+    def expect(self, placeholder: int) -> None:
+        self._buffer[self.length] = placeholder
+        self.length, self.awaits = self.length + 1, True
+        self.finish = "length" if self.length == self.capacity else None
+
     def extend(self, token: int, logprob: float, top: Top) -> None:
+        """Replace the placeholder."""
+        self.length, self.awaits = self.length - 1, False
         self._append(token, logprob, top)
         self._skip_forced()
 

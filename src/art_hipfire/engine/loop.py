@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from art_hipfire.engine.generation import Generation, Top
+from art_hipfire.engine.generation import Generation
 from art_hipfire.engine.memory import EngineSettings, plan
 from art_hipfire.engine.runner import Runner
 from art_hipfire.engine.sampling import Draws
@@ -44,6 +44,9 @@ class Loop:
         self.scheduler = Scheduler(self.plan, self.counts)
         self._runner = Runner(network, self.plan, settings.graphs, self.counts)
         self._runner.warm()
+        self._overlap = network.device.type == "cuda" if settings.overlap is None else settings.overlap
+        self._draws: Draws | None = None  # not yet read
+        self._faults: dict[Generation, SamplerError] = {}  # found while their step was in flight
 
     @property
     def busy(self) -> bool:
@@ -60,47 +63,66 @@ class Loop:
     def abort(self, generation: Generation) -> None:
         self.counts["aborted"] += generation in self.scheduler.running or generation in self.scheduler.waiting
         self.scheduler.remove(generation)
+        generation.awaits = False
 
     def step(self) -> None:
-        if works := self.scheduler.schedule():
-            self.counts["steps"] += 1
-            try:
-                drawn = self._run(works)
-            except torch.OutOfMemoryError as error:
-                self.scheduler.abandon(works)
-                largest = max(works, key=lambda work: work.end - work.start).slot.generation
-                self._fail(largest, SamplerError(f"out of memory in a step: {error}"))
-                return
-            self.scheduler.commit(works)
-            for generation, draw in drawn:
-                self._extend(generation, *draw)
-        for generation in self.scheduler.finished():
-            self.scheduler.remove(generation)
-            chunk = self._send(generation, last=True)
-            self.counts.update(
-                finished=1, prompt_tokens=generation.prompt_length, cached_tokens=chunk.cached_tokens
-            )
+        """With overlap, the last step's tokens are read only after this step has started on the device.
 
-    def _run(self, works: list[Work]) -> list[tuple[Generation, tuple[int, float, Top]]]:
-        # Callers wake up and take the GIL, so in a short step let them do it while the device works.
-        if not self._runner.is_graph(works):
-            self._flush()
-        hidden = self._runner.run(works)
-        rows = [work.slot.generation for work in works if work.samples]
-        draws = Draws(self._network, hidden, rows) if rows else None
-        self._flush()
-        return list(zip(rows, draws.read(), strict=True)) if draws else []
-
-    def _extend(self, generation: Generation, token: int, logprob: float, top: Top) -> None:
+        A sequence that turns out to have ended has then run its final token too, which its next turn needs.
+        """
+        works, draws = self.scheduler.schedule(), None
+        self.counts["steps"] += bool(works)
         try:
-            if not math.isfinite(logprob):
-                raise SamplerError(f"the model's logits at position {generation.length} are not finite")
-            generation.extend(token, logprob, top)
-        except SamplerError as error:
-            self._fail(generation, error)
+            draws = self._run(works)
+        except torch.OutOfMemoryError as error:
+            self._collect()
+            self.scheduler.abandon(works)
+            largest = max(works, key=lambda work: work.end - work.start).slot.generation
+            self._faults[largest] = SamplerError(f"out of memory in a step: {error}")
         else:
-            if not generation.finish:
-                self._send(generation, last=False)
+            self.scheduler.commit(works, unsound=self._faults)
+        if draws:
+            self._draws = draws
+            for generation, placeholder in zip(draws.rows, self._runner.hold(draws.tokens), strict=True):
+                generation.expect(placeholder)
+        if not self._overlap:
+            self._collect()
+        while self._faults:
+            self._fail(*self._faults.popitem())
+        for generation in self.scheduler.finished():
+            self._finish(generation)
+
+    def _run(self, works: list[Work]) -> Draws | None:
+        self._flush()
+        hidden = self._runner.run(works) if works else None
+        self._collect()
+        wanted = [i for i, x in enumerate(works) if x.samples and x.slot.generation not in self._faults]
+        if hidden is None or not wanted:
+            return None
+        return Draws(
+            self._network, self._runner.pick(hidden, wanted), [works[i].slot.generation for i in wanted]
+        )
+
+    def _collect(self) -> None:
+        """Wait for the tokens that were drawn last, and deliver them."""
+        draws, self._draws = self._draws, None
+        for generation, (token, logprob, top) in draws.read() if draws else ():
+            try:
+                if generation.awaits and not math.isfinite(logprob):
+                    raise SamplerError(
+                        f"the model's logits at position {generation.length - 1} are not finite"
+                    )
+                if generation.awaits:
+                    generation.extend(token, logprob, top)
+                    if not generation.finish:
+                        self._send(generation, last=False)
+            except SamplerError as error:
+                self._faults[generation] = error
+
+    def _finish(self, generation: Generation) -> None:
+        self.scheduler.remove(generation)
+        cached = self._send(generation, last=True).cached_tokens
+        self.counts.update(finished=1, prompt_tokens=generation.prompt_length, cached_tokens=cached)
 
     def _send(self, generation: Generation, last: bool) -> SampleChunk:
         chunk = generation.chunk(last)

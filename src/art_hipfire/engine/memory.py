@@ -1,9 +1,11 @@
 """The engine's settings, and the pool sizes that follow from them and from free memory."""
 
+import math
 import os
 from dataclasses import dataclass, fields
 
 from art_hipfire.network.decoder import Network
+from hipfire_kernels import ops
 
 _CONTEXT = 32768
 _SLOTS = 64
@@ -21,12 +23,17 @@ class EngineSettings:
     snapshots: int | None = None  # recurrent states kept for reuse
     adapters: int = 4  # adapter versions that run at once
     graphs: bool = True  # CUDA graphs for decode steps
+    overlap: bool | None = None  # start a step before the last one's tokens reach the host; on for GPUs
     training: bool = True  # leave room for the trainer
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value, least = getattr(self, field.name), int(field.name not in ("queue", "snapshots"))
-            if field.type is not bool and value is not None and (not isinstance(value, int) or value < least):
+            if (
+                field.type in (int, int | None)
+                and value is not None
+                and (not isinstance(value, int) or value < least)
+            ):
                 raise ValueError(f"{field.name} must be an integer of at least {least}, not {value!r}")
 
 
@@ -88,7 +95,8 @@ def _unit_bytes(network: Network) -> tuple[int, int]:
     token = config.recurrent.count(False) * 2 * config.kv_heads * config.head_dim * size
     if (delta := config.delta) is None:
         return token, 0
-    layer = 4 * delta.heads * delta.key_dim * delta.value_dim + size * (delta.taps - 1) * delta.channels
+    shape = ops.state_shape(delta.heads, delta.key_dim, delta.value_dim, network.embedding)
+    layer = 4 * math.prod(shape) + size * (delta.taps - 1) * delta.channels
     return token, config.recurrent.count(True) * layer
 
 

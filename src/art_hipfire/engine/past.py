@@ -23,12 +23,11 @@ class Pools:
         self.windows: list[Tensor] = []
         self.states: list[Tensor] = []
         if delta := config.delta:
+            shape = ops.state_shape(delta.heads, delta.key_dim, delta.value_dim, network.embedding)
             count = plan.slots + plan.snapshots + 1
             for _ in range(config.recurrent.count(True)):
                 self.windows.append(empty(count, delta.taps - 1, delta.channels))
-                self.states.append(
-                    empty(count, delta.heads, delta.value_dim, delta.key_dim, dtype=torch.float32)
-                )
+                self.states.append(empty(count, *shape, dtype=torch.float32))
                 self.windows[-1][0] = self.states[-1][0] = 0
 
 
@@ -44,5 +43,5 @@ class PagedPast:
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         return ops.convolve(x, weight, self.pools.windows[layer], self.runs)
 
-    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor:
-        return ops.recur(qk, v, gates, self.pools.states[layer], self.runs, dtype)
+    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor) -> Tensor:
+        return ops.recur(qk, v, gates, self.pools.states[layer], self.runs)

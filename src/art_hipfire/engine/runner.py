@@ -21,6 +21,7 @@ from hipfire_kernels.layout import Run, Runs
 
 Array = TypeVar("Array", Tensor, Tokens)
 
+_MOST_LOGITS = 512  # rows that the trainer's head takes at once
 _COLUMNS = 5  # of each row: token, position, page, its place in the page table, adapter
 
 
@@ -34,6 +35,7 @@ class Runner:
     def __init__(self, network: Network, plan: Plan, graphs: bool, counts: Counter[str]) -> None:
         self._network, self._plan, self._counts = network, plan, counts
         self._pools, self._bank = Pools(network, plan), Bank(network, plan.adapters)
+        self._held = torch.zeros(plan.slots, dtype=torch.int32, device=network.device)
         self._graphs: dict[int, _Graph] = {}
         self._heights = _graph_heights(plan.slots) if graphs and network.device.type == "cuda" else []
 
@@ -52,13 +54,10 @@ class Runner:
             else:
                 runs = [Run(0, 0, 0, 0, 0, 0), Run(0, min(rows, 2), 0, 0, 0, 1)]
                 hidden = self._forward(self._upload(_padding(rows, runs)), rows, runs)
-                self._network.logits(hidden[: self._plan.slots])
-
-    def is_graph(self, works: Sequence[Work]) -> bool:
-        return bool(self._heights) and all(work.end - work.start == 1 for work in works)
+                self._network.logits(hidden[:_MOST_LOGITS])
 
     def run(self, works: Sequence[Work]) -> Tensor:
-        """The final hidden state of each work that samples. The device may still be running on return."""
+        """The hidden state of each work's last token. The device may still be running on return."""
         adapters = {slot.adapter: x for slot, *_ in works if (x := slot.generation.adapter)}
         if self._bank.load(adapters):
             self._graphs.clear()
@@ -69,16 +68,24 @@ class Runner:
             runs.append(Run(rows, end - start, start, slot.number, source, target))
             rows += end - start
         self._counts["computed_tokens"] += rows
-        if self.is_graph(works):
+        if self._heights and rows == len(works):
             hidden = self._replay(works, runs)
         else:
             hidden = self._forward(self._upload(self._describe(works, runs, rows)), rows, runs)
-        last = [run.start + run.length - 1 for run, work in zip(runs, works, strict=True) if work.samples]
+        return self.pick(hidden[:rows], [run.start + run.length - 1 for run in runs])
+
+    def pick(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        """`rows` is ascending."""
         return (
-            hidden[:rows]
-            if len(last) == rows
-            else hidden.index_select(0, self._upload(np.array(last, np.int32)))
+            hidden
+            if len(rows) == len(hidden)
+            else hidden.index_select(0, self._upload(np.array(rows, np.int32)))
         )
+
+    def hold(self, tokens: Tensor) -> range:
+        """Keep drawn tokens on the device. Gives the negative ids that stand for them in the next step."""
+        self._held[: len(tokens)] = tokens
+        return range(-self._plan.slots, len(tokens) - self._plan.slots)
 
     def _replay(self, works: Sequence[Work], runs: list[Run]) -> Tensor:
         rows = next(height for height in self._heights if height >= len(works))
@@ -104,6 +111,7 @@ class Runner:
     def _forward(self, inputs: Tensor, rows: int, runs: list[Run]) -> Tensor:
         columns, table = _split(inputs, rows)
         tokens, positions, pages, places, adapters = columns
+        tokens = torch.where(tokens < 0, self._held[tokens.clamp(max=0)], tokens)
         self._pools.table.view(-1)[places] = pages
         past = PagedPast(self._pools, Runs(runs, table), pages)
         return self._network(tokens, positions, past, self._bank.view(adapters))

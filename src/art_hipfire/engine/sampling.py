@@ -13,32 +13,31 @@ from hipfire_kernels import ops
 
 
 class Draws:
-    """Starts the work on the device; `read` waits for it."""
+    """Starts the work on the device; `read` waits for it, and for nothing that was started later."""
 
     def __init__(self, network: Network, hidden: Tensor, rows: Sequence[Generation]) -> None:
-        self._rows, device = rows, hidden.device
-        scales = torch.tensor([1 / (row.params.temperature or 1.0) for row in rows]).to(
-            device, non_blocking=True
-        )
-        keys = torch.tensor([_key(row) for row in rows]).to(device, non_blocking=True)
-        self._logprobs = ops.log_softmax(
-            network.logits(hidden), scales, stack([x.mask for x in rows], device)
-        )
-        scores = self._logprobs
+        self.rows, device = rows, hidden.device
+        scales, keys = [1 / (row.params.temperature or 1.0) for row in rows], [_key(row) for row in rows]
+        scales, keys = (torch.tensor(x).to(device, non_blocking=True) for x in (scales, keys))
+        masks = stack([row.mask for row in rows], device)
+        scores = self._logprobs = ops.log_softmax(network.logits(hidden), scales, masks)
         if reshaped := [i for i, row in enumerate(rows) if row.params.reshaped]:
             scores = scores.clone()
             for i in reshaped:
                 _reshape(scores[i], rows[i])
-        tokens = ops.draw(scores, keys)[:, None]
-        self._drawn = torch.cat([tokens.double(), self._logprobs.gather(1, tokens)], 1)
+        self.tokens = ops.draw(scores, keys)
+        drawn = self.tokens, self._logprobs.gather(1, self.tokens[:, None])[:, 0]
+        self._host = [x.to("cpu", non_blocking=True) for x in drawn]
+        self._ready = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
-    def read(self) -> list[tuple[int, float, Top]]:
-        return [
-            (int(token), logprob, self._top(i)) for i, (token, logprob) in enumerate(self._drawn.tolist())
-        ]
+    def read(self) -> list[tuple[Generation, tuple[int, float, Top]]]:
+        if self._ready:
+            self._ready.synchronize()
+        tokens, logprobs = (x.tolist() for x in self._host)
+        return [(row, (tokens[i], logprobs[i], self._top(i))) for i, row in enumerate(self.rows)]
 
     def _top(self, i: int) -> Top:
-        if not (count := self._rows[i].params.top_logprobs):
+        if not (count := self.rows[i].params.top_logprobs):
             return ()
         values, tokens = self._logprobs[i].topk(min(count, self._logprobs.shape[1]))
         pairs = zip(tokens.tolist(), values.tolist(), strict=True)

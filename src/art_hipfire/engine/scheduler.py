@@ -1,6 +1,7 @@
 """Which sequences advance in a step, and by how many tokens. No tensors."""
 
 from collections import Counter, deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,7 +43,8 @@ class Work(NamedTuple):
 
     @property
     def samples(self) -> bool:
-        return self.end == self.slot.generation.length
+        generation = self.slot.generation
+        return self.end == generation.length and not generation.finish
 
 
 class Scheduler:
@@ -74,7 +76,7 @@ class Scheduler:
                 works.append(self._start(slot, count))
         return works
 
-    def commit(self, works: list[Work]) -> None:
+    def commit(self, works: list[Work], unsound: Container[Generation]) -> None:
         """Record a step that ran, and offer the cache what others may continue from."""
         for slot, start, end, _, target in works:
             generation = slot.generation
@@ -82,6 +84,8 @@ class Scheduler:
             slot.state, slot.owns_state = target, bool(target)
             generation.prefilled += max(0, min(end, generation.prompt_length) - start)
         for slot, start, end, _, _ in works:
+            if slot.generation in unsound:
+                continue
             if end in slot.forks or (
                 end in slot.generation.marks if self._plan.recurrent else end - start > 1
             ):
@@ -109,7 +113,9 @@ class Scheduler:
         del self.running[generation]
 
     def finished(self) -> list[Generation]:
-        return [x for x, slot in self.running.items() if x.finish and slot.computed == x.goal]
+        return [
+            x for x, slot in self.running.items() if x.finish and not x.awaits and slot.computed >= x.goal
+        ]
 
     def check_idle(self) -> None:
         if self.running or self.waiting or len(self._numbers) != self._plan.slots:

@@ -26,7 +26,7 @@ class Past(Protocol):
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor: ...
 
-    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor: ...
+    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor) -> Tensor: ...
 
 
 class Projection:
@@ -99,7 +99,7 @@ class DeltaNet:
         qk, v = past.convolve(self.index, qkv, self.taps).split([channels - values, values], -1)
         qk = ops.rms_norm(qk.unflatten(1, (-1, key_dim)), self.unit, 1e-6 / key_dim)
         gates = ops.delta_gates(ba, self.rate, self.rate_bias)
-        mixed = past.recur(self.index, qk, v.unflatten(1, (heads, -1)), gates, x.dtype)
+        mixed = past.recur(self.index, qk, v.unflatten(1, (heads, -1)), gates)
         return self.norm(mixed, z.unflatten(1, (heads, -1))).flatten(1)
 
 

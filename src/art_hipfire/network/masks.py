@@ -67,9 +67,9 @@ def stack(masks: Sequence[Mask | None], device: torch.device) -> torch.Tensor | 
     if some is None:
         return None
     everything = np.full_like(some, -1)
-    return torch.from_numpy(np.stack([everything if x is None else x for x in masks])).to(
-        device, non_blocking=True
-    )
+    host = torch.from_numpy(np.stack([everything if x is None else x for x in masks]))
+    # From pinned memory, the copy does not wait for the device.
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from hipfire_kernels import ops
@@ -19,5 +18,5 @@ class TreePast:
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         return ops.tree_convolve(x, weight, self.tree)
 
-    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor, dtype: torch.dtype) -> Tensor:
-        return ops.tree_recur(qk, v, gates, self.tree, dtype)
+    def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor) -> Tensor:
+        return ops.tree_recur(qk, v, gates, self.tree)
