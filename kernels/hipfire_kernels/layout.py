@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+UNIT_EPS = 1e-6  # added to a squared length before the delta rule divides by its root
+
 
 @dataclass(frozen=True)
 class Lora:

@@ -50,6 +50,18 @@ class _Op(torch.autograd.Function):
         return None, None, *ctx.run_backward(grads[0], *ctx.saved_tensors)
 
 
+class _Fill(torch.autograd.Function):
+    """`compute()`, whose gradient goes to `stand_in`."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return grads[0], None
+
+
 def _apply(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
     if torch.is_grad_enabled():
         return _Op.apply(forward, backward, *inputs)
@@ -76,10 +88,12 @@ def linear(
         dlow = grad @ b[0]
         return dx.addmm_(dlow, a[0]), dskip, (dlow.T @ x)[None], (grad.T @ (x @ a[0].T))[None]
 
-    def forward(x: Tensor, skip: Tensor | None, *_: Tensor | None) -> Tensor:
-        return forms.linear(x, weight, bias, lora, skip)
-
-    return _Op.apply(forward, backward, x, residual, *((lora.a, lora.b) if lora else (None, None)))
+    # The inputs are saved before the product is taken, so a checkpoint need not redo a layer's last one.
+    factors = (lora.a, lora.b) if lora else (None, None)
+    stand_in = _Op.apply(
+        lambda x, *_: x.new_empty(()).expand(len(x), len(weight)), backward, x, residual, *factors
+    )
+    return _Fill.apply(stand_in, lambda: forms.linear(x, weight, bias, lora, residual))
 
 
 def logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -184,7 +198,7 @@ def state_shape(heads: int, key_dim: int, value_dim: int, like: Tensor) -> tuple
 def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, runs: Runs) -> Tensor:
     """The gated delta rule. Updates `states` [slots, *state_shape].
 
-    qk [rows, 2 * key heads, k dim] has unit length, v is [rows, heads, v dim], gates are `delta_gates`.
+    qk [rows, 2 * key heads, k dim] is scaled to unit length, v is [rows, heads, v dim], gates are `delta_gates`.
     """
     out = v.new_empty(v.shape)
     _forms(v.device).recur(qk, v, gates, states, runs, out)

@@ -169,7 +169,7 @@ def test_recurrence(dtype, shape):
     (key_heads, heads, key_dim, value_dim), rows = shape, sum(LENGTHS)
     tree, plain = Tree(LENGTHS, PARENTS, DEVICE), Tree(LENGTHS, PARENTS, HOST)
     # Keys that lean one way, as real ones do, make the chunked system harder.
-    qk = torch.nn.functional.normalize(rand(rows, 2 * key_heads, key_dim) + 0.7, dim=-1).to(dtype)
+    qk = (rand(rows, 3 * key_heads, key_dim, dtype=dtype) + 0.7)[:, key_heads:]
     v, grad = (rand(rows, 2 * heads, value_dim, dtype=dtype)[:, heads:] for _ in range(2))
     rates = torch.logspace(-3, 0, heads, device=DEVICE)
     inputs = qk, v, torch.cat([rand(rows, heads).sigmoid(), -rand(rows, heads).abs() * rates], 1)

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from triton.backends.compiler import GPUTarget
+from triton.language import target_info
 from triton.runtime import jit
 
 from hipfire_kernels import gpu
@@ -42,6 +43,7 @@ def compiling(name):
     with (
         mock.patch.object(jit.JITFunction, "run", run),
         mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
+        mock.patch.object(target_info, "driver", SimpleNamespace(active=driver)),
         mock.patch.object(tiles, "roomy", lambda _: shared > 200 << 10),
     ):
         yield kernels

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hipfire_kernels.cpu.rows import one_plus_exp_minus
-from hipfire_kernels.layout import Runs, Tree
+from hipfire_kernels.layout import UNIT_EPS, Runs, Tree
 
 _CHUNK = 64
 
@@ -61,7 +61,8 @@ def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, runs: Runs, out:
 
 
 def _spread(qk: Tensor, heads: int) -> tuple[Tensor, ...]:
-    """Queries and keys, one of each for every value head."""
+    """Queries and keys of unit length, one of each for every value head."""
+    qk = qk * ((qk * qk).sum(-1, keepdim=True) + UNIT_EPS).rsqrt()
     return qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
 
 

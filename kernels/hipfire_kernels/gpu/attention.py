@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hipfire_kernels.gpu.common import cdiv, dot, load_run, power_of_two
+from hipfire_kernels.gpu.common import cdiv, dot, in_turn, load_run, power_of_two, take_turn
 from hipfire_kernels.gpu.tiles import attention_tiles
 from hipfire_kernels.layout import Runs
 
@@ -60,7 +60,8 @@ def _merge(most, total, acc, span_most, span_total, span_acc):
 @triton.jit(do_not_specialize=["table_row"])
 def _prefill(
     q, k, v, out, lse, so_far, table, runs, tiles, table_row, scale,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr,
 ):  # fmt: skip
     # The last tiles have the most keys, so they start first.
     tile, head = (
@@ -107,8 +108,10 @@ def _prefill(
 @triton.jit(do_not_specialize=["table_row", "spans"])
 def _decode_spans(
     q, k, v, partial, stats, table, runs, table_row, spans, scale,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr,
 ):  # fmt: skip
+    take_turn()
     head = tl.program_id(0) % KV_HEADS
     start, length, position, sequence, _, _ = load_run(runs, tl.program_id(0) // KV_HEADS)
     end = position + length
@@ -132,6 +135,7 @@ def _decode_spans(
 def _decode_merge(
     partial, stats, out, runs, spans, HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr
 ):
+    take_turn()
     start, length, position, _, _, _ = load_run(runs, tl.program_id(0))
     vector, d = start * HEADS + tl.program_id(1), tl.arange(0, DIM)
     most, total, acc = (
@@ -148,6 +152,7 @@ def _decode_merge(
 
 @triton.jit
 def _store(k, v, keys, values, pages, k_row, v_row, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    take_turn()
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     at = tl.load(pages + row).to(tl.int64) * SIZE + column
     tl.store(keys + at, tl.load(k + row * k_row + column, column < SIZE), column < SIZE)
@@ -166,7 +171,7 @@ def store_kv(k: Tensor, v: Tensor, pool: Tensor, pages: Tensor) -> None:
         v.stride(0),
         size,
         power_of_two(size),
-        enable_fp_fusion=False,
+        **in_turn(k),
     )
 
 
@@ -184,17 +189,18 @@ def attention(
         _decode_spans[(len(runs) * kv_heads, min(spans, max(8, 512 // (len(runs) * kv_heads))))](
             q, k, v, partial, stats, table, runs.table, table.stride(0), spans, scale,
             *shape, max(16, power_of_two(group)), prefill.columns,
-            num_warps=decode.warps, num_stages=decode.stages, enable_fp_fusion=False,
+            num_warps=decode.warps, num_stages=decode.stages, **in_turn(k),
         )  # fmt: skip
         _decode_merge[(len(runs), heads)](
-            partial, stats, out, runs.table, spans, heads, dim, _SPAN, num_warps=1, enable_fp_fusion=False
+            partial, stats, out, runs.table, spans, heads, dim, _SPAN, num_warps=1, **in_turn(k)
         )
         return (out,)
     lines = max(prefill.rows, power_of_two(group))
     tiles, lse = runs.tiles(lines // group), q.new_empty((rows, heads), dtype=torch.float32)
     so_far = lse.new_empty(tiles.shape[0] * kv_heads, lines, dim)
     _prefill[(tiles.shape[0] * kv_heads,)](
-        q, k, v, out, lse, so_far, table, runs.table, tiles, table.stride(0), scale, *shape, lines, prefill.columns,
+        q, k, v, out, lse, so_far, table, runs.table, tiles, table.stride(0), scale, *shape, lines,
+        prefill.columns,
         num_warps=prefill.warps, num_stages=prefill.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return out, out, lse

@@ -49,7 +49,8 @@ def _queries(
 @triton.jit
 def _keys(
     q, k, v, dout, lse, delta, result, runs, tiles, reach, scale,
-    VALUES: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    VALUES: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr,
 ):  # fmt: skip
     """dv if VALUES, else dk: apart, because registers hold one accumulator. A key's queries are one range."""
     tile, head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -98,7 +99,8 @@ def attention_backward(
     for result in (dk, dv):
         _keys[(len(tiles) * kv_heads,)](
             q, k, v, grad, lse, delta, result, runs.table, tiles, tree.reach, scale, result is dv,
-            group, kv_heads, dim, by_key.rows, by_key.columns, num_warps=by_key.warps, num_stages=by_key.stages,
+            group, kv_heads, dim, by_key.rows, by_key.columns, num_warps=by_key.warps,
+            num_stages=by_key.stages,
             enable_fp_fusion=True,
         )  # fmt: skip
     return dq, dk, dv

@@ -1,7 +1,14 @@
 """Pieces that several kernels use."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+from hipfire_kernels.gpu import tiles
 
 
 def cdiv(a: int, b: int) -> int:
@@ -11,6 +18,23 @@ def cdiv(a: int, b: int) -> int:
 
 def power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
+
+
+def in_turn(x: Tensor) -> dict[str, Any]:
+    """Launch options for a forward kernel that calls `take_turn` before it touches memory."""
+    return (
+        {"enable_fp_fusion": False, "launch_pdl": True}
+        if tiles.roomy(x.device)
+        else {"enable_fp_fusion": False}
+    )
+
+
+@triton.jit
+def take_turn():
+    """On Hopper a kernel starts early, which hides its launch. Wait for the last, and let the next start."""
+    if cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit

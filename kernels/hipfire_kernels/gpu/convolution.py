@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hipfire_kernels.gpu.common import cdiv, load_run, power_of_two, silu_slope
+from hipfire_kernels.gpu.common import cdiv, in_turn, load_run, power_of_two, silu_slope, take_turn
 from hipfire_kernels.layout import Runs, Tree, pass_up
 
 _TOKENS, _CHANNELS = 16, 128
@@ -27,6 +27,7 @@ def _convolve(
     CHANNELS: tl.constexpr, HELD: tl.constexpr, HELD_BLOCK: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """silu(convolution); or with `grad`, the gradient before the silu."""
+    take_turn()
     run = tl.program_id(0) if tiles is None else tl.load(tiles + 2 * tl.program_id(0))
     first = 0 if tiles is None else tl.load(tiles + 2 * tl.program_id(0) + 1)
     start, length, _, _, source, target = load_run(runs, run)
@@ -90,7 +91,7 @@ def convolve(
     tokens, width = (1, 4 * _CHANNELS) if tiles is None else (_TOKENS, _CHANNELS)
     _convolve[(len(runs) if tiles is None else tiles.shape[0], cdiv(channels, width))](
         x, weight, states, grad, out, runs.table, tiles, x.stride(0),
-        channels, held, power_of_two(held), tokens, width, enable_fp_fusion=False,
+        channels, held, power_of_two(held), tokens, width, **in_turn(x),
     )  # fmt: skip
 
 
@@ -103,7 +104,8 @@ def convolve_backward(grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, t
     for level in reversed(tree.levels):
         tiles = level.runs.tiles(_TOKENS, held)
         _spread[(len(tiles), cdiv(channels, _CHANNELS))](
-            dtotal, weight, dstates, dx, dsources, level.runs.table, tiles, channels, held, _TOKENS, _CHANNELS,
+            dtotal, weight, dstates, dx, dsources, level.runs.table, tiles, channels, held, _TOKENS,
+            _CHANNELS,
             enable_fp_fusion=True,
         )  # fmt: skip
         pass_up(dsources, dstates, level)

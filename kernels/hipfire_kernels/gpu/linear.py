@@ -11,11 +11,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hipfire_kernels.gpu import tiles
-from hipfire_kernels.gpu.common import cdiv, dot, power_of_two
+from hipfire_kernels.gpu.common import cdiv, dot, in_turn, power_of_two, take_turn
 from hipfire_kernels.layout import Lora
 
 _PIECES = 8
@@ -50,11 +49,10 @@ def _product(
 @triton.jit(do_not_specialize=["M"])
 def _shrink(
     x, a, slots, low, M, K, R, piece, x_row,
-    EACH: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+    EACH: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """low[p] = the sum of EACH pieces of x @ a.T, with each row's own adapter."""
-    if OVERLAP:
-        gdc_launch_dependents()
+    take_turn()
     across = tl.cdiv(R, BN)
     top, slot, left = tl.program_id(0) * BM, tl.program_id(1) // across, tl.program_id(1) % across * BN
     m, r = top + tl.arange(0, BM), left + tl.arange(0, BN)
@@ -101,9 +99,12 @@ def _expand(acc, low, b, slot, m, n, r, M, N, R, PIECES: tl.constexpr):
 @triton.jit(do_not_specialize=["M"])
 def _linear(
     x, w, out, bias, residual, low, b, slots, M, N, K, end0, end1, end2, R, x_row, out_row, skip_row,
-    RANK: tl.constexpr, PIECES: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    RANK: tl.constexpr, PIECES: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, BULK: tl.constexpr,
 ):  # fmt: skip
+    # With LoRA, x was complete before _shrink let this kernel start, so only `low` has to be waited for.
+    if low is None:
+        take_turn()
     # Neighbouring programs take eight row tiles of one column tile, so that both operands stay in L2.
     down = tl.cdiv(M, BM)
     band = 8 * (tl.num_programs(0) // down)
@@ -122,8 +123,7 @@ def _linear(
         xs, ws = x + top.to(tl.int64) * x_row, w + left.to(tl.int64) * K
         acc = _product(xs, x_row, M - top, ws, K, end - left, 0, K, EVEN, BM, BN, BK)
     if low is not None:
-        if OVERLAP:
-            gdc_wait()
+        take_turn()
         acc = _expand(acc, low, b, slot, m, n, part * RANK + tl.arange(0, RANK), M, N, R, PIECES)
     rows, real = m[:, None].to(tl.int64), (m < M)[:, None] & (n < end)[None, :]
     if bias is not None:
@@ -152,15 +152,15 @@ def _first_adapter(rows: int, device: torch.device) -> Tensor:
     return torch.zeros(rows, dtype=torch.int32, device=device)
 
 
-def _launch_shrink(x: Tensor, a: Tensor, slots: Tensor, overlap: bool) -> Tensor:
+def _launch_shrink(x: Tensor, a: Tensor, slots: Tensor) -> Tensor:
     rows, (adapters, width, inputs) = x.shape[0], a.shape
     tile, parallel = tiles.shrink_tile(rows, a)
     piece, pieces = 64 * cdiv(inputs, 64 * _PIECES), _PIECES if parallel else 1
     low = x.new_empty((pieces, rows, width), dtype=torch.float32)
     _shrink[(cdiv(rows, tile.rows), adapters * cdiv(width, tile.columns), pieces)](
         x, a, slots, low, rows, inputs, width, piece, x.stride(0),
-        _PIECES // pieces, inputs % tile.depth == piece % tile.depth == 0, *tile[:3], overlap,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
+        _PIECES // pieces, inputs % tile.depth == piece % tile.depth == 0, *tile[:3],
+        num_warps=tile.warps, num_stages=tile.stages, **in_turn(x),
     )  # fmt: skip
     return low
 
@@ -179,12 +179,10 @@ def _launch(
     out = x.new_empty((rows, outputs + -outputs % 16), dtype=dtype)
     low = b = slots = None
     sizes, width, pieces = (outputs,), 0, 0
-    # On Hopper the main product starts beside the narrow one, and waits for it only at its end.
-    overlap = lora is not None and tiles.roomy(x.device)
     if lora is not None:
         assert isinstance(lora.a, Tensor)
         slots = _first_adapter(rows, x.device) if lora.slots is None else lora.slots
-        low, b, sizes = _launch_shrink(x, lora.a, slots, overlap), lora.b, lora.sizes
+        low, b, sizes = _launch_shrink(x, lora.a, slots), lora.b, lora.sizes
         pieces, _, width = low.shape
     operands = x, weight
     if bulk := tile.bulk and inputs % 8 == x.stride(0) % 8 == 0:
@@ -195,8 +193,7 @@ def _launch(
         *operands, out, bias, residual, low, b, slots, rows, outputs, inputs,
         sum(sizes[:1]), sum(sizes[:2]), sum(sizes[:3]), width,
         x.stride(0), out.stride(0), 0 if residual is None else residual.stride(0),
-        width // len(sizes), pieces, inputs % tile.depth == 0, *tile[:3], bulk, overlap,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
-        **({"launch_pdl": True} if overlap else {}),
+        width // len(sizes), pieces, inputs % tile.depth == 0, *tile[:3], bulk,
+        num_warps=tile.warps, num_stages=tile.stages, **in_turn(x),
     )  # fmt: skip
     return out[:, :outputs] if outputs % 16 else out

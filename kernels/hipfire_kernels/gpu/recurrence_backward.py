@@ -4,6 +4,7 @@ Chunks start with each segment here, since gradients need not match any sampled 
 then S and U, first chunk to last; then their gradients, last to first; then the rest.
 """
 
+import functools
 import itertools
 
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 
 from hipfire_kernels.gpu.common import cdiv, dot, load_run
 from hipfire_kernels.gpu.recurrence import decays, invert
+from hipfire_kernels.gpu.rows import rms_norm, rms_norm_backward
 from hipfire_kernels.gpu.tiles import delta_tile, precision
-from hipfire_kernels.layout import Tree, pass_up
+from hipfire_kernels.layout import UNIT_EPS, Tree, pass_up
 
 
 @triton.jit
@@ -52,9 +54,10 @@ def _solve(
 
 
 @triton.jit
-def _scan(
+def _scan_on(
     qk, v, gates, states, inverses, sums, starts, written, runs, firsts, v_row,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BV: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
+    BV: tl.constexpr,
 ):  # fmt: skip
     start, length, _, _, source, target = load_run(runs, tl.program_id(2))
     head, i, value = tl.program_id(1), tl.arange(0, C), tl.program_id(0) * BV + tl.arange(0, BV)
@@ -81,7 +84,8 @@ def _scan(
 @triton.jit
 def _scan_back(
     qk, dout, gates, dstates, dsources, inverses, sums, dends, dwritten, runs, firsts, scale,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BV: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
+    BV: tl.constexpr,
 ):  # fmt: skip
     start, length, _, _, _, target = load_run(runs, tl.program_id(2))
     head, i, value = tl.program_id(1), tl.arange(0, C), tl.program_id(0) * BV + tl.arange(0, BV)
@@ -115,7 +119,8 @@ def _scan_back(
 @triton.jit
 def _gradients(
     qk, dout, gates, sums, starts, dends, written, dwritten, dqk, dv, dgates, runs, tiles, scale,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr, BV: tl.constexpr,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, C: tl.constexpr,
+    BV: tl.constexpr,
 ):  # fmt: skip
     chunk, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     start, length, _, _, _, _ = load_run(runs, tl.load(tiles + 2 * chunk))
@@ -167,7 +172,20 @@ def _gradients(
     tl.store(dgates + (2 * rows + 1) * HEADS + head, ddecay[:, None], real)
 
 
-def recur_backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: Tree) -> tuple[Tensor, ...]:
+def recur_backward(
+    grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: Tree
+) -> tuple[Tensor | None, ...]:
+    dim = qk.shape[2]
+    unit = (
+        gates.new_full((dim,), dim**-0.5),
+        UNIT_EPS / dim,
+        None,
+    )  # with these, an RMS norm gives unit length
+    dqk, dv, dgates = _backward(grad, rms_norm(qk, *unit), v, gates, tree)
+    return rms_norm_backward(dqk, qk, *unit)[0], dv, dgates
+
+
+def _backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, tree: Tree) -> tuple[Tensor, ...]:
     (_, heads, value_dim), key_heads, key_dim = v.shape, qk.shape[1] // 2, qk.shape[2]
     grad, scale, runs, tile = grad.contiguous(), key_dim**-0.5, tree.runs, delta_tile(grad)
     size, block, tiles = tile.rows, min(tile.columns, value_dim), runs.tiles(tile.rows)
@@ -185,7 +203,7 @@ def recur_backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: 
         qk, gates, inverses, sums, runs.table, tiles, *shape[:3], size, precision(v), **options
     )
     for level in tree.levels:
-        _scan[(value_dim // block, heads, len(level.runs))](
+        _scan_on[(value_dim // block, heads, len(level.runs))](
             qk, v, gates, states, inverses, sums, starts, written, level.runs.table, firsts, v.stride(0),
             *shape, block, **options,
         )  # fmt: skip
@@ -201,4 +219,4 @@ def recur_backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: 
         qk, grad, gates, sums, starts, dends, written, dwritten, dqk, dv, dgates, runs.table, tiles, scale,
         *shape, block, num_warps=8, num_stages=1, enable_fp_fusion=True,
     )  # fmt: skip
-    return dqk.unflatten(1, (2 * key_heads, -1)).sum(2), dv, dgates
+    return functools.reduce(torch.add, dqk.unflatten(1, (2 * key_heads, -1)).unbind(2)), dv, dgates

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hipfire_kernels.gpu.common import cdiv, power_of_two, silu_slope
+from hipfire_kernels.gpu.common import cdiv, in_turn, power_of_two, silu_slope, take_turn
 
 
 @triton.jit
@@ -18,9 +18,11 @@ def _vectors(count, heads, dim, LINES: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def _norm(
-    x, weight, gate, grad, out, dgate, eps, count, heads, dim, x_row, x_head, gate_row, gate_head, grad_row, grad_head,
+    x, weight, gate, grad, out, dgate, eps, count, heads, dim, x_row, x_head, gate_row, gate_head, grad_row,
+    grad_head,
     LINES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    take_turn()
     row, head, column, mask, dense = _vectors(count, heads, dim, LINES, WIDTH)
     value = tl.load(x + row * x_row + head * x_head + column, mask, 0.0).to(tl.float32)
     w = tl.load(weight + column, column < dim, 0.0)
@@ -46,6 +48,7 @@ def _gate(
     x, gate, grad, out, dgate, count, heads, dim, x_row, x_head, gate_row, gate_head, out_line,
     SILU: tl.constexpr, LINES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    take_turn()
     row, head, column, mask, dense = _vectors(count, heads, dim, LINES, WIDTH)
     value = tl.load(x + row * x_row + head * x_head + column, mask).to(tl.float32)
     z = tl.load(gate + row * gate_row + head * gate_head + column, mask).to(tl.float32)
@@ -66,6 +69,7 @@ def _gate(
 def _rope(
     x, cos, sin, out, count, heads, x_row, x_head, DIM: tl.constexpr, HALF: tl.constexpr, LINES: tl.constexpr
 ):
+    take_turn()
     row, head, column, mask, dense = _vectors(count, heads, DIM, LINES, DIM)
     x += row * x_row + head * x_head
     turned = mask & (column < 2 * HALF)
@@ -102,8 +106,9 @@ def _run_norm(
     width = power_of_two(dim)
     lines = max(1, 1024 // width)
     _norm[(cdiv(count, lines),)](
-        x, weight, gate, grad, out, dgate, eps, count, heads, dim, *_strides(x), *_strides(gate), *_strides(grad),
-        lines, width, num_warps=4 if width <= 2048 else 8, enable_fp_fusion=False,
+        x, weight, gate, grad, out, dgate, eps, count, heads, dim, *_strides(x), *_strides(gate),
+        *_strides(grad),
+        lines, width, num_warps=4 if width <= 2048 else 8, **in_turn(x),
     )  # fmt: skip
     return out, dgate
 
@@ -125,7 +130,7 @@ def _run_gate(
     width = min(power_of_two(dim), 1024)
     _gate[(cdiv(count, 1024 // width), cdiv(dim, width))](
         x, gate, grad, out, dgate, count, heads, dim, *_strides(x), *_strides(gate), out.stride(-2),
-        silu, 1024 // width, width, enable_fp_fusion=False,
+        silu, 1024 // width, width, **in_turn(x),
     )  # fmt: skip
 
 
@@ -156,6 +161,6 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     count, heads, dim = _shape(x)
     out, lines = _dense(x), 1024 // dim
     _rope[(cdiv(count, lines),)](
-        x, cos, sin, out, count, heads, *_strides(x), dim, cos.shape[1], lines, enable_fp_fusion=False
+        x, cos, sin, out, count, heads, *_strides(x), dim, cos.shape[1], lines, **in_turn(x)
     )
     return out

@@ -18,10 +18,9 @@ class Tile(NamedTuple):
 # Most rows -> (the tile for a weight of up to _NARROW outputs, the tile for a wider one).
 _NARROW = 6144
 _ROOMY = {
-    16: (Tile(16, 32, 256, 2, 6), Tile(16, 64, 128, 2, 4)),
+    16: (Tile(16, 16, 256, 1, 5), Tile(16, 64, 128, 2, 4)),
     64: (Tile(64, 32, 128, 4, 6), Tile(64, 128, 64, 4, 4)),
-    256: (Tile(64, 128, 128, 4, 4, True), Tile(128, 128, 64, 8, 4, True)),
-    1024: (Tile(128, 128, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
+    256: (Tile(64, 128, 128, 4, 4, True), Tile(128, 256, 64, 8, 4, True)),
     1 << 31: (Tile(128, 256, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
 }
 _TIGHT = {
@@ -29,6 +28,7 @@ _TIGHT = {
     64: (Tile(64, 32, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
     1 << 31: (Tile(128, 128, 32, 4, 3), Tile(128, 128, 32, 4, 3)),
 }
+_PARALLEL_ROWS = 1024
 RECUR = Tile(0, 64, 0, 4, 2)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
 
@@ -49,11 +49,11 @@ def linear_tile(rows: int, weight: torch.Tensor) -> Tile:
 def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     """For x @ a.T, and whether its pieces go to separate programs."""
     depth = 32 if a.dtype == torch.float32 else 64
-    return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), rows <= 1024
+    return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), rows <= _PARALLEL_ROWS
 
 
 def distinct_heights() -> list[int]:
-    return [2] + [most + 1 for most in _ROOMY][:-1]
+    return [2, *(most + 1 for most in list(_ROOMY)[:-1]), _PARALLEL_ROWS + 1]
 
 
 def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:

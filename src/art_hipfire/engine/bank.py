@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from art_hipfire.network.decoder import Loras, Network, Projection
+from art_hipfire.network.decoder import Loras, Network
 from art_hipfire.network.lora import Adapter
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Lora
@@ -25,7 +25,7 @@ class Bank:
         for place, adapter in adapters.items():
             if self._keys.get(place) != adapter.key:
                 self._keys.pop(place, None)
-                self._put(place, adapter.pack(self._network, self._rank if self._fixed else None))
+                self._put(place, adapter)
                 self._keys[place] = adapter.key
         return moved
 
@@ -45,8 +45,13 @@ class Bank:
         self._factors, self._rank = factors, rank
         self._keys: dict[int, int] = {}
 
-    def _put(self, place: int, packed: dict[Projection, Lora]) -> None:
+    def _put(self, place: int, adapter: Adapter) -> None:
+        packed = adapter.pack(self._network, self._rank if self._fixed else None)
+        finite = torch.stack(torch._foreach_norm(list(adapter.tensors.values()))).isfinite().all().item()
         for projection, (a, b) in self._factors.items():
             lora = packed.get(projection)
             a[place] = lora.a[0] if lora else torch.zeros_like(a[place])
             b[place] = lora.b[0] if lora else torch.zeros_like(b[place])
+            if not finite:  # other adapters' rows are multiplied by `b` too, so the fault must sit in `a`
+                a[place].fill_(torch.nan)
+                b[place].zero_()

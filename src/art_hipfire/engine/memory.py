@@ -109,8 +109,6 @@ def _budget(network: Network, trained_tokens: int, chunk: int) -> int:
             if hasattr(os, "sysconf")
             else 2 << 30
         )
-    boundaries = len(network.layers) * network.config.hidden * network.dtype.itemsize
-    working = network.activation_bytes()
-    reserve = max(trained_tokens * (boundaries + 2 * working), chunk * working) + (2 << 30)
+    reserve = max(network.training_bytes(trained_tokens), chunk * network.activation_bytes() + (1 << 30))
     free = network.free_bytes()
     return int(max(free - reserve, 0.3 * free))

@@ -89,17 +89,14 @@ class DeltaNet:
         self.taps = taps[:, 0].T.contiguous()
         self.rate = take(f"{prefix}.A_log", (heads,), torch.float32).exp()
         self.rate_bias = take(f"{prefix}.dt_bias", (heads,), torch.float32)
-        # With this weight and eps / dim, an RMS norm gives unit length.
-        self.unit = self.rate.new_full((delta.key_dim,), delta.key_dim**-0.5)
 
     def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], past: Past, loras: Loras) -> Tensor:
         heads, key_dim = self.delta.heads, self.delta.key_dim
         channels, values = self.into.sizes[:2]
         qkv, z, ba = self.into(x, loras).split([channels, values, 2 * heads], -1)
         qk, v = past.convolve(self.index, qkv, self.taps).split([channels - values, values], -1)
-        qk = ops.rms_norm(qk.unflatten(1, (-1, key_dim)), self.unit, 1e-6 / key_dim)
         gates = ops.delta_gates(ba, self.rate, self.rate_bias)
-        mixed = past.recur(self.index, qk, v.unflatten(1, (heads, -1)), gates)
+        mixed = past.recur(self.index, qk.unflatten(1, (-1, key_dim)), v.unflatten(1, (heads, -1)), gates)
         return self.norm(mixed, z.unflatten(1, (heads, -1))).flatten(1)
 
 
@@ -159,6 +156,11 @@ class Network:
         """About what one layer keeps of one token for its backward pass."""
         widths = sum(sum(projection.weight.shape) for projection in self.projections)
         return int(1.3 * widths * self.dtype.itemsize / len(self.layers))
+
+    def training_bytes(self, tokens: int) -> int:
+        """About what a backward pass needs if it recomputes every layer. The LM head's chunks take 2 GiB."""
+        boundaries = len(self.layers) * self.config.hidden * self.dtype.itemsize
+        return tokens * (boundaries + 2 * self.activation_bytes()) + (2 << 30)
 
     def free_bytes(self) -> int:
         """What this process may still allocate on the network's GPU."""

@@ -20,7 +20,7 @@ from art_hipfire.train.tree import group, leaves, pack
 from hipfire_kernels.layout import Tree
 
 _TREE_TOKENS = {"cpu": 4096, "cuda": 16384}
-_KEPT_BYTES = 4 << 30  # activations that are kept instead of recomputed
+_KEPT_BYTES = {"cpu": 4 << 30, "cuda": 7 << 30}  # the most activations that are kept instead of recomputed
 
 
 @dataclass(frozen=True)
@@ -147,8 +147,10 @@ class Scorer:
     def _run_layer(self, part: _Part) -> Callable[..., Tensor]:
         """Checkpoint all but the last layers, as many as fit the budget."""
         network = self._network
-        budget = _KEPT_BYTES if network.device.type == "cpu" else min(_KEPT_BYTES, network.free_bytes() // 8)
-        kept = budget // (network.activation_bytes() * len(part.tokens))
+        budget = _KEPT_BYTES[network.device.type]
+        if network.device.type == "cuda":
+            budget = min(budget, (network.free_bytes() - network.training_bytes(len(part.tokens))) // 2)
+        kept = max(budget, 0) // (network.activation_bytes() * len(part.tokens))
         recomputed = network.layers[: -kept or None]
 
         def run(layer: Layer, *inputs: Any) -> Tensor:

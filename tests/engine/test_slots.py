@@ -1,0 +1,208 @@
+"""Admission, aborts and failures: every waiter gets an answer, and nothing leaks."""
+
+import asyncio
+import math
+import threading
+from contextlib import aclosing
+
+import pytest
+import torch
+
+from art_hipfire.engine import EngineSettings
+from hipfire_adapters.sampling import InvalidSampleError, OverloadedError, SamplerDeadError, SamplerError
+from hipfire_kernels import ops
+from tests.support.engines import cold, engine_of, paused, request, sample, together
+from tests.support.networks import network_of, random_adapter, random_tokens
+
+PROMPT = random_tokens(120)
+
+
+@pytest.fixture
+def folder(checkpoint):
+    return checkpoint("qwen3.5")
+
+
+async def test_fifty_cancellations_leave_both_slots_free(folder, device):
+    async def cancel_after(chunks, asked):
+        async with aclosing(engine.sample(asked)) as stream:
+            for _ in range(chunks):
+                await anext(stream)
+
+    async def cancel_between_steps(steps, asked):
+        task, target = asyncio.create_task(sample(engine, asked)), engine.stats()["steps"] + steps
+        await asyncio.sleep(0)
+        while engine.stats()["steps"] < target and not task.done():
+            await engine.run(lambda: None)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+    with engine_of(folder, device, slots=2, chunk=16, kv_tokens=600, snapshots=3) as engine:
+        for turn in range(10):
+            prompt = PROMPT[: 10 * turn] + random_tokens(100, turn)
+            await asyncio.gather(
+                cancel_between_steps(2, request(prompt, 400)),  # in prefill
+                cancel_between_steps(3, request(prompt, 400, seed=1)),  # waiting for its sibling's prefill
+                cancel_between_steps(0, request(prompt, 400, seed=2)),  # in the queue
+                cancel_after(3, request(prompt, 400, seed=3)),  # in decode
+                cancel_after(2, request(prompt, 2)),  # at the final chunk
+            )
+            engine.check_idle()
+        assert engine.stats()["aborted"] >= 35
+        requests = [request(prompt, seed=seed) for seed in range(2)]
+        assert await together(engine, *requests) == [await cold(engine, asked) for asked in requests]
+
+
+async def test_an_abort_stops_the_work_and_keeps_what_was_computed(folder, device):
+    with engine_of(folder, device, slots=1, context=8192) as engine:
+        async with aclosing(engine.sample(request(PROMPT, 8000))) as stream:
+            await anext(stream)
+        assert (await sample(engine, request(PROMPT))).cached == 119
+        assert engine.stats()["sampled_tokens"] < 4000
+
+
+async def test_requests_beyond_the_slots_queue_and_beyond_the_queue_are_refused(folder, device):
+    with engine_of(folder, device, slots=2, queue=3) as engine:
+        requests = [request(PROMPT[:20], seed=seed) for seed in range(7)]
+        results = await together(engine, *requests, return_exceptions=True)
+        assert [type(result) for result in results[5:]] == [OverloadedError] * 2
+        assert results[:5] == [await cold(engine, asked) for asked in requests[:5]]
+        assert (await sample(engine, requests[6])).finish == "length"
+
+
+async def test_sequences_decode_together_and_a_freed_slot_is_refilled_at_once(folder, device):
+    with engine_of(folder, device, slots=4, snapshots=0, overlap=False) as engine:
+        await together(engine, *(request((seed,), 40 if seed == 0 else 10) for seed in range(13)))
+        assert engine.stats()["steps"] == 40
+
+
+async def test_a_long_prompt_does_not_stall_a_decoding_row(folder, device):
+    with engine_of(folder, device, chunk=8) as engine:
+        async with paused(engine):
+            long = asyncio.create_task(sample(engine, request(random_tokens(400), 1)))
+            short = asyncio.create_task(sample(engine, request((1,), 10)))
+        await short
+        assert not long.done()
+        await long
+
+
+async def test_sequences_that_outgrow_the_pool_together_are_preempted_and_all_finish(folder, device):
+    requests = [request(random_tokens(10, seed), 50, seed=seed) for seed in range(4)]
+    with engine_of(folder, device, context=64, kv_tokens=64) as engine:
+        results = await together(engine, *requests)
+        assert engine.stats()["preemptions"] >= 3
+        assert results == [await cold(engine, asked) for asked in requests]
+
+
+async def test_more_adapters_than_places_take_turns(folder, device):
+    adapters = [random_adapter(network_of(folder, device), seed, seed) for seed in range(4)]
+    pairs = [(request(PROMPT[:20]), adapter) for adapter in adapters * 2]
+    with engine_of(folder, device, adapters=1) as engine:
+        assert await together(engine, *pairs) == [await cold(engine, *pair) for pair in pairs]
+
+
+async def test_a_reply_is_clamped_to_the_room_left_and_a_full_prompt_is_refused(folder, device):
+    with engine_of(folder, device, context=128) as engine:
+        assert engine.capabilities.context == 128
+        clamped, refused = await together(
+            engine, request(PROMPT, 32), request(random_tokens(128), 32), return_exceptions=True
+        )
+    assert (len(clamped.ids), clamped.finish) == (8, "length")
+    assert isinstance(refused, InvalidSampleError) and "128" in str(refused)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "llama"])
+async def test_non_finite_logits_fail_one_request_and_poison_no_page(checkpoint, name, device):
+    folder = checkpoint(name)
+    broken = random_adapter(network_of(folder, device), size=math.nan)
+    sound = random_adapter(network_of(folder, device))
+    pairs = [(request(random_tokens(9 + seed, seed)), (None, sound)[seed % 2]) for seed in range(4)]
+    with engine_of(folder, device, slots=3, context=64, kv_tokens=100, adapters=2) as engine:
+        expected = [await cold(engine, *pair) for pair in pairs]
+        failure, *others = await together(
+            engine, (request(PROMPT[:50]), broken), *pairs, return_exceptions=True
+        )
+        assert type(failure) is SamplerError and "not finite" in str(failure)
+        assert others == expected
+        assert [await cold(engine, *pair) for pair in pairs] == expected
+
+
+def fail_once(monkeypatch, error):
+    """The next step raises `error` between two layers, when some states have been written and others not."""
+    attend, errors = ops.paged_attention, [error]
+
+    def failing(*arguments):
+        if errors:
+            raise errors.pop()
+        return attend(*arguments)
+
+    monkeypatch.setattr(ops, "paged_attention", failing)
+
+
+async def test_running_out_of_memory_fails_the_largest_request_only(folder, device, monkeypatch):
+    small, large = request(PROMPT[:20], 60), request(random_tokens(300, 1))
+    with engine_of(folder, device, graphs=False) as engine:
+        expected = await cold(engine, small)
+        fail_once(monkeypatch, torch.OutOfMemoryError("no room"))
+        served, failure = await together(engine, small, large, return_exceptions=True)
+        assert served == expected
+        assert type(failure) is SamplerError and "out of memory" in str(failure)
+
+
+async def test_a_dead_engine_fails_every_waiter_and_every_later_call(folder, device, monkeypatch):
+    with engine_of(folder, device, slots=2) as engine:
+        fail_once(monkeypatch, RuntimeError("the device fell off"))
+        failures = await together(engine, *[request(PROMPT)] * 5, return_exceptions=True)
+        failures += await asyncio.gather(
+            sample(engine, request(PROMPT)), engine.run(lambda: None), return_exceptions=True
+        )
+        assert all(isinstance(x, SamplerDeadError) and "the device fell off" in str(x) for x in failures)
+        assert engine.stats()["dead"]
+
+
+async def test_closing_fails_what_runs_and_what_waits(folder, device):
+    with engine_of(folder, device, slots=1, context=8192) as engine:
+        async with paused(engine):
+            tasks = [asyncio.create_task(sample(engine, request(PROMPT, 8000))) for _ in range(3)]
+        engine.close()
+        failures = await asyncio.gather(*tasks, return_exceptions=True)
+    assert [type(failure) for failure in failures] == [SamplerDeadError] * 3
+
+
+async def test_a_job_runs_on_the_worker_with_gradients_and_its_error_is_its_own(folder, device):
+    with engine_of(folder, device) as engine:
+        running = asyncio.create_task(sample(engine, request(PROMPT, 30)))
+        thread, gradients = await engine.run(lambda: (threading.current_thread(), torch.is_grad_enabled()))
+        assert gradients and thread is not threading.current_thread()
+        with pytest.raises(ZeroDivisionError):
+            await engine.run(lambda: 1 / 0)
+        assert await running == await cold(engine, request(PROMPT, 30))
+
+
+def test_one_engine_serves_one_event_loop_after_another(folder, device):
+    async def leave_running():
+        await anext(engine.sample(request(PROMPT, 390)))
+
+    with engine_of(folder, device, slots=1) as engine:
+        first = asyncio.run(sample(engine, request(PROMPT)))
+        asyncio.run(leave_running())
+        assert asyncio.run(sample(engine, request(PROMPT))) == first
+
+
+async def test_control_the_idle_check_fails_while_a_sequence_runs(folder, device):
+    with engine_of(folder, device, context=8192) as engine:
+        async with aclosing(engine.sample(request(PROMPT, 8000))) as stream:
+            await anext(stream)
+            with pytest.raises(AssertionError, match="running"):
+                engine.check_idle()
+
+
+@pytest.mark.parametrize("setting", [{"slots": 0}, {"chunk": -1}, {"context": 1.5}, {"queue": -1}], ids=str)
+def test_a_senseless_setting_is_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        EngineSettings(**setting)
+
+
+@pytest.mark.parametrize("settings", [{"context": 8193}, {"context": 512, "kv_tokens": 511}], ids=str)
+def test_a_context_that_cannot_be_held_is_refused(folder, settings):
+    with pytest.raises(ValueError, match="context"), engine_of(folder, "cpu", **settings):
+        pass
