@@ -1,0 +1,260 @@
+"""The engine and the trainer at Qwen3.5's shapes, with random weights and a rank-16 adapter.
+
+    python benchmarks/gpu.py --json ours.json [--peer peer.json] [--only decode_1 train]
+
+Without --peer it runs peer.py afterwards, if fla-core is installed.
+"""
+
+import argparse
+import asyncio
+import gc
+import importlib.util
+import json
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+import workloads as w
+
+from art_hipfire.engine import Engine, EngineSettings
+from art_hipfire.network.config import Config
+from art_hipfire.network.decoder import Network
+from art_hipfire.network.lora import Adapter, LoraConfig
+from art_hipfire.network.masks import Masks
+from art_hipfire.settings import TrainSettings
+from art_hipfire.train.optimizer import State
+from art_hipfire.train.scorer import Sample, Scorer
+from art_hipfire.train.trainer import Rollout, Trainer
+from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplingParams
+
+GIB = 1 << 30
+Figures = dict[str, float]
+
+
+def random_network(shape: str) -> Network:
+    def take(name: str, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
+        tensor = torch.empty(size, dtype=dtype or torch.bfloat16, device="cuda")
+        if name.endswith("A_log"):
+            return tensor.uniform_(-5, 1)
+        return tensor.normal_(
+            float(name.endswith("linear_attn.norm.weight")), 0.5 if "conv1d" in name else 0.02
+        )
+
+    torch.manual_seed(0)
+    return Network(Config.parse(w.SHAPES[shape]), take)
+
+
+class Stack:
+    """What LocalBackend holds, without the tokenizer."""
+
+    def __init__(self, shape: str) -> None:
+        self.network = random_network(shape)
+        adapter = Adapter.create(self.network, LoraConfig(w.RANK, 2 * w.RANK), 0)
+        for name, tensor in adapter.tensors.items():
+            if "lora_B" in name:
+                tensor.normal_(0, 0.01)
+        masks = Masks(None, self.network.config.vocab)
+        self.state, self.trainer = State.start(adapter), Trainer(Scorer(self.network, masks))
+        torch.cuda.synchronize()
+        self.loaded = time.perf_counter()
+        self.engine = Engine(self.network, masks, EngineSettings())
+
+    async def sample(self, prompt: w.Ids, count: int, seed: int = 0) -> list[tuple[float, SampleChunk]]:
+        """Each chunk with its time of arrival."""
+        request = SampleRequest("", prompt, SamplingParams(count, seed))
+        return [
+            (time.perf_counter(), chunk) async for chunk in self.engine.sample(request, self.state.adapter)
+        ]
+
+    async def update(self, rollouts: list[Rollout]) -> Figures:
+        """Adds the time, and the peak memory without the cache pools."""
+
+        def job() -> Figures:
+            torch.cuda.reset_peak_memory_stats()
+            start, version = time.perf_counter(), self.state.adapter.version + 1
+            self.state, metrics = self.trainer.reinforce(self.state, rollouts, TrainSettings(), version)
+            assert metrics["trained/updates"] == 1, metrics
+            peak = torch.cuda.max_memory_allocated() - self.engine.plan.pool_bytes
+            return metrics | {"seconds": time.perf_counter() - start, "peak_gib": peak / GIB}
+
+        return await self.engine.run(job)
+
+
+async def decode(stack: Stack, slots: int, context: int, count: int = 256) -> Figures:
+    """Timed from the moment when every row has its first token to that when one has its last."""
+    prompts = [w.tokens(context, "decode", i) for i in range(slots)]
+    await asyncio.gather(*(stack.sample(prompt, 2) for prompt in prompts))  # so that they start together
+    rows = await asyncio.gather(*(stack.sample(prompt, count, 1) for prompt in prompts))
+    start, end = max(row[0][0] for row in rows), min(row[-1][0] for row in rows)
+    each = (end - start) / sum(start < at <= end for at, _ in min(rows, key=lambda row: row[-1][0]))
+    network, plan = stack.network, stack.engine.plan
+    weights = network.head.nbytes + sum(x.weight.nbytes for x in network.projections)
+    state = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)  # the recurrence's and the convolution's
+    moved = weights + slots * ((context + count / 2) * plan.token_bytes + 2 * state)
+    return {f"decode_{slots}_s": each, f"decode_{slots}_bytes": moved}
+
+
+async def prefill(stack: Stack) -> Figures:
+    times = []
+    for i in range(5):
+        prompt, start = w.tokens(w.PROMPT, "prefill", i), time.perf_counter()
+        times.append((await stack.sample(prompt, 1))[0][0] - start)
+    return {"prefill_s": statistics.median(times[1:])}
+
+
+def made_up(pairs: list[tuple[w.Ids, w.Ids]]) -> list[Rollout]:
+    return [
+        Rollout((Sample(context, own),), (-12.0,) * len(own), (None,) * len(own), (-1) ** i)
+        for i, (context, own) in enumerate(pairs)
+    ]
+
+
+async def train(stack: Stack) -> Figures:
+    runs = [await stack.update(made_up(w.rollouts())) for _ in range(3)]
+    return {
+        "train_s": statistics.mean(x["seconds"] for x in runs[1:]),
+        "train_peak_gib": runs[-1]["peak_gib"],
+    }
+
+
+async def groups(stack: Stack) -> Figures:
+    figures = {}
+    for size in (8, 16, 32):
+        run = await stack.update(made_up(w.rollouts(size)))
+        figures |= {f"group_{size}_s": run["seconds"], f"group_{size}_tokens": run["prefix_tree/tokens"]}
+    return figures
+
+
+async def long(stack: Stack) -> Figures:
+    run = await stack.update(made_up([(w.tokens(16384), w.tokens(16384, "own"))]))
+    return {"train_32k_s": run["seconds"], "train_32k_peak_gib": run["peak_gib"]}
+
+
+async def step(stack: Stack, name: str = "step") -> Figures:
+    computed = needed = 0
+
+    async def rollout(group: int, member: int) -> Rollout:
+        nonlocal computed, needed
+        prompt, samples, logprobs = prompts[group], [], []
+        for turn in range(w.TURNS):
+            chunks = [chunk for _, chunk in await stack.sample(prompt, w.TURN, member)]
+            if turn:
+                computed, needed = computed + len(prompt) - chunks[0].cached_tokens, needed + w.RESULT + 1
+            samples.append(Sample(prompt, tuple(token for chunk in chunks for token in chunk.ids)))
+            logprobs += [logprob for chunk in chunks for logprob in chunk.logprobs]
+            prompt += samples[-1].ids + w.tokens(w.RESULT, turn, member)
+        versions = (chunks[0].version,) * len(logprobs)
+        return Rollout(tuple(samples), tuple(logprobs), versions, (-1) ** member)
+
+    prompts, start = [w.tokens(w.PROMPT, group) for group in range(w.GROUPS)], time.perf_counter()
+    rollouts = await asyncio.gather(*(rollout(g, m) for g in range(w.GROUPS) for m in range(w.GROUP)))
+    sampled = time.perf_counter()
+    run = await stack.update(rollouts)
+    assert run["parity/tokens"] == w.GROUPS * w.GROUP * w.TURNS * w.TURN
+    figures = {f"{name}_s": time.perf_counter() - start, f"{name}_sampling_s": sampled - start}
+    gap = run["parity/logprob_gap_max"]
+    if name != "step":
+        return figures | {f"{name}_gap": gap, f"{name}_reserved_gib": torch.cuda.max_memory_reserved() / GIB}
+    return figures | {
+        "step_peak_gib": run["peak_gib"],
+        "logprob_gap_max": gap,
+        "work_ratio": computed / needed,
+    }
+
+
+async def warm_step(stack: Stack) -> Figures:
+    await stack.update(made_up(w.rollouts(2)))  # the first update compiles the backward kernels
+    return await step(stack)
+
+
+async def variety(stack: Stack) -> Figures:
+    """Counts the kernels that are compiled as lengths and batch sizes change."""
+    compiled: list[object] = []
+    await stack.update(made_up([(w.tokens(70), w.tokens(9, i)) for i in range(2)]))
+    triton.knobs.runtime.jit_post_compile_hook = lambda **event: compiled.append(event["repr"])
+    for count, length in ((1, 1), (3, 7), (5, 16), (17, 33), (1, 100), (37, 129), (2, 1000), (64, 3)):
+        await asyncio.gather(*(stack.sample(w.tokens(length, count, i), 3) for i in range(count)))
+        await stack.update(made_up([(w.tokens(length), w.tokens(length + 1, i)) for i in range(count)]))
+    triton.knobs.runtime.jit_post_compile_hook = None
+    print(*compiled, sep="\n")
+    return {"recompilations": len(compiled)}
+
+
+async def capped() -> Figures:
+    """The step at Qwen3.5-4B's shapes, with 1 GiB of a 24 GB card left for CUDA itself."""
+    torch.cuda.set_per_process_memory_fraction((24e9 - GIB) / torch.cuda.mem_get_info()[1])
+    stack = Stack("4b")
+    await step(stack)
+    figures = await step(stack, "step_4b_24gb")
+    stack.engine.close()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    return figures
+
+
+WORKLOADS = {
+    "decode_1": lambda stack: decode(stack, 1, 512),
+    "decode_64": lambda stack: decode(stack, 64, 2048),
+    "prefill": prefill,
+    "train": train,
+    "step": warm_step,
+    "groups": groups,
+    "long": long,
+    "variety": variety,
+}
+
+
+async def at_9b(names: list[str]) -> Figures:
+    stack = Stack("9b")
+    figures = {"warm_start_s": (await stack.sample(w.tokens(16), 1))[0][0] - stack.loaded}
+    for name in names:
+        print(part := await WORKLOADS[name](stack), flush=True)
+        figures |= part
+    stack.engine.close()
+    return figures
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def ratios(ours: dict[str, Any], peer: dict[str, Any]) -> Figures:
+    shares = {
+        f"decode_{n}_share": ours[f"decode_{n}_bytes"] / ours["copy_bytes_per_s"] / ours[f"decode_{n}_s"]
+        for n in (1, 64)
+        if f"decode_{n}_s" in ours
+    }
+    both = [name for name in ("prefill", "train", "step") if f"{name}_s" in ours.keys() & peer.keys()]
+    return shares | {f"{name}_ratio": peer[f"{name}_s"] / ours[f"{name}_s"] for name in both}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, required=True)
+    parser.add_argument("--peer", type=Path, help="what peer.py wrote on the same kind of card")
+    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "capped", "peer"])
+    flags = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    names, result = flags.only or [*WORKLOADS, "capped", "peer"], w.machine()
+    peer = json.loads(flags.peer.read_text()) if flags.peer else {}
+    if peer and peer["card"] != result["card"]:
+        parser.error(f"the peer ran on {peer['card']}, and this is {result['card']}")
+    release()
+    result |= asyncio.run(at_9b([name for name in names if name in WORKLOADS]))
+    release()
+    flags.json.write_text(json.dumps(result | ratios(result, peer), indent=2) + "\n")
+    if "capped" in names:
+        result |= asyncio.run(capped())
+        release()
+    if "peer" in names and not peer and importlib.util.find_spec("fla"):
+        peer = importlib.import_module("peer").measure()
+    flags.json.write_text(text := json.dumps(result | ratios(result, peer) | {"peer": peer}, indent=2) + "\n")
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
