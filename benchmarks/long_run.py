@@ -15,7 +15,7 @@ import art_hipfire as art
 from tests.support import errand
 from tests.support.checkpoints import build_checkpoint
 
-ALLOWED_MIB = 8
+ALLOWED_MIB = 16  # the allocator alone moves it by several
 
 
 async def main(steps: int, root: Path) -> bool:
