@@ -1,0 +1,122 @@
+"""Reading packed weights inside a kernel, and rotating the inputs that MQ4 expects.
+
+With bfloat16 activations, MQ4 products are taken in float16: it holds the scales exactly, and unpacks in
+13 instructions for 8 weights.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
+
+from hipfire_kernels.gpu.common import cdiv, dot, in_turn, take_turn
+from hipfire_kernels.packed import GROUP, Packed, rotation
+
+
+@triton.constexpr_function
+def _unpacking(quarter):
+    """PTX for two weights. Under the exponent of 1024, or of 64 for a high nibble, a code is an integer."""
+    mask, base = ("0x00f000f0", "0x54005400") if quarter % 2 else ("0x000f000f", "0x64006400")
+    return f"""{{
+        .reg .b32 q, base;
+        mov.b32 base, {base};
+        shr.u32 q, $1, {quarter // 2 * 8};
+        lop3.b32 q, q, {mask}, base, 0xea;
+        sub.f16x2 q, q, base;
+        fma.rn.f16x2 $0, q, $2, $3;
+    }}"""
+
+
+@triton.jit
+def mq4_quarter(codes, header, QUARTER: tl.constexpr, dtype: tl.constexpr):
+    """Elements 64 * QUARTER onward of a group, from its codes [..., 64] and that half's header [..., 1]."""
+    scale = header.to(tl.int16).to(tl.float16, bitcast=True)
+    least = (header >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    if dtype == tl.float16 and cuda_capability_geq(8):
+        return tl.inline_asm_elementwise(
+            _unpacking(QUARTER), "=r,r,r,r", [codes, scale, least], tl.float16, True, 2
+        )
+    else:
+        nibbles = (codes >> 4 * QUARTER & 15).to(tl.float32)
+        return (nibbles * scale.to(tl.float32) + least.to(tl.float32)).to(dtype)
+
+
+@triton.jit
+def mq4_group(acc, codes, headers, real_w, x, real_x):
+    """acc [outputs, rows] plus one group's product. The weights come first, so they stay in registers.
+
+    Takes pointers to the group's codes [outputs, 64], to its first header as int32 [outputs, 1] and to its
+    first 64 rotated inputs [64, rows], with masks. All may have one more axis in front.
+    """
+    words = tl.load(codes, real_w, 0)
+    for half in tl.static_range(2):
+        header = tl.load(headers + half, real_w, 0)
+        for quarter in tl.static_range(2 * half, 2 * half + 2):
+            xs = tl.load(x + 64 * quarter, real_x, 0.0)
+            acc = dot(mq4_quarter(words, header, quarter, xs.dtype), xs, acc)
+    return acc
+
+
+@triton.jit
+def q8_tile(codes, scales, real, dtype: tl.constexpr):
+    """Weights [outputs, 32], given pointers to their codes [outputs, 32] and scales [outputs, 1]."""
+    return (tl.load(codes, real, 0).to(tl.float32) * tl.load(scales, real, 0.0).to(tl.float32)).to(dtype)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _rotate(x, matrix, awq, out, M, K, x_row, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
+    m = (tl.program_id(1) * BM + tl.arange(0, BM)[:, None]).to(tl.int64)
+    n, first = tl.program_id(0) * BN + tl.arange(0, BN)[None, :], tl.program_id(0) * BN // 256 * 256
+    take_turn()
+    acc = tl.zeros((BM, BN), tl.float32)
+    for at in range(0, 256, BK):
+        k = at + tl.arange(0, BK)
+        xs = tl.load(x + m * x_row + first + k[None, :], m < M, 0.0)
+        if awq is not None:
+            xs = (xs.to(tl.float32) / tl.load(awq + first + k)[None, :]).to(xs.dtype)
+        acc = dot(xs, tl.load(matrix + n % 256 * 256 + k[:, None]), acc)
+    if out.dtype.element_ty == tl.float16:
+        acc = tl.clamp(acc, -65504.0, 65504.0, tl.PropagateNan.ALL)
+    tl.store(out + m * K + n, acc.to(out.dtype.element_ty), m < M)
+
+
+def rotate(x: Tensor, awq: Tensor | None) -> Tensor:
+    """R (x / awq) for each group of x [rows, inputs], in the dtype of MQ4's products."""
+    (rows, inputs), wide = x.shape, x.dtype == torch.float32
+    out = x.new_empty((rows, inputs), dtype=x.dtype if wide else torch.float16)
+    tile = (16, 64, 64) if wide else (16, 32, GROUP) if rows <= 64 else (64, 128, 64)
+    _rotate[(inputs // tile[1], cdiv(rows, tile[0]))](
+        x, rotation(x.device, x.dtype), awq, out, rows, inputs, x.stride(0), *tile, **in_turn(x)
+    )
+    return out
+
+
+@triton.jit
+def _values(codes, scales, out, blocks, ROTATED: tl.constexpr, BLOCKS: tl.constexpr):
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    real, dtype = block < blocks, out.dtype.element_ty
+    if ROTATED:
+        i = tl.arange(0, 64)[None, :]
+        words = tl.load(codes + block * 64 + i, real)
+        for quarter in tl.static_range(4):
+            header = tl.load(scales + block * 2 + quarter // 2, real)
+            tl.store(out + block * 256 + 64 * quarter + i, mq4_quarter(words, header, quarter, dtype), real)
+    else:
+        at = block * 32 + tl.arange(0, 32)[None, :]
+        tl.store(out + at, q8_tile(codes + at, scales + block, real, dtype), real)
+
+
+def scales_of(weight: Packed) -> Tensor:
+    """As the kernels read them: an MQ4 header is one int32."""
+    return weight.scales.view(torch.int32) if weight.rotated else weight.scales
+
+
+def values(weight: Packed, dtype: torch.dtype) -> Tensor:
+    """`weight.values()` in `dtype`."""
+    out = weight.new_empty(*weight.shape, dtype=dtype)
+    blocks = out.numel() // (GROUP if weight.rotated else 32)
+    _values[(cdiv(blocks, 32),)](
+        weight.codes, scales_of(weight), out, blocks, weight.rotated, 32, enable_fp_fusion=False
+    )
+    return out
