@@ -198,7 +198,8 @@ def state_shape(heads: int, key_dim: int, value_dim: int, like: Tensor) -> tuple
 def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, runs: Runs) -> Tensor:
     """The gated delta rule. Updates `states` [slots, *state_shape].
 
-    qk [rows, 2 * key heads, k dim] is scaled to unit length, v is [rows, heads, v dim], gates are `delta_gates`.
+    qk [rows, 2 * key heads, k dim] is scaled to unit length, and v is [rows, heads, v dim].
+    `gates` come from `delta_gates`.
     """
     out = v.new_empty(v.shape)
     _forms(v.device).recur(qk, v, gates, states, runs, out)

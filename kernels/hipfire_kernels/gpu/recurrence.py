@@ -1,7 +1,7 @@
 """The gated delta rule, in chunks that start at fixed positions of the sequence.
 
-Q and K have unit rows. Within a chunk that starts from state S [v, k], with G the running sum of log decays and
-L[i, j] = exp(G[i] - G[j]) for i >= j, the written values U and the outputs O are
+Q and K have unit rows. Within a chunk that starts from state S [v, k], with G the running sum of log
+decays and L[i, j] = exp(G[i] - G[j]) for i >= j, the written values U and the outputs O are
 
     U = T beta (V - exp(G) K S'),   T = inverse(I + beta strictly_lower(K K' * L))
     O = exp(G) Q S' + (Q K' * L) U

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +18,6 @@ from art_hipfire.network.decoder import Network
 from art_hipfire.network.tokens import Tokens
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Run, Runs
-
-Array = TypeVar("Array", Tensor, Tokens)
 
 _MOST_LOGITS = 512  # rows that the trainer's head takes at once
 _COLUMNS = 5  # of each row: token, position, page, its place in the page table, adapter
@@ -150,7 +148,8 @@ def _padding(rows: int, runs: list[Run]) -> Tokens:
     return inputs
 
 
-def _split(inputs: Array, rows: int) -> tuple[Array, Array]:
+def _split(inputs: Any, rows: int) -> tuple[Any, Any]:
+    """The columns and the runs, as views of an array or a tensor."""
     size = _COLUMNS * _aligned(rows)
     return inputs[:size].reshape(_COLUMNS, -1)[:, :rows], inputs[size:].reshape(-1, len(Run._fields))
 

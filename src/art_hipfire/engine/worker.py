@@ -72,16 +72,17 @@ class Engine:
             request, adapter, self.plan.context, lambda x: self._outbox[events].append((mail, x))
         )
         self._submit(generation)
-        chunk = None
+        finished = False
         try:
-            while chunk is None or not chunk.finish:
+            while not finished:
                 if isinstance(item := await mail.get(), Exception):
                     raise item
-                yield (chunk := item)
+                finished = item.finish is not None
+                yield item
         finally:
             with self._lock:
                 self._open.discard(generation)
-            if chunk is None or not chunk.finish:
+            if not finished:
                 self._inbox.put(partial(self._loop.abort, generation))
 
     async def run(self, job: Callable[[], T]) -> T:
