@@ -15,8 +15,8 @@ from art_hipfire.experiment import Experiment
 
 class Flags(Experiment):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    steps: int = 20
-    learning_rate: float = 6e-4
+    steps: int = 16
+    learning_rate: float = 7e-4
     """the first step's rate, which falls linearly"""
     group_size: int = 10
     """attempts at each question"""
@@ -117,10 +117,8 @@ async def main(flags: Flags) -> None:
             batch = [task for tool in ABOUT for task in rng.sample(tasks(tool, rng, held_out=False), 2)]
             # A group that always makes the same wrong call teaches nothing, so calls are sampled hot.
             # The grammar keeps them well formed.
-            groups = await art.gather_trajectory_groups(
-                art.trajectory_group(rollout(model, task, 2.0) for _ in range(flags.group_size))
-                for task in batch
-            )
+            attempts = ([rollout(model, task, 2.0) for _ in range(flags.group_size)] for task in batch)
+            groups = await art.gather_trajectory_groups(map(art.trajectory_group, attempts), split="train")
             rate = flags.learning_rate * (1 - step / flags.steps)
             result = await backend.train(model, groups, learning_rate=rate, verbose=False)
             await model.log(groups, split="train", metrics=result.metrics, step=result.step)

@@ -1,6 +1,7 @@
 """Fixtures that any test may use. Each imports what it needs, so tests of the adapters load no torch."""
 
 import os
+import sys
 from functools import cache
 
 import pytest
@@ -22,6 +23,8 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
+# transformers is the reference in its plain torch form, which it drops if it finds these GPU-only packages.
+sys.modules.update(dict.fromkeys(["fla", "causal_conv1d"]))
 
 
 def pytest_generate_tests(metafunc):

@@ -1,0 +1,67 @@
+"""Our network and its reference, transformers with PEFT, on the same checkpoint."""
+
+import random
+from functools import cache
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from art_hipfire.network.loading import load_network
+from art_hipfire.network.lora import Adapter, LoraConfig
+from art_hipfire.network.masks import Masks
+from art_hipfire.network.source import load_tokenizer
+from art_hipfire.train.scorer import Scorer
+
+DTYPES = ("float32", "bfloat16")
+
+
+@cache
+def network_of(folder, device, dtype="float32"):
+    return load_network(folder, device=device, dtype=dtype)
+
+
+def masks_of(folder, network):
+    return Masks(tokenizer_of(folder), network.config.vocab)
+
+
+tokenizer_of = cache(load_tokenizer)
+
+
+def scorer_of(folder, device, dtype="float32", **options):
+    network = network_of(folder, device, dtype)
+    return Scorer(network, masks_of(folder, network), **options)
+
+
+def random_adapter(network, seed=1, version=1, size=0.03, **config):
+    """An adapter that, unlike a new one, changes the logits."""
+    adapter = Adapter.create(network, LoraConfig(**config), seed)
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in adapter.tensors.items():
+        if "lora_B" in name:
+            tensor.copy_(size * torch.randn(tensor.shape, generator=generator))
+    return adapter.frozen(version)
+
+
+def random_tokens(count, seed=0):
+    """Ids of ordinary tokens."""
+    return tuple(random.Random(seed).choices(range(1000), k=count))
+
+
+def reference_of(folder, dtype="float32", adapter_folder=None):
+    """transformers' model on the CPU, under PEFT if an adapter's folder is given."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    if adapter_folder is None:
+        return model
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, str(adapter_folder), is_trainable=True, torch_device="cpu")
+
+
+def reference_logits(model, tokens):
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+
+def token_grammar(choices):
+    """A grammar whose masks are known without llguidance: each position takes an id from its range."""
+    terms = [f"<[{ids[0]}-{ids[-1]}]>" if len(ids) > 1 else f"<[{ids[0]}]>" for ids in choices]
+    return f"start: {' '.join(terms)}"
