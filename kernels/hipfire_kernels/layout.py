@@ -25,6 +25,14 @@ class Lora:
     slots: Tensor | None = None  # [rows] int32: each row's adapter or -1; None gives all rows the first
 
 
+class Routes(NamedTuple):
+    """The experts that each row chose. Pair `row * top + choice` is a row with one of them."""
+
+    chosen: Tensor  # [rows, top]
+    order: Tensor | None  # [pairs], sorted by expert; a GPU does not sort a few
+    spans: Tensor | None  # [experts, 2]: where each expert's pairs start and end in `order`
+
+
 class Run(NamedTuple):
     """Consecutive rows that extend one sequence."""
 

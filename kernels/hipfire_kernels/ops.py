@@ -6,12 +6,13 @@ Base weights are frozen, so gradients reach activations and LoRA factors only.
 import importlib
 import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hipfire_kernels.experts import Mixture
 from hipfire_kernels.layout import Lora, Runs, Tree
 
 
@@ -99,6 +100,15 @@ def linear(
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T in float32. Not differentiable."""
     return _forms(x.device).logits(x, weight)
+
+
+def experts(x: Tensor, mixture: Mixture, shared: Tensor, residual: Tensor) -> Tensor:
+    """residual + sigmoid(last logit) * shared + each row's best experts, weighted by their logits' softmax.
+
+    Of experts with equal logits, the first is the better.
+    """
+    forms = _forms(x.device)
+    return _apply(partial(mixture.forward, forms), partial(mixture.backward, forms), x, shared, residual)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:

@@ -58,6 +58,13 @@ _LLAMA3_ROPE = {
         "original_max_position_embeddings": 64,
     }
 }
+_EXPERTS = {
+    "intermediate_size": None,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 80,
+}
 _TIED = {"tie_word_embeddings": True}
 
 # name: (tokenizer family, transformers' model class, its configuration)
@@ -73,6 +80,8 @@ _RECIPES = {
         {"num_attention_heads": 3, "hidden_size": 96, "num_key_value_heads": 1},
     ),
     "llama3-rope-tied": ("llama3.1", "LlamaForCausalLM", _LLAMA3_ROPE | _TIED),
+    "qwen3.5-moe": ("qwen3.5", "Qwen3_5MoeForCausalLM", _HYBRID | _EXPERTS),
+    "qwen3.5-moe-published": ("qwen3.5", "Qwen3_5MoeForCausalLM", _PUBLISHED | _EXPERTS),
 }
 ARCHITECTURES = tuple(_RECIPES)
 
@@ -144,8 +153,10 @@ def _save_published(model, folder):
         part = {name: weight for name, weight in tensors.items() if shard_of[name] == shard}
         save_file(part, folder / shard, metadata={"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
-    config = transformers.Qwen3_5Config(text_config=model.config.to_dict(), tie_word_embeddings=tied)
-    config.architectures = ["Qwen3_5ForConditionalGeneration"]
+    family = type(model).__name__.removesuffix("ForCausalLM")
+    wrapper = getattr(transformers, f"{family}Config")
+    config = wrapper(text_config=model.config.to_dict(), tie_word_embeddings=tied)
+    config.architectures = [f"{family}ForConditionalGeneration"]
     config.save_pretrained(folder)
 
 

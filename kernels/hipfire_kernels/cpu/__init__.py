@@ -11,6 +11,7 @@ from hipfire_kernels.cpu.deltanet import (
     recur_backward,
     state_shape,
 )
+from hipfire_kernels.cpu.experts import combine, grouped_linear, route
 from hipfire_kernels.cpu.linear import linear, logits, lora_rank
 from hipfire_kernels.cpu.rows import (
     rms_norm,
@@ -30,10 +31,12 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 __all__ = [
     "attention",
     "attention_backward",
+    "combine",
     "convolve",
     "convolve_backward",
     "delta_gates",
     "draw",
+    "grouped_linear",
     "linear",
     "log_softmax",
     "logits",
@@ -43,6 +46,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rope",
+    "route",
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "state_shape",

@@ -8,6 +8,7 @@ forward kernels with several variants turn multiply-add fusion off, so that each
 from hipfire_kernels.gpu.attention import attention, store_kv
 from hipfire_kernels.gpu.attention_backward import attention_backward
 from hipfire_kernels.gpu.convolution import convolve, convolve_backward
+from hipfire_kernels.gpu.experts import combine, grouped_linear, route
 from hipfire_kernels.gpu.linear import linear, logits, lora_rank
 from hipfire_kernels.gpu.recurrence import delta_gates, recur, state_shape
 from hipfire_kernels.gpu.recurrence_backward import recur_backward
@@ -26,11 +27,13 @@ from hipfire_kernels.gpu.tiles import distinct_heights
 __all__ = [
     "attention",
     "attention_backward",
+    "combine",
     "convolve",
     "convolve_backward",
     "delta_gates",
     "distinct_heights",
     "draw",
+    "grouped_linear",
     "linear",
     "log_softmax",
     "logits",
@@ -40,6 +43,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rope",
+    "route",
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "state_shape",

@@ -28,6 +28,16 @@ _TIGHT = {
     64: (Tile(64, 32, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
     1 << 31: (Tile(128, 128, 32, 4, 3), Tile(128, 128, 32, 4, 3)),
 }
+# Most rows -> (the tile for plain experts, the tile for MQ4).
+_ROOMY_EXPERTS = {
+    256: (Tile(16, 32, 128, 2, 4), Tile(8, 32, 256, 2, 3)),
+    1024: (Tile(64, 128, 64, 4, 4), Tile(32, 128, 256, 4, 3)),
+    1 << 31: (Tile(64, 256, 64, 4, 4), Tile(64, 128, 256, 4, 3)),
+}
+_TIGHT_EXPERTS = {
+    256: (Tile(16, 64, 128, 4, 3), Tile(16, 64, 256, 4, 2)),
+    1 << 31: (Tile(64, 128, 32, 4, 3), Tile(32, 128, 256, 4, 2)),
+}
 _PARALLEL_ROWS = 1024
 RECUR = Tile(0, 64, 0, 4, 2)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
@@ -50,6 +60,14 @@ def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     """For x @ a.T, and whether its pieces go to separate programs."""
     depth = 32 if a.dtype == torch.float32 else 64
     return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), rows <= _PARALLEL_ROWS
+
+
+def expert_tile(rows: int, x: torch.Tensor, packed: bool) -> Tile:
+    """For a batch of `rows`, of which each expert sees only a few."""
+    if x.dtype == torch.float32:
+        return Tile(16, 32, 32, 4, 1)
+    table = _ROOMY_EXPERTS if roomy(x.device) else _TIGHT_EXPERTS
+    return next(tiles for most, tiles in table.items() if rows <= most)[packed]
 
 
 def distinct_heights() -> list[int]:

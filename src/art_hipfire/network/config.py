@@ -1,16 +1,22 @@
 """The decoder's dimensions, read from a checkpoint's config.json."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from art_hipfire.network.source import ModelError
+from hipfire_kernels.packed import Q8_GROUP
 
 _QWEN35 = ("qwen3_5", "qwen3_5_text", "qwen35", "qwen35_text")
-_FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3"} | dict.fromkeys(_QWEN35, "qwen3_5_text")
+_QWEN35_MOE = ("qwen3_5_moe", "qwen3_5_moe_text", "qwen35_moe", "qwen35_moe_text", "qwen35moe")
+_FAMILIES = (
+    {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+    | dict.fromkeys(_QWEN35, "qwen3_5_text")
+    | dict.fromkeys(_QWEN35_MOE, "qwen3_5_moe_text")
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,13 @@ class DeltaConfig:
     @property
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    top: int  # how many a token uses
+    width: int
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,18 @@ class Config:
     qk_norm: bool
     biased: frozenset[str]  # the projections that have a bias
     delta: DeltaConfig | None  # Qwen3.5, which also gates attention and stores norms less one
+    experts: ExpertsConfig | None  # with them, `intermediate` is the shared expert's
+    kv_q8: bool = False  # keys and values are rounded to Q8, in the cache and in training alike
+
+    def with_kv(self, kv: str | None) -> "Config":
+        """`kv` is "q8", or "auto" or None for the network's dtype."""
+        if kv not in (None, "auto", "q8"):
+            raise ModelError(f"unsupported kv {kv!r}: use 'q8', or 'auto' for the network's dtype")
+        if kv == "q8" and self.head_dim % Q8_GROUP:
+            raise ModelError(
+                f"kv 'q8' needs a head size that is a multiple of {Q8_GROUP}, not {self.head_dim}"
+            )
+        return replace(self, kv_q8=kv == "q8")
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> "Config":
@@ -50,13 +75,13 @@ class Config:
         if family is None:
             raise ModelError(
                 f"unsupported architecture {raw.get('model_type')!r}: "
-                "the supported ones are Qwen3.5 (dense), Qwen3, Qwen2.5 and Llama"
+                "the supported ones are Qwen3.5 (dense and MoE), Qwen3, Qwen2.5 and Llama"
             )
         if raw.get("quantization_config"):
             raise ModelError("unsupported quantization_config: load the unquantised checkpoint")
         text = _text_config(family, raw)
         kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-        hybrid = family == "qwen3_5_text"
+        hybrid, sparse = family.startswith("qwen3_5"), family == "qwen3_5_moe_text"
         if unknown := set(kinds) - {"full_attention", "linear_attention" if hybrid else ""}:
             raise ModelError(f"unsupported layer type {min(unknown)!r}")
         if text.hidden_act != "silu":
@@ -66,7 +91,7 @@ class Config:
             vocab=text.vocab_size,
             context=text.max_position_embeddings,
             hidden=text.hidden_size,
-            intermediate=text.intermediate_size,
+            intermediate=text.shared_expert_intermediate_size if sparse else text.intermediate_size,
             recurrent=tuple(kind == "linear_attention" for kind in kinds),
             heads=text.num_attention_heads,
             kv_heads=text.num_key_value_heads,
@@ -77,6 +102,7 @@ class Config:
             qk_norm=family.startswith("qwen3"),
             biased=_biased(family, text),
             delta=_delta(text) if hybrid else None,
+            experts=_experts(text) if sparse else None,
         )
 
 
@@ -108,6 +134,13 @@ def _delta(text: Any) -> DeltaConfig:
         value_dim=text.linear_value_head_dim,
         taps=text.linear_conv_kernel_dim,
     )
+
+
+def _experts(text: Any) -> ExpertsConfig:
+    count, top = text.num_experts, text.num_experts_per_tok
+    if not 1 <= top <= count:
+        raise ModelError(f"invalid config.json: num_experts_per_tok must be from 1 to {count}, not {top}")
+    return ExpertsConfig(count, top, text.moe_intermediate_size)
 
 
 def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:

@@ -9,8 +9,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from art_hipfire.network.config import Config, DeltaConfig
+from art_hipfire.network.config import Config, DeltaConfig, ExpertsConfig
 from hipfire_kernels import ops
+from hipfire_kernels.experts import Mixture
 from hipfire_kernels.layout import Lora
 
 Take = Callable[[str, tuple[int, ...], torch.dtype | None], Tensor]
@@ -100,6 +101,17 @@ class DeltaNet:
         return self.norm(mixed, z.unflatten(1, (heads, -1))).flatten(1)
 
 
+def _mixture(hidden: int, experts: ExpertsConfig, take: Take, prefix: str) -> Mixture:
+    """The routed experts and the router take no adapter."""
+    gates = {"gate": experts.count, "shared_expert_gate": 1}
+    return Mixture(
+        router=torch.cat([take(f"{prefix}.{name}.weight", (n, hidden), None) for name, n in gates.items()]),
+        up=take(f"{prefix}.experts.gate_up_proj", (experts.count, 2 * experts.width, hidden), None),
+        down=take(f"{prefix}.experts.down_proj", (experts.count, hidden, experts.width), None),
+        top=experts.top,
+    )
+
+
 class Layer:
     def __init__(self, config: Config, take: Take, number: int) -> None:
         prefix, recurrent = f"model.layers.{number}", config.recurrent[number]
@@ -111,13 +123,19 @@ class Layer:
             else Attention(config, take, f"{prefix}.self_attn", index)
         )
         self.mlp_norm = Norm(config, take, f"{prefix}.post_attention_layernorm", config.hidden)
-        wide = config.intermediate
-        self.up = Projection(config, take, f"{prefix}.mlp", config.hidden, gate_proj=wide, up_proj=wide)
-        self.down = Projection(config, take, f"{prefix}.mlp", wide, down_proj=config.hidden)
+        wide, mlp = config.intermediate, f"{prefix}.mlp"
+        self.experts = _mixture(config.hidden, config.experts, take, mlp) if config.experts else None
+        mlp += ".shared_expert" if config.experts else ""
+        self.up = Projection(config, take, mlp, config.hidden, gate_proj=wide, up_proj=wide)
+        self.down = Projection(config, take, mlp, wide, down_proj=config.hidden)
 
     def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], past: Past, loras: Loras) -> Tensor:
         x = self.mixer.out(self.mixer(self.mixer_norm(x), angles, past, loras), loras, residual=x)
-        return self.down(ops.swiglu(self.up(self.mlp_norm(x), loras)), loras, residual=x)
+        normed = self.mlp_norm(x)
+        inner = ops.swiglu(self.up(normed, loras))
+        if self.experts:
+            return ops.experts(normed, self.experts, self.down(inner, loras), residual=x)
+        return self.down(inner, loras, residual=x)
 
 
 class Network:
@@ -155,6 +173,8 @@ class Network:
     def activation_bytes(self) -> int:
         """About what one layer keeps of one token for its backward pass."""
         widths = sum(sum(projection.weight.shape) for projection in self.projections)
+        if experts := self.config.experts:
+            widths += len(self.layers) * experts.top * (2 * experts.width + self.config.hidden)
         return int(1.3 * widths * self.dtype.itemsize / len(self.layers))
 
     def training_bytes(self, tokens: int) -> int:

@@ -44,17 +44,21 @@ def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
     return dtype
 
 
-def load_network(model: str, *, device: str | None = None, dtype: str | None = None) -> Network:
+def load_network(
+    model: str, *, device: str | None = None, dtype: str | None = None, kv: str | None = None
+) -> Network:
     """Every tensor of the text model binds, or this raises ModelError."""
     where = pick_device(device)
     default = pick_dtype(dtype, where)
     # The config first, so that an unsupported model fails before its weights are downloaded.
-    config = Config.parse(read_json(resolve(model, weights=False) / "config.json"))
+    config = Config.parse(read_json(resolve(model, weights=False) / "config.json")).with_kv(kv)
     _check_head_sizes(config, where)
     with ExitStack() as stack:
         left = _index(resolve(model), stack)
 
         def take(name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+            if name not in left and (parts := _expert_parts(name, shape)):
+                return torch.cat([take(part, size, dtype) for part, size in parts.items()]).view(shape)
             if name not in left:
                 raise ModelError(f"{model} lacks the tensor {name}")
             file, key = left.pop(name)
@@ -83,6 +87,16 @@ def load_network(model: str, *, device: str | None = None, dtype: str | None = N
 def plain_name(key: str) -> str:
     """A tensor's name without the multimodal wrapper."""
     return key.replace("model.language_model.", "model.")
+
+
+def _expert_parts(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """The names and shapes into which `save_pretrained` splits a layer's fused experts."""
+    stem, _, kind = name.rpartition(".")
+    if not stem.endswith(".experts"):
+        return {}
+    kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+    count, outputs, inputs = shape
+    return {f"{stem}.{i}.{x}.weight": (outputs // len(kinds), inputs) for i in range(count) for x in kinds}
 
 
 def _check_head_sizes(config: Config, device: torch.device) -> None:

@@ -1,0 +1,39 @@
+"""A mixture of experts. Pair `row * top + choice` is one row with one of its chosen experts."""
+
+import torch
+from torch import Tensor
+
+from hipfire_kernels.cpu.linear import linear
+from hipfire_kernels.cpu.rows import one_plus_exp_minus
+from hipfire_kernels.layout import Routes
+from hipfire_kernels.packed import Packed
+
+
+def route(logits: Tensor, top: int) -> tuple[Tensor, Routes]:
+    # topk does not say which of two equal logits it takes.
+    best, chosen = (x[:, :top] for x in logits[:, :-1].sort(dim=1, descending=True, stable=True))
+    odds = (best - best[:, :1]).exp_()
+    weights = torch.cat([odds / odds.cumsum(1)[:, -1:], 1 / one_plus_exp_minus(logits[:, -1:])], 1)
+    counts = chosen.flatten().bincount(minlength=logits.shape[1] - 1)
+    ends = counts.cumsum(0)
+    return weights, Routes(
+        chosen, chosen.flatten().argsort(stable=True), torch.stack([ends - counts, ends], 1)
+    )
+
+
+def grouped_linear(x: Tensor, weight: Tensor | Packed, routes: Routes) -> Tensor:
+    assert routes.order is not None and routes.spans is not None
+    rows = x[routes.order // (len(routes.order) // len(x))]
+    out = x.new_empty(len(rows), weight.shape[1])
+    for expert, (start, end) in enumerate(routes.spans.tolist()):
+        if start < end:
+            own = weight[expert].values().to(x.dtype) if isinstance(weight, Packed) else weight[expert]
+            out[routes.order[start:end]] = linear(rows[start:end], own, None, None, None)
+    return out
+
+
+def combine(routed: Tensor, weights: Tensor, shared: Tensor, residual: Tensor) -> Tensor:
+    total = weights[:, -1:] * shared
+    for choice, outputs in enumerate(routed.unflatten(0, (len(shared), -1)).unbind(1)):
+        total += weights[:, choice, None] * outputs
+    return total.add_(residual).to(shared.dtype)
