@@ -16,6 +16,8 @@ from triton.runtime import jit
 from hipfire_kernels import gpu
 from hipfire_kernels.gpu import tiles
 from hipfire_kernels.layout import Lora, Run, Runs, Tree
+from hipfire_kernels.packed import Packed
+from hipfire_kernels.packed import Packed
 
 # Name -> (target, the shared memory that one block may use).
 TARGETS = {
@@ -68,6 +70,19 @@ def linear():
     gpu.logits(empty(2, 4096), empty(248320, 4096))
 
 
+def packed():
+    def mq4(outputs):
+        codes, scales = empty(outputs, 1024, dtype=torch.int16), empty(outputs, 64, dtype=torch.float16)
+        return Packed(codes, scales, torch.bfloat16, floats(4096) if outputs > 4096 else None)
+
+    q8 = Packed(empty(4096, 4096, dtype=torch.int8), empty(4096, 128, dtype=torch.float16), torch.bfloat16)
+    for rows in tiles.distinct_heights():
+        for weight in (mq4(4096), mq4(12288), q8):
+            gpu.linear(empty(rows, 4096), weight, None, None, None)
+    gpu.values(mq4(16), torch.bfloat16)
+    gpu.values(q8, torch.bfloat16)
+
+
 def rows():
     x, heads = empty(9, 4096), empty(9, 32, 128)
     for tensor, gate in ((x, None), (heads, heads)):
@@ -99,7 +114,20 @@ def deltanet():
     gpu.recur_backward(empty(9, 32, 128), *inputs, tree=tree)
 
 
-PARTS = (linear, rows, attention, deltanet)
+def experts():
+    """At Qwen3.5-35B-A3B's shapes."""
+    plain = empty(256, 1024, 2048)
+    packed = Packed(
+        empty(256, 1024, 512, dtype=torch.int16), empty(256, 1024, 32, dtype=torch.float16), plain.dtype
+    )
+    for rows in (2, 17, 257, 1025):
+        x, (weights, routes) = empty(rows, 2048), gpu.route(floats(rows, 257), 8)
+        wide = gpu.grouped_linear(x, plain, routes)
+        gpu.grouped_linear(x.half(), packed, routes)
+    gpu.combine(gpu.grouped_linear(wide, plain.mT, routes), weights, x, x)
+
+
+PARTS = (linear, packed, rows, attention, deltanet, experts)
 
 if __name__ == "__main__":
     with compiling(sys.argv[1]) as compiled:
