@@ -34,24 +34,23 @@ GIB = 1 << 30
 Figures = dict[str, float]
 
 
-def random_network(shape: str) -> Network:
-    def take(name: str, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
-        tensor = torch.empty(size, dtype=dtype or torch.bfloat16, device="cuda")
-        if name.endswith("A_log"):
-            return tensor.uniform_(-5, 1)
-        return tensor.normal_(
-            float(name.endswith("linear_attn.norm.weight")), 0.5 if "conv1d" in name else 0.02
-        )
+def random_tensor(name: str, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
+    tensor = torch.empty(size, dtype=dtype or torch.bfloat16, device="cuda")
+    if name.endswith("A_log"):
+        return tensor.uniform_(-5, 1)
+    return tensor.normal_(float(name.endswith("linear_attn.norm.weight")), 0.5 if "conv1d" in name else 0.02)
 
+
+def random_network(shape: str) -> Network:
     torch.manual_seed(0)
-    return Network(Config.parse(w.SHAPES[shape]), take)
+    return Network(Config.parse(w.SHAPES[shape]), random_tensor)
 
 
 class Stack:
     """What LocalBackend holds, without the tokenizer."""
 
-    def __init__(self, shape: str) -> None:
-        self.network = random_network(shape)
+    def __init__(self, shape: str | Network, settings: EngineSettings | None = None) -> None:
+        self.network = random_network(shape) if isinstance(shape, str) else shape
         adapter = Adapter.create(self.network, LoraConfig(w.RANK, 2 * w.RANK), 0)
         for name, tensor in adapter.tensors.items():
             if "lora_B" in name:
@@ -60,7 +59,7 @@ class Stack:
         self.state, self.trainer = State.start(adapter), Trainer(Scorer(self.network, masks))
         torch.cuda.synchronize()
         self.loaded = time.perf_counter()
-        self.engine = Engine(self.network, masks, EngineSettings())
+        self.engine = Engine(self.network, masks, settings or EngineSettings())
 
     async def sample(self, prompt: w.Ids, count: int, seed: int = 0) -> list[tuple[float, SampleChunk]]:
         """Each chunk with its time of arrival."""
