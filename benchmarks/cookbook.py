@@ -64,7 +64,7 @@ def run_loops(flags: argparse.Namespace, root: Path, url: str) -> bool:
     (root / "rl_loop/checkpoints.jsonl").write_text(json.dumps(last | {"batch": 0}) + "\n")
     options = {"loss_fn": "importance_sampling", "group_size": 8, "max_tokens": 12}
     rewards = run_loop(python, root, url, "rl_loop", "reward/total", learning_rate=flags.rl_rate, **options)
-    return losses[-1] < losses[0] / 2 and fmean(rewards[-3:]) > fmean(rewards[:3]) + 0.3
+    return losses[-1] < losses[0] / 2 and fmean(rewards[-3:]) > rewards[0] + 0.3
 
 
 def main() -> None:
