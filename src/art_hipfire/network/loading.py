@@ -57,7 +57,7 @@ def load_network(
         left = _index(resolve(model), stack)
 
         def take(name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
-            if name not in left and (parts := _expert_parts(name, shape)):
+            if name not in left and (parts := _expert_parts(name, shape)).keys() & left:
                 return torch.cat([take(part, size, dtype) for part, size in parts.items()]).view(shape)
             if name not in left:
                 raise ModelError(f"{model} lacks the tensor {name}")
