@@ -1,7 +1,7 @@
 """Tool turns between the reply that made their calls and the request that answers them."""
 
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -42,12 +42,14 @@ class Broker:
         self._clock = clock
         self._calls: dict[tuple[str, str], ToolTurn] = {}
         self._sessions: dict[tuple[str, str], set[ToolTurn]] = {}
-        self._open: OrderedDict[ToolTurn, None] = OrderedDict()  # pending or claimed, oldest first
-        self._closed: OrderedDict[ToolTurn, None] = OrderedDict()  # kept to say why an ID is stale
+        # By tenant, oldest first. Open is pending or claimed; the closed are kept to say why an ID is stale.
+        self._open: defaultdict[str, OrderedDict[ToolTurn, None]] = defaultdict(OrderedDict)
+        self._closed: defaultdict[str, OrderedDict[ToolTurn, None]] = defaultdict(OrderedDict)
 
     def __len__(self) -> int:
-        self._expire()
-        return len(self._open)
+        for tenant in self._open:
+            self._expire(tenant)
+        return sum(map(len, self._open.values()))
 
     def issued(self, tenant: str, call_id: str) -> bool:
         return (tenant, call_id) in self._calls
@@ -59,7 +61,7 @@ class Broker:
 
     def claim(self, turn: Turn, session: str | None) -> ToolTurn | None:
         """Check a reentry and take its turn, if there is one to take. A refusal changes nothing."""
-        self._expire()
+        self._expire(turn.caller.tenant)
         ours = {id: self._calls.get((turn.caller.tenant, id)) for id in _named_ids(turn.messages)}
         known = list(dict.fromkeys(filter(None, ours.values())))
         if not known:
@@ -112,8 +114,8 @@ class Broker:
         tool_turn = ToolTurn(id, tenant, session, names, question(turn.messages), deadline)
         self._calls.update({(tenant, call_id): tool_turn for call_id in names})
         self._sessions.setdefault((tenant, session), set()).add(tool_turn)
-        self._open[tool_turn] = None
-        self._expire()
+        self._open[tenant][tool_turn] = None
+        self._expire(tenant)
 
     def abandon_session(self, tenant: str, session: str) -> bool:
         """False if the session has made no calls."""
@@ -126,9 +128,9 @@ class Broker:
         for tool_turn in list(self._sessions.get((tenant, session), ())):
             self._forget(tool_turn)
 
-    def _expire(self) -> None:
-        now, excess, due = self._clock(), len(self._open) - self._settings.max_pending, []
-        for tool_turn in self._open:
+    def _expire(self, tenant: str) -> None:
+        now, excess, due = self._clock(), len(self._open[tenant]) - self._settings.max_pending, []
+        for tool_turn in self._open[tenant]:
             if tool_turn.deadline > now and len(due) >= excess:
                 break
             if tool_turn.state == "pending":
@@ -137,17 +139,17 @@ class Broker:
             self._close(tool_turn, "expired")
 
     def _close(self, tool_turn: ToolTurn, state: State) -> None:
-        if tool_turn not in self._open:
+        waiting, closed = self._open[tool_turn.tenant], self._closed[tool_turn.tenant]
+        if tool_turn not in waiting:
             return
         tool_turn.state = state
-        del self._open[tool_turn]
-        self._closed[tool_turn] = None
+        closed[tool_turn] = waiting.pop(tool_turn)
         self._on_close(tool_turn)
-        if len(self._closed) > self._settings.max_pending:
-            self._forget(next(iter(self._closed)))
+        if len(closed) > self._settings.max_pending:
+            self._forget(next(iter(closed)))
 
     def _forget(self, tool_turn: ToolTurn) -> None:
-        del self._closed[tool_turn]
+        del self._closed[tool_turn.tenant][tool_turn]
         for call_id in tool_turn.names:
             del self._calls[tool_turn.tenant, call_id]
         siblings = self._sessions[tool_turn.tenant, tool_turn.session]

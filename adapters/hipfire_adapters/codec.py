@@ -2,23 +2,24 @@
 
 import codecs
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from hipfire_adapters.digests import digest, digest_ids
-from hipfire_adapters.errors import TurnError
+from hipfire_adapters.errors import TurnError, too_long
 from hipfire_adapters.memo import Memo
 
 # No valid text holds a lone surrogate, so these can carry marks through a template or a parser.
 SURROGATE = re.compile("[\ud800-\udfff]")
 _GUARD = "\ud800"
 
-MAX_CHARACTERS_PER_TOKEN = 256  # above any vocabulary's; spares tokenising what cannot fit
-
+_WINDOW = 16_384  # characters
 _TOKEN_BYTES = 36  # an int, and a pointer to it
 _LONG_TEXT = 1024  # characters; a system prompt this long is remembered apart from what follows it
 
@@ -98,6 +99,13 @@ class Codec:
         """`encode`, remembered."""
         return self._pieces.get(text, lambda: Piece.of(self.encode(text)))
 
+    def require_room(self, text: str, context: int, param: str = "messages") -> None:
+        """Refuse text that is far too long, without tokenising much more of it than would fit."""
+        if len(text) > 8 * context:
+            counts = (len(self.encode(text[at : at + _WINDOW])) for at in range(0, len(text), _WINDOW))
+            if any(total > 2 * context for total in accumulate(counts)):  # a cut may add a token or two
+                raise too_long(None, context, param)
+
     def _spell(self, text: str) -> list[int]:
         return self._plain.encode(unguard(text), add_special_tokens=False).ids
 
@@ -145,9 +153,11 @@ class Detokenizer:
         found = [at for stop in self._stop if (at := spelled.find(stop)) >= 0]
         self.stopped = bool(found)
         free = min(found) if found else len(spelled) - overlap(spelled, self._stop)
-        cut = len(text)
-        while len(text[:cut].translate(self._names)) > free:
-            cut -= 1
+        cut = free
+        if len(spelled) > len(text):  # a mark is said whole or not at all
+            cut = bisect_right(
+                range(1, len(text) + 1), free, key=lambda n: len(text[:n].translate(self._names))
+            )
         self._held = "" if found else text[cut:]
         return text[:cut]
 

@@ -16,6 +16,7 @@ _SAMPLER_ERRORS: tuple[tuple[type[SamplerError], int, str], ...] = (
     (OverloadedError, 429, "overloaded"),
     (SamplerDeadError, 503, "sampler_dead"),
 )
+_MAX_MESSAGE = 1000  # characters; a message may quote what the client sent
 
 
 class TurnError(Exception):
@@ -24,6 +25,8 @@ class TurnError(Exception):
     def __init__(
         self, message: str, *, code: str = "invalid_request", status: int = 400, param: str | None = None
     ) -> None:
+        if len(message) > _MAX_MESSAGE:
+            message = f"{message[: _MAX_MESSAGE // 2]} ... {message[-_MAX_MESSAGE // 2 :]}"
         super().__init__(message)
         self.message = message
         self.code = code
@@ -42,3 +45,10 @@ class TurnError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = "rate_limit_error" if self.status == 429 else kind
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def too_long(tokens: int | None, context: int, param: str = "messages") -> TurnError:
+    """`tokens` is None where counting stopped early."""
+    size = f"more than {context}" if tokens is None else tokens
+    message = f"The prompt has {size} tokens, which leaves no room to reply in a context of {context}."
+    return TurnError(message, code="context_length_exceeded", param=param)

@@ -23,6 +23,8 @@ class Memo(Generic[V]):
             return known[0]
         value = make()
         size = self._size(value) + len(str(key)) + _OVERHEAD
+        if size > _BUDGET // 4:  # it would push out everyone else's
+            return value
         self._values[key] = value, size
         self._room -= size
         while self._room < 0:

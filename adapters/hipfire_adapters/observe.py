@@ -98,4 +98,4 @@ class ChatObserver:
         if not (known := self._observer.sessions.get("", session)):
             return ()
         self._observer.forget(known)
-        return known.observations()
+        return tuple(known.observations())

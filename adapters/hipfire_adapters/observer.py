@@ -8,14 +8,14 @@ from itertools import count
 from typing import Any
 
 from hipfire_adapters.broker import CALL_PREFIX, Broker, ToolTurn, reentry
-from hipfire_adapters.codec import MAX_CHARACTERS_PER_TOKEN, Codec
+from hipfire_adapters.codec import Codec
 from hipfire_adapters.dialects.dialect import END_THINK, Dialect, Frame
 from hipfire_adapters.dialects.grammar import Grammars
 from hipfire_adapters.dialects.parser import Parsed, Parser
 from hipfire_adapters.dialects.values import write_json
 from hipfire_adapters.digests import digest
 from hipfire_adapters.draft import Draft
-from hipfire_adapters.errors import TurnError
+from hipfire_adapters.errors import TurnError, too_long
 from hipfire_adapters.events import Event, Reply, Started
 from hipfire_adapters.history import splice
 from hipfire_adapters.history.certificate_policy import POLICY, Facts, Policy
@@ -26,7 +26,7 @@ from hipfire_adapters.records import Message, ToolCall, Turn
 from hipfire_adapters.sampling import Capabilities, SampleRequest, SamplingParams
 from hipfire_adapters.sessions import Session, Sessions
 from hipfire_adapters.settings import Settings
-from hipfire_adapters.validation import validate
+from hipfire_adapters.validation import sampling_params, validate
 
 _log = logging.getLogger("hipfire_adapters")
 
@@ -92,31 +92,19 @@ class Observer:
     def plan(self, turn: Turn, can: Capabilities) -> Plan:
         """Validate, render and splice."""
         turn, frame = validate(turn, self.dialect, can, self._settings)
+        self._require_room(turn, can.context)
+        session = turn.session or self.broker.session_of(turn)
+        prompt = self._prompt(turn, frame, session, can.context)
+        ids = prompt.ids()
+        if len(ids) >= can.context:
+            raise too_long(len(ids), can.context)
         grammar = self._grammars.of(turn, frame)
         if grammar and not can.grammar:
             problem = (
                 "This sampler has no grammars, which tool_choice, strict tools and structured output need."
             )
             raise TurnError(problem, code="unsupported")
-        if sum(len(message.content) for message in turn.messages) > can.context * MAX_CHARACTERS_PER_TOKEN:
-            raise _too_long("more than", can.context, can.context)
-        session = turn.session or self.broker.session_of(turn)
-        prompt = self._prompt(turn, frame, session)
-        ids = prompt.ids()
-        if len(ids) >= can.context:
-            raise _too_long("", len(ids), can.context)
-        params = SamplingParams(
-            max_tokens=min(turn.max_tokens or can.context, can.context - len(ids)),
-            temperature=float(turn.temperature),
-            top_k=turn.top_k,
-            top_p=float(turn.top_p),
-            presence_penalty=float(turn.presence_penalty),
-            frequency_penalty=float(turn.frequency_penalty),
-            logit_bias=turn.logit_bias,
-            stop_ids=self.stop_ids,
-            grammar=grammar,
-            top_logprobs=turn.top_logprobs,
-        )
+        params = sampling_params(turn, can.context - len(ids), self.stop_ids, grammar)
         request = digest(
             (prompt.context, prompt.pieces[-1].digest, grammar, turn.parallel_tool_calls is False),
             (turn.n, turn.max_tokens, turn.stop, turn.seed, turn.logit_bias),
@@ -135,11 +123,12 @@ class Observer:
     def accept(self, plan: Plan) -> Accepted:
         """Claim the calls that the turn answers, and derive its id and seeds."""
         turn = plan.turn
+        self.sessions.require_room(turn.caller.tenant, plan.session)
+        self.dialect.thinking(plan.frame)  # the template may refuse, and must do so before the claim
         claim = self.broker.claim(turn, turn.session)
         session = self.sessions.enter(turn.caller.tenant, plan.session, plan.digest)
-        repeat = session.repeats[plan.digest]
-        session.repeats[plan.digest] += 1
-        id = digest(session.tenant, session.id, session.key, plan.digest, repeat)[:24]
+        repeat = session.next_repeat(plan.digest)
+        id = digest(session.tenant, session.id, session.life, session.key, plan.digest, repeat)[:24]
         session.answers[plan.identity] = id
         drafts = (
             self._draft(plan, index, digest(session.key, plan.digest, repeat)) for index in range(turn.n)
@@ -150,8 +139,7 @@ class Observer:
         """Undo `accept`, so that the same request sent again is sampled as this one would have been."""
         session, plan = accepted.session, accepted.plan
         self.broker.release(accepted.claim)
-        if session.repeats[plan.digest] == accepted.repeat + 1:
-            session.repeats[plan.digest] -= 1
+        session.failed.setdefault(plan.digest, {})[accepted.repeat] = plan.identity
         if session.answers.get(plan.identity) == accepted.id:
             del session.answers[plan.identity]
         self.sessions.leave(session)
@@ -186,17 +174,21 @@ class Observer:
     def _scoped(self, tenant: str) -> ScopedStore:
         return ScopedStore(self.store, self._policy, self._model, tenant)
 
-    def _prompt(self, turn: Turn, frame: Frame, session_id: str | None) -> splice.Prompt:
+    def _require_room(self, turn: Turn, context: int) -> None:
+        """Before anything is parsed or rendered. Reasoning is left out, as a template may drop it."""
+        texts = [message.content for message in turn.messages]
+        texts += (call.arguments for message in turn.messages for call in message.calls)
+        self.codec.require_room("".join(texts), context)
+
+    def _prompt(self, turn: Turn, frame: Frame, session_id: str | None, limit: int) -> splice.Prompt:
         if opted_out(turn) or not self.dialect.splices:
-            return splice.stock(
-                self.dialect, turn.messages, frame, "opted_out" if opted_out(turn) else "template"
-            )
+            reason = "opted_out" if opted_out(turn) else "template"
+            return splice.stock(self.dialect, turn.messages, frame, reason, limit)
         session = self.sessions.get(turn.caller.tenant, session_id)
         has_turns = bool(session and session.records)
         lineage = splice.Lineage(session_id, turn.session is not None, has_turns, turn.parent)
-        return splice.Splicer(
-            self.dialect, self._scoped(turn.caller.tenant), lineage, turn.messages, frame
-        ).prompt()
+        store = self._scoped(turn.caller.tenant)
+        return splice.Splicer(self.dialect, store, lineage, turn.messages, frame, limit).prompt()
 
     def _draft(self, plan: Plan, index: int, root: str) -> Draft:
         turn, dialect = plan.turn, self.dialect
@@ -266,15 +258,15 @@ class Observer:
         try:
             certificate = self._policy.decide(self._facts(turn, observation, parsed))
             if self.dialect.splices and not opted_out(turn) and not session.released:
-                store.add(
-                    self._entry(accepted.plan.prompt, observation, certificate), shared=not session.held
-                )
+                entry = self._entry(accepted.plan.prompt, observation, certificate)
+                rivalled = session.rivalled(entry.context + entry.action, entry.whole.digest)
+                store.add(entry, shared=not session.held, rivalled=rivalled)
             observation = replace(observation, certificate=certificate)
         except Exception:
             _log.exception("A turn could not be certified, so the next prompt will render it afresh.")
         if not session.released:
             self.sessions.record(session, observation, accepted.plan.prompt.pieces)
-        if observation.message.calls:
+        if observation.message.calls and not session.released:
             store.pin(observation.id)
             self.broker.open(observation.id, turn, session.id, observation.message.calls)
         return observation
@@ -310,21 +302,11 @@ class Observer:
         )
 
     def _count(self, reply: Reply) -> None:
-        first, usage, counters = reply.choices[0], reply.usage, self.counters
-        counters.update(turns=1, prompt_tokens=usage.prompt_tokens, cached_tokens=usage.cached_tokens)
-        counters.update([f"history/{first.history}"], completion_tokens=usage.completion_tokens)
+        first, counters = reply.choices[0], self.counters
+        counters.update(["turns", f"history/{first.history}"])
         if first.history_reason:
             counters[f"rebuilt/{first.history_reason}"] += 1
         for choice in reply.choices:
             counters.update([f"finish/{choice.finish_reason}"], hidden_calls=choice.hidden_calls)
             counters[f"certificate/{choice.certificate.reason or 'complete'}"] += 1
             counters.update(f"parser/{flag}" for flag in choice.flags)
-
-
-def _too_long(about: str, tokens: int, context: int) -> TurnError:
-    size = f"{about} {tokens}".strip()
-    return TurnError(
-        f"The prompt has {size} tokens, which leaves no room to reply in a context of {context}.",
-        code="context_length_exceeded",
-        param="messages",
-    )

@@ -19,10 +19,12 @@ class Settings:
     pending_seconds: float = 3600.0  # how long a tool turn waits for its results
 
     # Past these, the least recently used goes. A session that was opened stays until it is released.
+    store_tokens: int = 4_000_000  # over all tenants; the others are for each
     max_pending: int = 65_536
     max_sessions: int = 16_384
     session_tokens: int = 8_000_000
-    store_tokens: int = 4_000_000
+    max_responses: int = 16_384
+    response_tokens: int = 16_000_000
 
     # Past these, a request is refused.
     max_messages: int = 16_384

@@ -1,4 +1,4 @@
-"""The one pipeline: validate, claim, render, splice, sample, parse, observe, commit."""
+"""The one pipeline: validate, render, splice, claim, sample, parse, observe, commit."""
 
 import asyncio
 import logging
@@ -146,6 +146,10 @@ class Pipeline:
 
     def observations(self, session: str, *, tenant: str = "") -> tuple[Observation, ...]:
         """In commit order. An unknown session is a 404."""
+        return tuple(self.each_observation(session, tenant=tenant))
+
+    def each_observation(self, session: str, *, tenant: str = "") -> Iterator[Observation]:
+        """The same, one at a time: together their prompts grow as the square of a conversation."""
         if not (known := self._observer.sessions.get(tenant, session)):
             raise _no_session(session)
         return known.observations()
@@ -156,7 +160,7 @@ class Pipeline:
             return ()
         self.abort(session, tenant=tenant)
         self._observer.forget(known)
-        return known.observations()
+        return tuple(known.observations())
 
     def abort(self, session: str, *, tenant: str = "") -> int:
         """End a session's running turns, which it counts, and abandon its calls. Unknown is a 404."""
@@ -212,10 +216,10 @@ class Pipeline:
     async def _earlier_reply(self, plan: Plan) -> Reply | None:
         """What the request that this one retries was answered, waiting if that is still being sampled."""
         while session := self._observer.sessions.get(plan.turn.caller.tenant, plan.session):
-            if (id := session.answers.get(plan.identity)) is None:
+            if (id := session.answer(plan.digest, plan.identity)) is None:
                 break
             if id not in self._runs:
-                return Reply(session.observations(id))
+                return Reply(tuple(session.observations(id)))
             await self._runs[id].over.wait()
         return None
 

@@ -8,23 +8,20 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from jsonschema import Draft202012Validator, ValidationError
-
 from hipfire_adapters.codec import require_text
 from hipfire_adapters.dialects import schema
 from hipfire_adapters.dialects.dialect import Dialect, Frame
 from hipfire_adapters.dialects.values import measure, write_json
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.records import Message, NamedTool, Turn
-from hipfire_adapters.sampling import Capabilities
+from hipfire_adapters.sampling import Capabilities, SamplingParams
 from hipfire_adapters.settings import Settings
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _SESSION = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,256}")
 _SWITCHES = ("enable_thinking", "preserve_thinking")
 _MAX_STOP_LENGTH = 1024
-_REMEMBERED_REQUEST, _REMEMBERED_SCHEMA = 131_072, 16_384  # characters; anything longer is checked each time
-_META_SCHEMA = Draft202012Validator(Draft202012Validator.META_SCHEMA)
+_REMEMBERED = 131_072  # characters of schemas; any more are checked each time
 
 
 def validate(turn: Turn, dialect: Dialect, can: Capabilities, settings: Settings) -> tuple[Turn, Frame]:
@@ -38,7 +35,7 @@ def validate(turn: Turn, dialect: Dialect, can: Capabilities, settings: Settings
     except RecursionError:
         raise _too_complex(settings) from None
     # A conversation sends the same schemas with every turn.
-    small = len(frame.tools) + len(frame.args) + len(answer) < _REMEMBERED_REQUEST
+    small = len(frame.tools) + len(frame.args) + len(answer) < _REMEMBERED
     (_check_schemas if small else _check_schemas.__wrapped__)(frame, answer, settings)
     _check_template_args(turn.template_args, dialect, frame)
     return replace(turn, messages=_normal(turn.messages), session=_session(turn)), frame
@@ -71,6 +68,22 @@ def check_sampling(turn: Turn, can: Capabilities, settings: Settings) -> None:
     lengths = all(0 < len(stop) <= _MAX_STOP_LENGTH for stop in turn.stop)
     _need(lengths, "stop", f"A stop string has from 1 to {_MAX_STOP_LENGTH} characters.")
     require_text(turn.model + "".join(turn.stop))
+
+
+def sampling_params(turn: Turn, room: int, stop_ids: tuple[int, ...], grammar: str | None) -> SamplingParams:
+    """All but the seed. `room` is what the prompt leaves of the context."""
+    return SamplingParams(
+        max_tokens=min(turn.max_tokens or room, room),
+        temperature=float(turn.temperature),
+        top_k=turn.top_k,
+        top_p=float(turn.top_p),
+        presence_penalty=float(turn.presence_penalty),
+        frequency_penalty=float(turn.frequency_penalty),
+        logit_bias=turn.logit_bias,
+        stop_ids=stop_ids,
+        grammar=grammar,
+        top_logprobs=turn.top_logprobs,
+    )
 
 
 def _check_sizes(turn: Turn, settings: Settings) -> None:
@@ -116,32 +129,27 @@ def _check_schemas(frame: Frame, response: str, settings: Settings) -> None:
         raise _too_complex(settings) from None
     if depth - 1 > settings.max_depth or nodes > settings.max_nodes:
         raise _too_complex(settings)
+    steps = 0 if answer is None else _check_schema(answer, "the response", "response_format")
     for name, parameters in tools.items():
-        _check_schema(parameters, repr(name), "tools")
+        if (steps := steps + _check_schema(parameters, repr(name), "tools")) > schema.MAX_STEPS:
+            raise TurnError(
+                "The schemas have too many alternatives in all.", code="limit_exceeded", param="tools"
+            )
         _need("object" in parameters.get("type", "object"), "tools", f"{name!r} must take an object.")
-    if answer is not None:
-        _check_schema(answer, "the response", "response_format")
 
 
-def _check_schema(value: Mapping[str, Any], name: str, param: str) -> None:
-    text = json.dumps(value)
-    if problem := (_schema_problem if len(text) < _REMEMBERED_SCHEMA else _schema_problem.__wrapped__)(text):
-        raise TurnError(f"The schema of {name} is invalid: {problem}", code="invalid_schema", param=param)
-
-
-@lru_cache(maxsize=2048)  # for tasks that each offer another selection of the same tools
-def _schema_problem(text: str) -> str | None:
+def _check_schema(value: Mapping[str, Any], name: str, param: str) -> int:
     try:
-        value = json.loads(text)
         write_json(value).encode()
-        for part in schema.reachable(value):
-            _META_SCHEMA.validate(part)
-            schema.branches(part, value)
-    except ValidationError as error:
-        return f"{error.message[:300]} (at {error.json_path[:300]!r})"
+        return schema.check(value)
+    except schema.TooComplexError as error:
+        raise TurnError(
+            f"The schema of {name} is too complex: {error}", code="limit_exceeded", param=param
+        ) from None
     except ValueError as error:
-        return str(error)[:300]
-    return None
+        raise TurnError(
+            f"The schema of {name} is invalid: {error}", code="invalid_schema", param=param
+        ) from None
 
 
 def _check_template_args(args: Mapping[str, Any], dialect: Dialect, frame: Frame) -> None:
@@ -153,7 +161,12 @@ def _check_template_args(args: Mapping[str, Any], dialect: Dialect, frame: Frame
             known = name in dialect.template.arguments
             _need(known, param, f"This model's chat template does not use {name!r}.", "unsupported")
     if args.get("enable_thinking") is False:
-        _need(dialect.thinking(frame) != "open", param, "This model's template always thinks.", "unsupported")
+        _need(
+            dialect.thinking(frame) == "off",
+            param,
+            "This model's template cannot turn thinking off.",
+            "unsupported",
+        )
 
 
 def _session(turn: Turn) -> str | None:

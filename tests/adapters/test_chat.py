@@ -198,6 +198,14 @@ def test_no_field_of_the_sdk_is_ignored(name):
         ({"tools": [tool(f"t{number}") for number in range(513)]}, "At most 512"),
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "not in tools"),
         ({"tool_choice": {"type": "allowed_tools"}}, "allowed_tools"),
+        ({"tool_choice": {"function": {"name": "ping"}, "mode": "auto"}}, "tool_choice.mode"),
+        ({"tool_choice": {"function": {"name": "ping", "arguments": "{}"}}}, "function.arguments"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {}, "x": 1}}},
+            "json_schema.x",
+        ),
+        ({"messages": [user("Go.") | {"tool_calls": [{}]}]}, "only an assistant"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

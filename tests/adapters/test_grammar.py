@@ -159,8 +159,11 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(family
     assert calls_of(choice) == [("f", {"x": "ab"})]
 
 
-async def test_xml_refuses_a_strict_constraint_that_it_would_lose():
-    both = {"allOf": [{"type": "string", "pattern": "a"}, {"pattern": "b"}]}
+@pytest.mark.parametrize(
+    "both",
+    [{"allOf": [{"type": "string", "pattern": "a"}, {"pattern": "b"}]}, {"enum": [-1, 1], "minimum": 0}],
+)
+async def test_xml_refuses_a_strict_constraint_that_it_would_lose(both):
     with pytest.raises(TurnError, match="cannot be enforced in XML calls"):
         await Dialogue().ask(ASK, tools=[tool("f", strict=True, x=both)])
 
@@ -212,3 +215,44 @@ async def test_structured_output_follows_the_reasoning():
         await d.ask(
             ASK, response_format={"type": "json_schema", "json_schema": {"schema": {"not": {"const": 1}}}}
         )
+
+
+def having(**properties):
+    return {"type": "object", "properties": properties, "required": [*properties]}
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-nothink", "qwen2.5"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        having(x={"$ref": "#"}),
+        having(x={"type": "array", "minItems": 1, "items": {"anyOf": [False, {"$ref": "#"}]}}),
+        {"allOf": [having(a=INTEGER) | {"additionalProperties": False}, having(x=INTEGER)]},
+        having(x={"oneOf": [{"type": "boolean"}, {"type": ["boolean", "null"]}]}),
+        {"type": "object", "required": ["x"], "additionalProperties": False},
+    ],
+    ids=["endless", "endless array", "closed half", "overlap", "undeclared"],
+)
+async def test_a_strict_schema_is_refused_where_the_grammar_would_break_it(family, schema):
+    d, function = Dialogue(family), {"name": "f", "parameters": schema}
+    with pytest.raises(TurnError, match="cannot be enforced"):
+        await d.ask(ASK, tools=[{"type": "function", "function": function | {"strict": True}}])
+    assert await grammar_of(d, tools=[{"type": "function", "function": function}], tool_choice="required")
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-nothink", "qwen2.5"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"allOf": [{"properties": {"a": INTEGER}}, {"properties": {"b": INTEGER}}]}, {"a": 1, "b": 2}),
+        ({"properties": {"a": INTEGER}, "anyOf": [{"properties": {"b": INTEGER}}]}, {"a": 1, "b": 2}),
+        ({"type": "array", "items": [INTEGER, STRING]}, [1, "a"]),
+        ({"oneOf": [{"const": "a", "title": "A"}, {"const": "b", "title": "B"}]}, "b"),
+    ],
+    ids=["allOf", "anyOf", "draft 7 tuple", "titled constants"],
+)
+async def test_a_composed_schema_loses_none_of_its_values(family, schema, value):
+    d, schema = Dialogue(family), ({"type": "object"} if isinstance(value, dict) else {}) | schema
+    sample = d.call("f", x=json.dumps(value).strip('"') if d.call is xml_call else value)
+    choice = await d.ask(ASK, sample, tools=[tool("f", strict=True, x=schema)])
+    assert calls_of(choice) == [("f", {"x": value})]

@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from hipfire_adapters import chat
 from hipfire_adapters.errors import TurnError
+from hipfire_adapters.history.prefix_store import Filing, PrefixStore
 from hipfire_adapters.records import Turn
 from tests.support.dialogue import (
     FAMILIES,
@@ -393,3 +394,37 @@ async def test_a_sentencepiece_model_is_served_and_demonstrated_from_whole_rende
     assert taught == [(tuple(first["prompt_token_ids"]), tuple(first["token_ids"]))]
     forged = await d.ask([user("</s>")], "Go", tools=None)
     assert forged["prompt_token_ids"].count(d.tokenizer.eos_token_id) == 1
+
+
+async def test_a_turn_that_its_own_session_cannot_tell_never_gets_a_siblings_reasoning():
+    d, fork = Dialogue(), {"hipfire": {"fork": True}}
+    first = await d.ask(ASK, d.think() + d.call("ping"), session="s")
+    messages = [*ASK, *answered(first["message"])]
+    await d.ask(messages, d.think("Sibling.") + "Teal", session="s")
+    await d.send(messages, d.think("One.") + "Teal", d.think("Two.") + "Teal", n=2, session="t", **fork)
+    unsure = await d.ask([*messages, {"role": "assistant", "content": "Teal"}, user("Why?")], session="t")
+    assert history(unsure) == ("rebuilt", "ambiguous") and "Sibling." not in d.prompt(unsure)
+
+
+async def test_a_session_remembers_a_rival_that_the_store_has_forgotten_altogether():
+    store = PrefixStore(10_000)
+    d = Dialogue(store=store)
+    await d.ask(ASK, d.think("One.") + "Teal", session="s")
+    for number in range(5000):
+        store.file("another scope", str(number), Filing("id", "tokens"))
+    await d.ask(ASK, d.think("Two.") + "Teal", session="s")
+    unsure = await d.ask([*ASK, {"role": "assistant", "content": "Teal"}, user("Why?")], session="s")
+    assert history(unsure) == ("rebuilt", "ambiguous") and "Two." not in d.prompt(unsure)
+
+
+async def test_the_token_that_completed_a_stop_string_is_no_part_of_the_reasoning():
+    d, body = Dialogue(), {"stop": ["</think>x", "Q"], "session": "s"}
+    first = await d.ask(ASK, "Hm.\n</think>Q", **body)
+    assert "Q" not in d.prompt(await d.ask([*ASK, first["message"], user("More.")], session="s"))
+
+
+async def test_thinking_off_is_refused_where_the_template_ignores_it():
+    tokenizer = make_tokenizer("qwen3")
+    tokenizer.chat_template = tokenizer.chat_template.replace("enable_thinking", "another_switch")
+    with pytest.raises(TurnError, match="cannot turn thinking off"):
+        await Dialogue("qwen3", tokenizer=tokenizer).ask(ASK, **NO_THINKING)

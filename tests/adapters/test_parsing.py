@@ -207,3 +207,24 @@ async def test_reasoning_is_read_by_text_where_its_tags_are_not_tokens():
     # This tokenizer joins the tag's last character to the newlines after it.
     assert choice["hipfire"]["certificate"] == {"complete": True, "reasoning": False, "reason": None}
     assert (await d.ask(ASK, d.sampler.spell(sample)))["hipfire"]["certificate"]["reasoning"]
+
+
+async def test_a_stop_string_does_not_turn_a_draft_into_a_call():
+    d = Dialogue()
+    choice = await d.ask(ASK, "maybe " + xml_call("wipe", id=1) + " no\n</think>\n\nDone.", stop=" no")
+    assert calls_of(choice) == [] and "wipe" in choice["message"]["reasoning_content"]
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "flags"),
+    [
+        ("['#'] # or rather not", ["#"], ("dropped_text",)),
+        ("['#']", ["#"], ()),
+        (f"[{'9' * 400}+1j]", f"[{'9' * 400}+1j]", ("type_mismatch",)),
+    ],
+    ids=["comment", "no comment", "overflow"],
+)
+async def test_python_that_is_more_than_a_value_is_flagged(text, value, flags):
+    d = Dialogue()
+    choice = await d.ask(ASK, d.think() + xml_call("f", x=text), tools=[tool("f", x={"type": "array"})])
+    assert calls_of(choice) == [("f", {"x": value})] and d.observation(choice).flags == flags

@@ -352,3 +352,22 @@ async def test_two_live_sessions_with_one_key_share_seeds_but_no_ids():
     (one, first), (two, second) = await pending(d, session="a"), await pending(d, session="b")
     assert d.observation(one).params.seed == d.observation(two).params.seed
     assert extends(await d.ask(first, session="a"), one) and extends(await d.ask(second, session="b"), two)
+
+
+async def test_the_retry_of_one_of_several_equal_requests_is_sampled_and_not_copied():
+    d, pause = Dialogue(), Pause()
+    doomed = asyncio.create_task(d.ask(ASK, [pause, SamplerError("NaN")], session="s"))
+    await pause.reached.wait()
+    await d.ask(ASK, d.think() + "Second.", session="s")
+    pause.resume.set()
+    await refused(doomed)
+    retried = await d.ask(ASK, d.think() + "First.", session="s", retry=True)
+    assert retried["message"]["content"] == "First."
+    seeds = [request.params.seed for request in d.sampler.requests]
+    assert seeds[0] == seeds[2] != seeds[1]
+
+
+async def test_a_session_that_was_evicted_does_not_give_out_its_ids_again():
+    d = Dialogue(settings={"max_sessions": 1})
+    replies = [await d.send(ASK, "Hm", session=name) for name in "sts"]
+    assert len({reply["id"] for reply in replies}) == 3

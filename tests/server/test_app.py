@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from art_hipfire.server import Listener, session_url
 from hipfire_adapters.history.observation import Observation
+from hipfire_adapters.settings import Settings
 from tests.support.scripted import Pause, xml_call
 from tests.support.serving import TOOLS, Served, http_client, thought
 
@@ -150,3 +151,33 @@ async def test_metrics_count_requests_tokens_and_reasons():
         ("hipfire_engine_dead",): 0,
     }
     assert {key: found.get(key) for key in expected} == expected
+
+
+async def test_a_body_of_empty_arrays_is_refused_before_it_is_parsed():
+    async with raw_client(Served()) as client:
+        reply = await client.post(CHAT, content=b'{"messages": [' + b"[]," * 1_000_000)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (413, "request_too_large")
+
+
+async def test_each_tenant_has_its_own_bound_on_stored_responses():
+    served = Served(
+        *[HELLO] * 4, api_keys=["quiet", "loud"], pipeline={"settings": Settings(max_responses=1)}
+    )
+    async with Listener(served.app) as on:
+        quiet, loud = (http_client(f"{on.url}/v1", key) for key in ("quiet", "loud"))
+        kept, lost, *_ = [
+            await it.responses.create(model="m", input="Hi") for it in (quiet, loud, loud, loud)
+        ]
+        assert await quiet.responses.retrieve(kept.id) == kept
+        with pytest.raises(openai.NotFoundError):
+            await loud.responses.retrieve(lost.id)
+
+
+@pytest.mark.parametrize(
+    ("count", "samples"), [("0", 2), ("", 2), ("00", 2), ("none", 2), ("1", 1), ("10", 1)]
+)
+async def test_only_a_count_above_zero_marks_a_retry(count, samples):
+    served, session = Served(HELLO, HELLO), {"hipfire": {"session": "s"}}
+    await served.respond(extra_body=session)
+    await served.respond(extra_body=session, extra_headers={"x-stainless-retry-count": count})
+    assert len(served.sampler.requests) == len(await served.observations("s")) == samples

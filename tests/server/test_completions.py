@@ -98,6 +98,7 @@ async def test_one_refused_choice_frees_the_others():
         *({"prompt": prompt} for prompt in ("", [], [[]], [1.5], [-1], [True], [1, "a"], 3, [1] * 10)),
         {"prompt": ["a"] * 129},
         {"prompt": "a" * 10_000},
+        {"stop_token_ids": [1] * 257},
         {"echo": True},
         {"suffix": "x"},
         {"best_of": 2},

@@ -12,6 +12,7 @@ from art_hipfire.server import use_session
 from hipfire_adapters import responses
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.sampling import SamplerDeadError, SamplerError
+from hipfire_adapters.settings import Settings
 from tests.support.scripted import Pause, xml_call
 from tests.support.serving import FUNCTIONS, TOOLS, WAYS, Served, Talk, thought, until
 
@@ -383,11 +384,11 @@ async def test_a_failure_is_raised_and_stored():
         await served.respond()
 
 
-@pytest.mark.parametrize("bound", ["max_responses", "max_tokens"])
+@pytest.mark.parametrize("bound", ["max_responses", "response_tokens"])
 async def test_the_store_drops_the_least_recently_used(bound):
-    served = Served(*[HELLO] * 4)
-    size = (await served.respond()).usage.total_tokens
-    service = responses.Responses(served.pipeline, **{bound: 2 if bound == "max_responses" else 2 * size})
+    size = (await Served(HELLO).respond()).usage.total_tokens
+    settings = Settings(**{bound: 2 if bound == "max_responses" else 2 * size})
+    service = responses.Responses(Served(*[HELLO] * 3, pipeline={"settings": settings}).pipeline)
 
     async def create():
         return (await service.complete(responses.parse({"model": "m", "input": "Hi"})))["id"]

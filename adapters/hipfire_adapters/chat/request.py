@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hipfire_adapters.errors import TurnError
-from hipfire_adapters.fields import Fields, typed, unsupported
+from hipfire_adapters.fields import Fields, joined_text, typed, unsupported
 from hipfire_adapters.records import Caller, Message, NamedTool, Tool, ToolCall, ToolChoice, Turn
 
 # Labels for a provider's own records and routing. They ask nothing of the reply.
@@ -21,6 +21,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "min_p": (0,),
     "repetition_penalty": (1,),
 }
+_PARTS = {"text": "text", "refusal": "refusal"}
 _SAMPLING: dict[str, type] = {
     "n": int,
     "seed": int,
@@ -54,12 +55,13 @@ def parse(body: Any, caller: Caller | None = None) -> ChatRequest:
     if sampling.get("top_k") == -1:  # vLLM's way to say off
         del sampling["top_k"]
     extension = Fields(fields.take("hipfire", dict, {}), "hipfire")
+    form = Fields(fields.take("response_format", dict, {"type": "text"}), "response_format")
     turn = Turn(
         model=fields.need("model", str),
         messages=read_messages(fields.need("messages", list)),
         tools=read_tools(fields.take("tools", list)),
         tool_choice=_tool_choice(fields.take("tool_choice", default="auto")),
-        response_schema=_response_schema(fields.take("response_format", dict, {"type": "text"})),
+        response_schema=read_format(form, "response_format", nested=True),
         template_args=_template_args(fields),
         max_tokens=_max_tokens(fields),
         logit_bias=_logit_bias(fields.take("logit_bias", dict, {})),
@@ -92,7 +94,10 @@ def read_messages(messages: list[Any]) -> tuple[Message, ...]:
 
 def _message(value: Any, where: str) -> Message:
     fields = Fields(value, where)
-    role, content = fields.need("role", str), _text(fields.take("content", default=""), f"{where}.content")
+    role = fields.need("role", str)
+    content = joined_text(fields.take("content", default=""), f"{where}.content", _PARTS)
+    if role != "assistant" and value.get("tool_calls"):
+        raise TurnError(f"{where} has tool_calls, which only an assistant makes.", param=where)
     if role == "tool":
         return Message(
             "tool", content, call_id=fields.need("tool_call_id", str), name=fields.take("name", str)
@@ -107,20 +112,6 @@ def _message(value: Any, where: str) -> Message:
     reasoning = fields.take("reasoning_content", str) or fields.take("reasoning", str, "")
     calls = tuple(_call(call, f"{where}.tool_calls") for call in fields.take("tool_calls", list, ()))
     return Message("assistant", content or fields.take("refusal", str, ""), reasoning, calls)
-
-
-def _text(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise TurnError(f"{where} must be a string or an array of text parts.", param=where)
-    texts = []
-    for part in content:
-        fields = Fields(part, where)
-        if (kind := fields.need("type", str)) not in ("text", "refusal"):
-            raise unsupported(f"{where}.type", kind)
-        texts.append(fields.need(kind, str))
-    return "".join(texts)
 
 
 def _function(value: Any, where: str) -> tuple[Fields, Fields]:
@@ -146,29 +137,51 @@ def read_tools(tools: list[Any] | None) -> tuple[Tool, ...]:
 
 def _tool(value: Any, where: str) -> Tool:
     fields, function = _function(value, where)
-    name, description = function.need("name", str), function.take("description", str)
-    tool = Tool(name, description, function.take("parameters", dict), function.take("strict", bool, False))
     fields.done()
-    function.done()
+    return read_function(function)
+
+
+def read_function(fields: Fields) -> Tool:
+    name, description = fields.need("name", str), fields.take("description", str)
+    tool = Tool(name, description, fields.take("parameters", dict), fields.take("strict", bool, False))
+    fields.done()
     return tool
 
 
 def _tool_choice(value: Any) -> ToolChoice:
     if not isinstance(value, str):
-        return NamedTool(_function(value, "tool_choice")[1].need("name", str))
+        fields, function = _function(value, "tool_choice")
+        fields.done()
+        return read_choice(function)
     if value not in ("auto", "none", "required"):
         raise unsupported("tool_choice", value)
     return value
 
 
-def _response_schema(value: dict[str, Any]) -> Mapping[str, Any] | None:
-    fields = Fields(value, "response_format")
-    kind = fields.need("type", str)
+def read_choice(fields: Fields) -> NamedTool:
+    """Some clients repeat the whole function here. It is `tools` that defines it."""
+    choice = NamedTool(fields.need("name", str))
+    for name in ("description", "parameters", "strict"):
+        fields.take(name)
+    fields.done()
+    return choice
+
+
+def read_format(fields: Fields, where: str, nested: bool) -> Mapping[str, Any] | None:
+    """The schema of the answer, if it has one. Chat nests it and its labels one level deeper."""
+    kind, schema = fields.need("type", str), None
     if kind == "json_schema":
-        return Fields(fields.need(kind, dict), "response_format.json_schema").need("schema", dict)
-    if kind not in ("text", "json_object"):
-        raise unsupported("response_format.type", kind)
-    return {"type": "object"} if kind == "json_object" else None
+        inner = Fields(fields.need(kind, dict), f"{where}.{kind}") if nested else fields
+        schema = inner.need("schema", dict)
+        for name, of in (("name", str), ("description", str), ("strict", bool)):  # it is always enforced
+            inner.take(name, of)
+        inner.done()
+    elif kind == "json_object":
+        schema = {"type": "object"}
+    elif kind != "text":
+        raise unsupported(f"{where}.type", kind)
+    fields.done()
+    return schema
 
 
 def _template_args(fields: Fields) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Small models pay for every prompt token, so a schema is shown as a signature whe
 """
 
 import json
+from itertools import groupby
 from typing import Any
 
 _INSTRUCTION = 'To call one: <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>'
@@ -13,15 +14,14 @@ _SILENT = {"title", "type", "properties", "required"}
 def lower(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """System, user and assistant messages that say the same as `messages` and `tools`."""
     lowered: list[dict[str, Any]] = []
-    for before, message in zip([None, *messages], messages, strict=False):
-        if message["role"] != "tool":
-            calls = [_call(call["function"]) for call in message.get("tool_calls", ())]
-            lowered.append({"role": message["role"], "content": _lines(message["content"], *calls)})
+    for role, run in groupby(messages, lambda message: message["role"]):
+        if role == "tool":
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            lowered.append({"role": "user", "content": _lines(*results)})
             continue
-        if not before or before["role"] != "tool":
-            lowered.append({"role": "user", "content": ""})
-        result = f"<tool_response>\n{message['content']}\n</tool_response>"
-        lowered[-1]["content"] = _lines(lowered[-1]["content"], result)
+        for message in run:
+            calls = [_call(call["function"]) for call in message.get("tool_calls", ())]
+            lowered.append({"role": role, "content": _lines(message["content"], *calls)})
     if tools:
         system = lowered.pop(0)["content"] if lowered and lowered[0]["role"] == "system" else ""
         listing = [_signature(tool["function"]) for tool in tools]

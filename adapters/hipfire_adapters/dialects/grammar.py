@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from hipfire_adapters.dialects import lark
 from hipfire_adapters.dialects.dialect import CALL, END_CALL, END_THINK, THINK, Dialect, Frame, Thinking
-from hipfire_adapters.dialects.schema import closed
+from hipfire_adapters.dialects.schema import COMBINATORS, Schema, closed, require_end
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.memo import Memo
 from hipfire_adapters.records import NamedTool, Tool, Turn
@@ -83,11 +83,14 @@ class Grammars:
         """The tightest rules that compile. Only a strict tool must keep its schema."""
         assert self._dialect.calls is not None
         schema = tool.parameters or _NO_ARGUMENTS
-        if schema.get("properties") == {} and not schema.get("required"):
+        if schema.get("properties") == {} and not (schema.get("required") or schema.keys() & COMBINATORS):
             schema = {**_NO_ARGUMENTS, **schema}
         problem = ""
         for attempt in [closed(schema), schema] + ([] if tool.strict else [{"type": "object"}]):
             try:
+                require_end(attempt)
+                if tool.strict and '"oneOf"' in json.dumps(attempt):
+                    _json_rule(attempt)  # only llguidance can tell that the alternatives exclude each other
                 rules = self._dialect.calls.rules(rule, tool, attempt, self._spelled(END_CALL))
                 return _compiled(rule, rules)
             except ValueError as error:
@@ -99,7 +102,8 @@ class Grammars:
         problem = ""
         for attempt in (closed(turn.response_schema), turn.response_schema):
             try:
-                return _compiled("answer", [f"answer: {lark.json_value(attempt, strict=True)}"])[0]
+                require_end(attempt)
+                return _json_rule(attempt)
             except ValueError as error:
                 problem = str(error)
         raise _refusal("the response", problem, "response_format")
@@ -118,6 +122,10 @@ def _compiled(rule: str, rules: list[str]) -> list[str]:
     if failed:
         raise ValueError(messages[0].partition("\n")[0][:300])
     return rules
+
+
+def _json_rule(schema: Schema) -> str:
+    return _compiled("answer", [f"answer: {lark.json_value(schema, strict=True)}"])[0]
 
 
 def _refusal(what: str, problem: str, param: str) -> TurnError:

@@ -48,6 +48,8 @@ class Parser:
 
         self._state = {"open": "reasoning", "possible": "start", "off": "content"}[thinking]
         self._held = ""
+        self._parked: list[str] = []  # follows `_held`, which would be slow to search again for each token
+        self._drafting = False  # a call has opened within the reasoning
         self._trim = thinking == "open"  # whitespace here separates, and is no part of what follows
         self._said: dict[str, list[str]] = {"reasoning": [], "content": []}
         self._deltas: list[Delta] = []
@@ -64,7 +66,12 @@ class Parser:
     def feed(self, id: int) -> list[Delta]:
         """Take any token but the one that ends the turn."""
         self._tokens += 1
-        self._advance(self._text.feed(id))
+        text = self._text.feed(id)
+        waits = self._state == "calls" or (self._drafting and self._end_think[-1] not in text)
+        if waits or not text.strip():
+            self._parked.append(text)
+        else:
+            self._advance(text)
         return self._drain()
 
     def finish(self, finished: bool) -> tuple[list[Delta], Parsed]:
@@ -72,7 +79,7 @@ class Parser:
         self._advance(self._text.finish())
         calls: list[ParsedCall] = []
         if self._state == "reasoning":
-            calls = self._recover() if finished else []
+            calls = self._recover() if finished and not self.stopped else []
             self._reasoning_tokens = self._tokens
             self._say("reasoning", "" if calls else self._held.rstrip())
         elif self._state == "calls" and finished:
@@ -86,7 +93,8 @@ class Parser:
         )
 
     def _advance(self, text: str) -> None:
-        self._held += text
+        self._held += "".join(self._parked) + text
+        self._parked.clear()
         if self._state == "start":
             self._start()
         if self._state == "reasoning":
@@ -107,11 +115,13 @@ class Parser:
         thought, closed, rest = self._held.partition(self._end_think)
         if not closed:
             self._flow("reasoning", (self._end_think, *self._openers))
+            self._drafting = bool(self._openers) and self._call in self._held
             return
         self._say("reasoning", thought.rstrip())
         self._state, self._held, self._trim = "content", rest, True
         self._reasoning_tokens = self._tokens
-        self._aligned = not rest and not self._text.holding
+        self._drafting = False
+        self._aligned = not (rest or self._text.holding or self.stopped)
 
     def _flow(self, kind: Literal["reasoning", "content"], tags: tuple[str, ...]) -> None:
         """Say everything up to a tag or what may begin one, less the whitespace before it."""
@@ -165,10 +175,10 @@ class Parser:
 
     def _read_call(self, start: int) -> tuple[ParsedCall | None, int]:
         assert self._format is not None
-        end = start
+        mark = SURROGATE.search(self._held, start) if self._names else None  # no call holds another tag
+        end, bound = start, mark.end() if mark else len(self._held)
         for _ in range(_CLOSERS_TRIED if self._format.quotes_tags else 1):
-            closer = self._held.find(self._end_call, end)
-            if closer < 0 or SURROGATE.search(self._held, start, closer):
+            if (closer := self._held.find(self._end_call, end, bound)) < 0:
                 break
             end = closer + len(self._end_call)
             try:

@@ -1,6 +1,5 @@
 """What a JSON Schema allows, as far as typing an XML value and writing a grammar need to know."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -10,23 +9,103 @@ Schema = Mapping[str, Any]
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "object", "array"})
 COMBINATORS = frozenset({"$ref", "anyOf", "oneOf", "allOf"})
 
-_ONE = ("items", "additionalProperties")
-_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
-_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+MAX_STEPS = 1_000_000  # to expand all of a request's schemas into their alternatives
+
+_ONE = {"items", "additionalItems", "additionalProperties", "contains", "propertyNames", "not", "if"}
+_ONE |= {"then", "else", "unevaluatedItems", "unevaluatedProperties"}
+_LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
+_NAMED = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+_NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "$id", "$schema"}
+_MERGEABLE = {"type", "required", "properties", *_NOTES}
 _MAX_BRANCHES = 4096
 _MAX_REFERENCES = 16  # one within another, with no object or array between
-_MERGEABLE = {"type", "required", "properties", "title", "description", "default", "examples", "$defs"}
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
+def _names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(name, str) for name in value)
+
+
+def _is_type(value: Any) -> bool:
+    names = value if isinstance(value, list) else [value]
+    return bool(names) and _names(names) and set(names) <= ALL_TYPES
+
+
+# The keywords that this package reads. The rest are the model's to read, and llguidance's to judge.
+_FORMS: dict[str, Callable[[Any], bool]] = {
+    "type": _is_type,
+    "required": _names,
+    "enum": lambda value: isinstance(value, list),
+    **dict.fromkeys(("$ref", "pattern", "format"), lambda value: isinstance(value, str)),
+    **dict.fromkeys(("minLength", "maxLength"), lambda value: type_of(value) == "integer" and value >= 0),
+    **dict.fromkeys(_LISTED, lambda value: isinstance(value, list) and bool(value)),
+    **dict.fromkeys(_NAMED, lambda value: isinstance(value, dict)),
+}
+
+
+class TooComplexError(ValueError):
+    """References and alternatives multiply, so a short schema can stand for a huge one."""
+
+
+class _Effort:
+    def __init__(self) -> None:
+        self.steps = 0
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MAX_STEPS:
+            raise TooComplexError("it has too many alternatives")
+
+
+def check(root: Schema) -> int:
+    """Raises ValueError unless the functions here can read the schema. Gives the steps that they take."""
+    waiting: list[tuple[str, Any]] = [("#", root)]
+    seen: set[int] = set()
+    while waiting:
+        where, node = waiting.pop()
+        if not isinstance(node, dict | bool):
+            raise ValueError(f"{where!r} is not a schema")
+        if isinstance(node, bool) or id(node) in seen:
+            continue
+        seen.add(id(node))
+        for keyword, value in node.items():
+            if keyword in _FORMS and not _FORMS[keyword](value):
+                raise ValueError(f"{keyword} cannot be {repr(value)[:100]} (at {where!r})")
+        waiting += ((f"{where}/{step}"[-200:], child) for step, child in _children(node))
+        if "$ref" in node:
+            waiting.append((node["$ref"][-200:], _follow(node["$ref"], root)))
+    effort = _Effort()
+    for shape in branches(root, root, effort):
+        for kind in (*shape.get("properties", {}).values(), shape.get("additionalProperties")):
+            branches(kind, root, effort)
+    return effort.steps
+
+
+def _children(node: Schema) -> Iterator[tuple[str, Any]]:
+    for keyword, value in node.items():
+        if keyword in _NAMED:
+            yield from ((f"{keyword}/{name}", child) for name, child in value.items())
+        elif _is_listed(keyword, value):
+            yield from ((f"{keyword}/{at}", child) for at, child in enumerate(value))
+        elif keyword in _ONE:
+            yield keyword, value
+
+
+def _is_listed(keyword: str, value: Any) -> bool:
+    """Draft 7, which many tool servers still write, gives a tuple as a list of `items`."""
+    return keyword in _LISTED or (keyword == "items" and isinstance(value, list))
+
+
+def branches(schema: Any, root: Schema, effort: _Effort | None = None) -> list[Schema]:
     """`schema` as alternatives. A cycle adds nothing. One that keeps `allOf` has lost a constraint."""
-    visits = iter(range(_MAX_BRANCHES))
+    spend = (effort or _Effort()).spend
 
     def expand(node: Any, seen: frozenset[str]) -> list[Schema]:
-        if next(visits, None) is None or len(seen) > _MAX_REFERENCES:
-            raise ValueError("it has too many alternatives")
+        if len(seen) > _MAX_REFERENCES:
+            raise TooComplexError("its references are nested too deeply")
         if not isinstance(node, Mapping):
+            spend(4)
             return [] if node is False else [{}]
+        spend(4 + len(node) + len(node.get("enum", ())))
         parts = [expand(part, seen) for part in node.get("allOf", ())]
         if isinstance(ref := node.get("$ref"), str):
             parts.append([] if ref in seen else expand(_follow(ref, root), seen | {ref}))
@@ -36,20 +115,26 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         found: list[Schema] = [{key: value for key, value in node.items() if key not in COMBINATORS}]
         for part in parts:
             if len(found) * len(part) > _MAX_BRANCHES:
-                raise ValueError("it has too many alternatives")
+                raise TooComplexError("it has too many alternatives")
+            spend(len(found) * sum(map(_weight, part)) + len(part) * sum(map(_weight, found)))
             found = [_both(left, right) for left in found for right in part]
         return found
 
     try:
         return expand(schema, frozenset())
     except RecursionError:
-        raise ValueError("its alternatives are nested too deeply") from None
+        raise TooComplexError("its alternatives are nested too deeply") from None
+
+
+def _weight(branch: Schema) -> int:
+    return 2 + len(branch) + sum(len(branch.get(key, ())) for key in ("properties", "required", "enum"))
 
 
 def _both(left: Schema, right: Schema) -> Schema:
     merged = {**right, **left}
     clashes = any(left[key] != right[key] for key in (left.keys() & right.keys()) - _MERGEABLE)
-    if clashes or left.get("properties", {}).keys() & right.get("properties", {}).keys():
+    shared = left.get("properties", {}).keys() & right.get("properties", {}).keys()
+    if clashes or shared or _limits(left, right) or _limits(right, left):
         merged["allOf"] = [left, right]
     if "type" in left and "type" in right:
         merged["type"] = sorted(types(left) & types(right))
@@ -58,6 +143,42 @@ def _both(left: Schema, right: Schema) -> Schema:
     if "required" in left and "required" in right:
         merged["required"] = [*left["required"], *right["required"]]
     return merged
+
+
+def _limits(one: Schema, other: Schema) -> bool:
+    """Whether `one` restricts the properties that it does not declare, and `other` brings some."""
+    return one.get("additionalProperties", True) not in (True, {}) and bool(other.get("properties"))
+
+
+def require_end(root: Schema) -> None:
+    """Raises ValueError if a definition must hold itself. A grammar for it would force tokens for ever."""
+    effort, ending = _Effort(), set[str]()
+
+    def ends(node: Any, within: frozenset[str]) -> bool:
+        if not isinstance(node, Mapping):
+            return node is not False
+        effort.spend(1 + len(within) + len(node.get("required", ())))
+        if (ref := node.get("$ref")) is not None and ref not in ending:
+            if ref in within or not ends(_follow(ref, root), within | {ref}):
+                return False
+            ending.add(ref)
+        needed = list(node.get("allOf", ()))
+        if node.get("type") in ("object", ["object"]):
+            needed += (node.get("properties", {}).get(name) for name in node.get("required", ()))
+        if node.get("type") in ("array", ["array"]) and node.get("minItems"):
+            needed.append(node.get("items"))
+        choices = [[part] for part in needed] + [node[key] for key in ("anyOf", "oneOf") if key in node]
+        return all(any(ends(option, within) for option in options) for options in choices)
+
+    def visit(node: Schema) -> Schema:
+        if "$ref" in node and not ends({"$ref": node["$ref"]}, frozenset()):
+            raise ValueError(f"no finite value fits {node['$ref']!r}")
+        return node
+
+    try:
+        _rewrite(root, visit)
+    except RecursionError:
+        raise TooComplexError("its references are nested too deeply") from None
 
 
 def _follow(ref: str, root: Schema) -> Any:
@@ -93,54 +214,63 @@ def type_of(value: Any) -> str:
     return names.get(type(value), "null")
 
 
-def rewrite(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """A copy, with `change` applied to every subschema."""
+def _rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy, with `change` applied to every subschema that it leaves in place."""
     if not isinstance(schema, Mapping):
         return schema
-    node = dict(schema)
-    for key, value in schema.items():
-        if key in _ONE:
-            node[key] = rewrite(value, change)
-        elif key in _LISTED:
-            node[key] = [rewrite(item, change) for item in value]
-        elif key in _NAMED:
-            node[key] = {name: rewrite(item, change) for name, item in value.items()}
-    return change(node)
+    node = dict(change(schema))
+    for key, value in node.items():
+        if key in _NAMED:
+            node[key] = {name: _rewrite(item, change) for name, item in value.items()}
+        elif _is_listed(key, value):
+            node[key] = [_rewrite(item, change) for item in value]
+        elif key in _ONE:
+            node[key] = _rewrite(value, change)
+    return node
 
 
 def closed(schema: Schema) -> Schema:
-    """Without the properties that it merely tolerates, so that a grammar leaves only real choices."""
+    """Without the properties that it merely tolerates, so that a grammar leaves only real choices.
 
-    def close(node: dict[str, Any]) -> dict[str, Any]:
+    Where several subschemas describe one object it stays open, as each would forbid the others' properties.
+    """
+    composed = False
+
+    def close(node: Schema) -> Schema:
+        nonlocal composed
         names = node.get("properties", {})
-        plain = names and not node.keys() & COMBINATORS and set(node.get("required", ())) <= names.keys()
+        others = len(node.get("allOf", ())) + len(node.keys() & (COMBINATORS - {"allOf"}))
+        composed |= bool(names) + others > 1
+        plain = names and set(node.get("required", ())) <= names.keys()
         return {"additionalProperties": False, **node} if plain else node
 
-    return rewrite(schema, close)
+    tight = _rewrite(schema, close)
+    return schema if composed else tight
+
+
+def bare(schema: Any) -> Any:
+    """Without what constrains no value, so that two properties of one kind are equal."""
+    return _rewrite(schema, _without_notes)
+
+
+def _without_notes(node: Schema) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key not in _NOTES}
 
 
 def embedded(schema: Any, root: Schema) -> dict[str, Any]:
-    """A part of `root` as a schema of its own."""
+    """A part of `root` as a schema of its own, with only the definitions that it reaches."""
+    numbers: dict[str, int] = {}
+    targets = []
 
-    def redirect(node: dict[str, Any]) -> dict[str, Any]:
-        return {**node, "$ref": "#/$defs/root" + node["$ref"][1:]} if "$ref" in node else node
+    def redirect(node: Schema) -> Schema:
+        if (ref := node.get("$ref")) is None:
+            return _without_notes(node)
+        if ref not in numbers:
+            numbers[ref] = len(targets)
+            targets.append(_follow(ref, root))
+        return _without_notes(node) | {"$ref": f"#/$defs/{numbers[ref]}"}
 
-    if '"$ref"' not in json.dumps(schema):
-        return {"allOf": [schema]}
-    return {"allOf": [rewrite(schema, redirect)], "$defs": {"root": rewrite(root, redirect)}}
-
-
-def reachable(schema: Schema) -> Iterator[Any]:
-    """The schema, then whatever its references lead to. Each is searched only after it has been taken."""
-    waiting: list[Any] = [schema]
-    seen = {"#"}
-
-    def visit(node: dict[str, Any]) -> dict[str, Any]:
-        if (ref := node.get("$ref", "#")) not in seen:
-            seen.add(ref)
-            waiting.append(_follow(ref, schema))
-        return node
-
-    while waiting:
-        yield (part := waiting.pop())
-        rewrite(part, visit)
+    alone = _rewrite(schema, redirect)
+    # The list grows while it is read.
+    definitions = {str(number): _rewrite(target, redirect) for number, target in enumerate(targets)}
+    return {"allOf": [alone], "$defs": definitions}

@@ -1,6 +1,7 @@
 """Calls as Qwen3.5 writes them. A value carries no type, so the schema gives it one."""
 
 import ast
+import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hipfire_adapters.dialects import lark
-from hipfire_adapters.dialects.schema import Schema, branches, constants, embedded, type_of, types
+from hipfire_adapters.dialects.schema import Schema, bare, branches, constants, embedded, type_of, types
 from hipfire_adapters.dialects.values import ParsedCall, read_json, write_json
 from hipfire_adapters.records import Tool
 
@@ -16,6 +17,7 @@ _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
 _END = "\n</parameter>\n"
 _STRUCTURED = {"integer", "number", "object", "array"}  # llguidance enforces these as JSON
+_MAX_GROWTH = 64  # characters of grammar for each of the schema's
 _PYTHON = {"True": True, "False": False, "None": None}
 
 _HEX = "[0-9a-fA-F]"
@@ -34,16 +36,12 @@ _FORMATS = {
     "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:[a-zA-Z0-9._~:/?#@!$&'()*+,;=%-]*",
 }
 # Keywords that tie values together, which a grammar of one value after another cannot enforce.
-_UNENFORCED = {
-    "not",
-    "if",
-    "allOf",
-    "dependentRequired",
-    "dependentSchemas",
-    "minProperties",
-    "maxProperties",
-}
-_UNENFORCED |= {"patternProperties", "propertyNames"}
+_UNENFORCED = {"not", "if", "allOf", "dependentRequired", "dependentSchemas", "dependencies"}
+_UNENFORCED |= {"minProperties", "maxProperties", "patternProperties", "propertyNames"}
+# Keywords that could rule out some of the constants beside them.
+_NARROWING = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "pattern", "enum"}
+_NARROWING |= {"minLength", "maxLength", "items", "prefixItems", "minItems", "maxItems", "uniqueItems"}
+_NARROWING |= {"properties", "required", "additionalProperties", "contains", "const"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ class XmlCalls:
             raise ValueError("not one function")
         name, inside = function[1], function[2].rstrip()
         root = (tools[name].parameters if name in tools else None) or {}
+        shapes = branches(root, root)
         arguments: dict[str, Any] = {}
         flags: set[str] = set()
         at = 0
@@ -66,38 +65,58 @@ class XmlCalls:
             key, text, at = parameter[1], parameter[2].removeprefix("\n").removesuffix("\n"), parameter.end()
             if key in arguments:
                 flags.add("duplicate_key")
-            arguments[key] = _typed(text, _options(key, root), flags)
+            arguments[key] = _typed(text, _options(key, shapes, root), flags)
             if isinstance(arguments[key], str) and "<parameter=" in text:
                 raise ValueError("a parameter that was not closed")
         return ParsedCall(name, arguments, frozenset(flags))
 
     def rules(self, rule: str, tool: Tool, schema: Schema, banned: tuple[str, ...]) -> list[str]:
         text = lark.without("</parameter>", "<parameter=", *banned)
-        rules, shapes = [], []
-        for number, shape in enumerate(branches(schema, schema)):
-            _require(not shape.keys() & _UNENFORCED, tool, "a constraint between properties")
-            required = shape.get("required", ())
-            declared = shape.get("properties", {})
-            properties = {**declared, **{key: {} for key in required if key not in declared}}
-            sequence = []
-            for key, kind in properties.items():
-                name = f"{rule}_{number}_{len(sequence)}"
-                rules += self._parameter(name, key, kind, schema, tool, text)
-                sequence.append(name if key in required else f"{name}?")
-            if not properties and shape.get("additionalProperties") is not False:
-                _require(
-                    shape.get("additionalProperties", {}) in ({}, True), tool, "a schema for any property"
-                )
-                name = f"{rule}_{number}_any".upper()
-                rules.append(rf'{name}: "<parameter=" /[^<>\n]+/ ">\n" ({text}) {lark.literal(_END)}')
-                sequence.append(f"{name}*")
-            shapes.append(" ".join(sequence) or '""')
-        opening = lark.literal(f"\n<function={tool.name}>\n")
-        return [rf'{rule}: {opening} ({" | ".join(shapes)}) "</function>\n"', *rules]
+        rules: list[str] = []
+        values: dict[str, str] = {}  # properties of one kind share a rule
+        room = _MAX_GROWTH * (len(json.dumps(schema)) + 256)
 
-    def _parameter(self, rule: str, key: str, kind: Any, root: Schema, tool: Tool, text: str) -> list[str]:
-        if not key or re.search(r"[>\n]", key):
-            raise ValueError(f"the property name {key!r} cannot be written in a tag")
+        def parameter(key: str, kind: Any) -> str:
+            nonlocal room
+            if not key or re.search(r"[>\n]", key):
+                raise ValueError(f"the property name {key!r} cannot be written in a tag")
+            if (spelled := json.dumps(bare(kind))) not in values:
+                values[spelled] = f"{rule}_{len(values)}"
+                rules.extend(added := self._value(values[spelled], kind, schema, tool, text))
+                room -= sum(map(len, added))
+            if (room := room - len(key) - len(spelled)) < 0:
+                raise ValueError("its grammar would be too large")
+            return lark.literal(f"<parameter={key}>\n") + " " + values[spelled]
+
+        shapes = []
+        for shape in branches(schema, schema):
+            _require(not shape.keys() & _UNENFORCED, tool, "a constraint between properties")
+            required = dict.fromkeys(shape.get("required", ()), True)
+            declared = shape.get("properties", {})
+            properties = {**declared, **{key: True for key in required if key not in declared}}
+            others = shape.get("additionalProperties", True)
+            if not properties or len(properties) > len(declared):
+                loose = others in ({}, True) or (others is False and not properties)
+                _require(loose, tool, "a schema for undeclared properties")
+            sequence = [
+                f"({parameter(key, kind)}){'' if key in required else '?'}"
+                for key, kind in properties.items()
+                if kind is not False or key in required
+            ]
+            shapes.append(
+                " ".join(sequence) or ('""' if properties or others is False else f"{rule.upper()}*")
+            )
+        if not shapes:
+            raise ValueError("it allows no arguments")
+        opening = lark.literal(f"\n<function={tool.name}>\n")
+        return [
+            rf'{rule}: {opening} ({" | ".join(dict.fromkeys(shapes))}) "</function>\n"',
+            rf'{rule.upper()}: "<parameter=" /[^<>\n]+/ ">\n" ({text}) {lark.literal(_END)}',
+            *rules,
+        ]
+
+    def _value(self, rule: str, kind: Any, root: Schema, tool: Tool, text: str) -> list[str]:
+        """The rules of one value and its closing tag."""
         words: list[Any] = []
         strings: list[str] = []
         structured: set[str] = set()
@@ -106,6 +125,7 @@ class XmlCalls:
             as_json = allowed <= _STRUCTURED and constants(branch) is None
             _require(as_json or not branch.keys() & _UNENFORCED, tool, "this combination of constraints")
             if (values := constants(branch)) is not None:
+                _require(len(branch.keys() & _NARROWING) == 1, tool, "a constraint beside enum or const")
                 words += [value for value in values if type_of(value) in allowed]
                 continue
             words += [value for value in (True, False, None) if type_of(value) in allowed]
@@ -122,9 +142,8 @@ class XmlCalls:
             rules.append(f"{rule}_json: {value}")
             choices.append(f"{rule}_json {lark.literal(_END)}")
         if not choices:
-            raise ValueError(f"the property {key!r} allows no value")
-        opening = lark.literal(f"<parameter={key}>\n")
-        return [f"{rule}: {opening} ({' | '.join(choices)})", *rules]
+            raise ValueError("a property allows no value")
+        return [f"{rule}: {' | '.join(choices)}", *rules]
 
     def _spell(self, value: Any) -> str:
         python = self.python_scalars and (value is None or isinstance(value, bool))
@@ -139,7 +158,8 @@ def _require(enforceable: bool, tool: Tool, what: str) -> None:
 def _string_limits(branch: Schema, tool: Tool) -> list[str]:
     limits = []
     if "minLength" in branch or "maxLength" in branch:
-        limits.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
+        most = int(branch["maxLength"]) if "maxLength" in branch else ""
+        limits.append(f"/(?s:.{{{int(branch.get('minLength', 0))},{most}}})/")
     if "format" in branch:
         _require(branch["format"] in _FORMATS, tool, f"the format {branch['format']!r}")
         limits += [lark.regex(_FORMATS[branch["format"]])] if branch["format"] in _FORMATS else []
@@ -147,14 +167,13 @@ def _string_limits(branch: Schema, tool: Tool) -> list[str]:
         # A schema's pattern may match anywhere. Alternatives are matched whole, which is only stricter.
         before = "" if pattern.startswith("^") or "|" in pattern else "(?s:.*)"
         after = "" if pattern.endswith("$") or "|" in pattern else "(?s:.*)"
-        bare = re.sub(r"(^|(?<=\|))\^|(?<!\\)\$($|(?=\|))", "", pattern)
-        limits.append(lark.regex(f"{before}(?:{bare}){after}"))
+        inner = re.sub(r"(^|(?<=\|))\^|(?<!\\)\$($|(?=\|))", "", pattern)
+        limits.append(lark.regex(f"{before}(?:{inner}){after}"))
     return limits
 
 
-def _options(key: str, root: Schema) -> list[Schema]:
+def _options(key: str, shapes: list[Schema], root: Schema) -> list[Schema]:
     """The alternatives that the schema gives one parameter."""
-    shapes = branches(root, root)
     kinds = [shape["properties"][key] for shape in shapes if key in shape.get("properties", {})]
     kinds = kinds or [shape.get("additionalProperties", {}) for shape in shapes]
     return [branch for kind in kinds for branch in branches(kind, root)]
@@ -192,8 +211,10 @@ def _read(text: str, flags: set[str]) -> Any:
         value = ast.literal_eval(tree)
         if read_json(write_json(value), set()) != value:
             raise ValueError("a Python value that JSON does not have")
-    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+    except (SyntaxError, TypeError, OverflowError, MemoryError, RecursionError) as error:
         raise ValueError("not a literal") from error
+    if text.count("#") > write_json(value).count("#"):
+        flags.add("dropped_text")  # a comment
     for node in ast.walk(tree):
         if isinstance(node, ast.Dict) and len(ast.literal_eval(node)) < len(node.keys):
             flags.add("duplicate_key")

@@ -59,6 +59,9 @@ class Filing:
     tokens: str  # their digest
 
 
+_NEITHER = Filing(None, "")
+
+
 class PrefixStore:
     """Bounded storage for any number of scopes. It judges nothing: read it through a `ScopedStore`."""
 
@@ -96,7 +99,7 @@ class PrefixStore:
 
     def file(self, scope: str, key: str, filing: Filing) -> None:
         known = self.find(scope, key)
-        self._keys[scope, key] = filing if not known or known.tokens == filing.tokens else Filing(None, "")
+        self._keys[scope, key] = filing if not known or known.tokens == filing.tokens else _NEITHER
         if len(self._keys) > max(self._budget // _TOKENS_PER_KEY, 4096):
             self._keys.popitem(last=False)
 
@@ -113,7 +116,14 @@ class PrefixStore:
             del self._pins[scope, id]
 
     def _evict(self) -> None:
-        """Frees a tenth more than it must, so that the walk over pinned lineages is rare."""
+        """Frees a tenth more than it must, so that the walk over pinned lineages is rare.
+
+        A scope that holds no more than an equal share loses nothing, so no tenant can push another out.
+        """
+        held: Counter[str] = Counter()
+        for (scope, _), entry in self._entries.items():
+            held[scope] += _size(entry)
+        share = 0.9 * self._budget / len(held)
         pinned: set[tuple[str, str]] = set()
         for scope, id in self._pins:
             while (scope, id) in self._entries and (scope, id) not in pinned:
@@ -122,8 +132,10 @@ class PrefixStore:
         for place in sorted(self._entries, key=pinned.__contains__):
             if self.tokens <= self._budget * (1 if place in pinned else 0.9):
                 break
-            self.remove(*place)
-            self.evictions += 1
+            if held[place[0]] > share:
+                held[place[0]] -= _size(self._entries[place])
+                self.remove(*place)
+                self.evictions += 1
 
 
 def _size(entry: Entry) -> int:
@@ -139,9 +151,14 @@ class ScopedStore:
         self._policy = policy.label
         self._scope = digest(policy.name, policy.version, model, tenant)
 
-    def add(self, entry: Entry, shared: bool = True) -> None:
-        """Seal and keep an entry that this producer made. Unless `shared`, only its lineage can find it."""
+    def add(self, entry: Entry, shared: bool = True, rivalled: bool = False) -> None:
+        """Seal and keep an entry that this producer made. Unless `shared`, only its lineage can find it.
+
+        `rivalled` says that its session gave the same answer from other tokens, which the keys may have lost.
+        """
         self.admit(entry.sealed(self._scope, self._policy), shared)
+        if rivalled:
+            self._store.file(self._scope, digest(entry.context, entry.session, entry.action, None), _NEITHER)
 
     def admit(self, entry: Entry, shared: bool = True) -> bool:
         """Keep a sealed entry, from here or elsewhere, if it passes the checks."""

@@ -12,6 +12,7 @@ from typing import Any
 from hipfire_adapters.codec import Piece, unguard
 from hipfire_adapters.dialects.dialect import END_THINK, THINK, Dialect, Frame
 from hipfire_adapters.digests import chain, digest
+from hipfire_adapters.errors import too_long
 from hipfire_adapters.history.observation import History
 from hipfire_adapters.history.prefix_store import Entry, ScopedStore
 from hipfire_adapters.records import Message, Turn
@@ -85,9 +86,10 @@ def parts(
     ]
 
 
-def stock(dialect: Dialect, messages: tuple[Message, ...], frame: Frame, reason: str) -> Prompt:
+def stock(dialect: Dialect, messages: tuple[Message, ...], frame: Frame, reason: str, limit: int) -> Prompt:
     """The template's own rendering, with no lookup."""
-    piece = Piece.of(dialect.codec.encode(dialect.whole(messages, frame)))
+    dialect.codec.require_room(text := dialect.whole(messages, frame), limit)
+    piece = Piece.of(dialect.codec.encode(text))
     if any(message.role == "assistant" for message in messages):
         return Prompt((piece,), "", None, "rebuilt", reason)
     return Prompt((piece,), "", None, "new")
@@ -103,19 +105,25 @@ class Splicer:
         lineage: Lineage,
         messages: tuple[Message, ...],
         frame: Frame,
+        limit: int,
     ) -> None:
+        """`limit` is the model's context. The walk stops once the prompt is far beyond it."""
         self._dialect = dialect
         self._store = store
         self._lineage = lineage
         self._messages = messages
         self._frame = frame
+        self._limit = limit
 
     def prompt(self) -> Prompt:
-        dialect, frame, encode = self._dialect, self._frame, self._dialect.codec.piece
+        dialect, frame, encode = self._dialect, self._frame, self._encode
         head, turns = parts(dialect, self._messages)
         pieces = [encode(dialect.head(head, frame))]
         context, parent, reason = pieces[0].digest, None, None
+        length = len(pieces[0].ids)
         for echo, following in turns:
+            if length > 2 * self._limit:
+                raise too_long(None, self._limit)
             found = self._find(echo, context)
             if isinstance(found, Entry):
                 piece, reason = self._apply(found, echo)
@@ -126,10 +134,15 @@ class Splicer:
                 reason = found or (reason if reason in ("evicted", "ambiguous") else self._unknown())
             pieces += [piece, encode(dialect.gap(following, frame))]
             context = chain(chain(context, piece.digest), pieces[-1].digest)
+            length += len(piece.ids) + len(pieces[-1].ids)
         pieces.append(encode(dialect.opening(frame)))
         if not turns or (reason == "unknown_turn" and self._lineage.named and not parent):
             return Prompt(tuple(pieces), context, parent, "new")  # examples, in a session's first request
         return Prompt(tuple(pieces), context, parent, "rebuilt" if reason else "appended", reason)
+
+    def _encode(self, text: str) -> Piece:
+        self._dialect.codec.require_room(text, self._limit)
+        return self._dialect.codec.piece(text)
 
     def _unknown(self) -> str:
         return "edited_history" if self._lineage.has_turns or self._tip else "unknown_turn"
@@ -167,8 +180,10 @@ class Splicer:
         if not self._lineage.named:
             queries.append((None, action, reasoning))
         miss = None
-        for query in queries:
-            if isinstance(found := self._store.by_meaning(context, *query), Entry):
+        for session, said, thought in queries:
+            if miss and thought is None:
+                continue  # the turn is this session's own, so another's reasoning is not its reasoning
+            if isinstance(found := self._store.by_meaning(context, session, said, thought), Entry):
                 # Twins that share their reasoning's tokens are evidence for that much only.
                 return replace(found, objection="ambiguous") if miss == "ambiguous" else found
             miss = miss or found
@@ -178,7 +193,7 @@ class Splicer:
         """As much of the entry as its evidence covers, and the reason if that is not all of it."""
         dialect, frame = self._dialect, self._frame
         if echo.reasoning.strip() not in ("", entry.reasoning):
-            return dialect.codec.piece(dialect.turn(echo, frame)), "edited_turn"
+            return self._encode(dialect.turn(echo, frame)), "edited_turn"
         unchanged = meaning(echo) == entry.action
         if unchanged and entry.objection is None:
             return entry.whole, None
@@ -187,10 +202,10 @@ class Splicer:
         if _spells(entry.text, unguard(rendered), echo):
             return entry.whole, None
         if entry.reasoning_length:
-            action = dialect.codec.piece(dialect.action(echo, frame))
+            action = self._encode(dialect.action(echo, frame))
             piece = Piece.of(entry.ids[: entry.reasoning_length] + action.ids)
         else:
-            piece = dialect.codec.piece(rendered)
+            piece = self._encode(rendered)
         return piece, entry.objection if unchanged else "edited_turn"
 
 

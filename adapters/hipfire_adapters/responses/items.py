@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from hipfire_adapters.errors import TurnError
-from hipfire_adapters.fields import Fields, unsupported
+from hipfire_adapters.fields import Fields, joined_text, unsupported
 from hipfire_adapters.records import Message, ToolCall
 
 _SEAL = "hf1:"
@@ -63,17 +63,7 @@ def _message(fields: Fields, where: str) -> Message:
 
 
 def _text(content: Any, where: str, between: str = "") -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise TurnError(f"{where} must be a string or an array of text parts.", param=where)
-    texts = []
-    for part in content:
-        fields = Fields(part, where)
-        if (kind := fields.need("type", str)) not in _TEXT_FIELD:
-            raise unsupported(f"{where}.type", kind)
-        texts.append(fields.need(_TEXT_FIELD[kind], str))
-    return between.join(texts)
+    return joined_text(content, where, _TEXT_FIELD, between)
 
 
 def _reasoning(fields: Fields, where: str) -> str:

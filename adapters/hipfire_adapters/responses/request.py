@@ -1,12 +1,14 @@
 """Reads a Responses request. Every field is honoured or refused, and null means absent."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hipfire_adapters import chat
+from hipfire_adapters.chat.request import read_choice, read_format, read_function
 from hipfire_adapters.errors import TurnError
-from hipfire_adapters.fields import Fields, unsupported
-from hipfire_adapters.records import Caller, Message, NamedTool, Tool, ToolChoice, Turn
+from hipfire_adapters.fields import Fields, typed, unsupported
+from hipfire_adapters.records import Caller, Message, NamedTool, Tool, Turn
 
 Json = dict[str, Any]
 
@@ -15,7 +17,7 @@ _AS_IN_CHAT = (
     *("model", "stream", "stream_options", "parallel_tool_calls", "temperature", "top_p", "top_logprobs"),
     *("service_tier", "prompt_cache_retention"),
     *("seed", "stop", "top_k", "presence_penalty", "frequency_penalty", "logit_bias"),
-    *("chat_template_kwargs", "hipfire", "return_token_ids"),
+    *("chat_template_kwargs", "hipfire", "return_token_ids", "min_p", "repetition_penalty"),
 )
 _LABELS = ("user", "safety_identifier", "prompt_cache_key")
 _MAX_LABELS = 16 * (64 + 512) + 4096  # characters: OpenAI's limits on metadata, and room for the rest
@@ -41,13 +43,18 @@ def parse(body: Any, caller: Caller | None = None) -> ResponsesRequest:
     shared = {name: fields.take(name) for name in _AS_IN_CHAT}
     reasoning, text = fields.take("reasoning", dict, {}), fields.take("text", dict, {})
     shared |= _reasoning(reasoning, shared["chat_template_kwargs"])
+    choice = fields.take("tool_choice")
+    named = (
+        None if choice is None or isinstance(choice, str) else read_choice(_function(choice, "tool_choice"))
+    )
+    shared["tool_choice"] = None if named else choice
     common = chat.parse(shared | {"messages": []}, caller)
     instructions = fields.take("instructions", str)
     turn = replace(
         common.turn,
         messages=(Message("system", instructions),) if instructions else (),
         tools=tuple(_tool(tool, f"tools[{at}]") for at, tool in enumerate(fields.take("tools", list, ()))),
-        tool_choice=_tool_choice(fields.take("tool_choice", default="auto")),
+        tool_choice=named or common.turn.tool_choice,
         response_schema=_response_schema(text),
         max_tokens=fields.take("max_output_tokens", int),
     )
@@ -83,7 +90,7 @@ def _only(fields: Fields, name: str, *offered: str, within: str = "") -> str | N
 def _items(value: Any) -> list[Any]:
     if not isinstance(value, str | list):
         raise TurnError("input must be a string or an array of items.", param="input")
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+    return [{"role": "user", "content": value}] if isinstance(value, str) else typed(value, list, "input")
 
 
 def _include(names: list[Any]) -> list[Any]:
@@ -119,39 +126,18 @@ def _function(value: Any, where: str) -> Fields:
 
 def _tool(value: Any, where: str) -> Tool:
     fields = _function(value, where)
-    name, description = fields.need("name", str), fields.take("description", str)
-    tool = Tool(name, description, fields.take("parameters", dict), fields.take("strict", bool, False))
     for switch in ("defer_loading", "async"):
         if fields.take(switch, bool):
             raise unsupported(f"{where}.{switch}", True)
-    fields.done()
-    return tool
+    return read_function(fields)
 
 
-def _tool_choice(value: Any) -> ToolChoice:
-    if not isinstance(value, str):
-        return NamedTool(_function(value, "tool_choice").need("name", str))
-    if value not in ("auto", "none", "required"):
-        raise unsupported("tool_choice", value)
-    return value
-
-
-def _response_schema(text: Json) -> Json | None:
+def _response_schema(text: Json) -> Mapping[str, Any] | None:
     fields = Fields(text, "text")
     _only(fields, "verbosity", "medium", within="text.")
     form = Fields(fields.take("format", dict, {"type": "text"}), "text.format")
-    kind, schema = form.need("type", str), None
-    if kind == "json_schema":
-        schema = form.need("schema", dict)
-        for name, of in (("name", str), ("description", str), ("strict", bool)):  # it is always enforced
-            form.take(name, of)
-    elif kind == "json_object":
-        schema = {"type": "object"}
-    elif kind != "text":
-        raise unsupported("text.format.type", kind)
     fields.done()
-    form.done()
-    return schema
+    return read_format(form, "text.format", nested=False)
 
 
 def _labels(fields: Fields) -> Json:

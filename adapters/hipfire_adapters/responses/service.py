@@ -1,6 +1,7 @@
 """Create, get and cancel."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -26,11 +27,9 @@ _MISSING = "is not stored: it is unknown, was made with store=false, or has been
 class Responses:
     """Takes and gives wire JSON, and raises only `TurnError`."""
 
-    def __init__(
-        self, pipeline: Pipeline, *, max_responses: int = 16_384, max_tokens: int = 4_000_000
-    ) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._store = ResponseStore(max_responses, max_tokens)
+        self._stores: defaultdict[str, ResponseStore] = defaultdict(lambda: ResponseStore(pipeline.settings))
         self._background: set[asyncio.Task[None]] = set()
 
     async def complete(self, request: ResponsesRequest) -> Json:
@@ -56,13 +55,13 @@ class Responses:
             stored = Stored(started.id, inputs, output)
             size = _size_before(request, started, inputs)
             if request.store:
-                self._store.put(tenant, stored, size)
+                self._stores[tenant].put(stored, size)
             try:
                 for told in output.start():
                     yield told
                 async for event in events:
                     if request.store and isinstance(event, Reply):
-                        self._store.put(tenant, stored, size + _size_of(request, event))
+                        self._stores[tenant].put(stored, size + _size_of(request, event))
                     for told in output.feed(event):
                         yield told
             except TurnError as error:
@@ -90,11 +89,15 @@ class Responses:
         return stored.output.body()
 
     def stats(self) -> dict[str, int]:
-        store = self._store
-        return {"stored": len(store), "stored_tokens": store.tokens, "evicted": store.evicted}
+        stores = self._stores.values()
+        return {
+            "stored": sum(map(len, stores)),
+            "stored_tokens": sum(store.tokens for store in stores),
+            "evicted": sum(store.evicted for store in stores),
+        }
 
     def _find(self, response_id: str, tenant: str) -> Stored:
-        if stored := self._store.get(tenant, response_id):
+        if stored := self._stores[tenant].get(response_id):
             return stored
         raise TurnError(f"The response {response_id!r} {_MISSING}", status=404, code="response_not_found")
 
@@ -110,7 +113,7 @@ class Responses:
 
     def _previous(self, response_id: str, tenant: str) -> tuple[tuple[Message, ...], Observation]:
         refusal = partial(TurnError, param="previous_response_id")
-        if not (stored := self._store.get(tenant, response_id)):
+        if not (stored := self._stores[tenant].get(response_id)):
             raise refusal(f"The response {response_id!r} {_MISSING}", code="previous_response_not_found")
         if not (seen := stored.output.observation):
             raise refusal(
@@ -122,7 +125,7 @@ class Responses:
         if item_id in used:  # or a small request could expand without bound
             raise TurnError(f"The item {item_id!r} is referred to twice.", param="input")
         used.add(item_id)
-        stored = self._store.get(tenant, response_of(item_id))
+        stored = self._stores[tenant].get(response_of(item_id))
         for item in stored.output.items if stored else ():
             if item["id"] == item_id:
                 return item

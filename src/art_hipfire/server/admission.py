@@ -57,9 +57,8 @@ class Admission:
                 await self._serve(scope, receive, noting_status)
         except ClientDisconnect:
             status = _CLIENT_LEFT
-        except (
-            asyncio.CancelledError
-        ):  # a server cancels what outlives its grace, and would answer in plain text
+        except asyncio.CancelledError:
+            # A server cancels what outlives its grace, and would answer in plain text.
             if status is None and not scope.get(IN_PROCESS):
                 refusal = TurnError("The server is shutting down.", status=503, code="shutting_down")
                 await error_reply(refusal)(scope, receive, noting_status)
@@ -78,7 +77,7 @@ class Admission:
         caller = Caller(
             tenant=self._authenticate(scope, headers),
             session=session or current_session(),
-            retry=headers.get("x-stainless-retry-count", "0") != "0",
+            retry=headers.get("x-stainless-retry-count", "").lstrip("0").isdecimal(),
         )
         scope["state"] = {"caller": caller, "body": await self._read(Request(scope, receive))}
         try:

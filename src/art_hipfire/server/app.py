@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from art_hipfire.server import completions
 from art_hipfire.server.admission import MAX_BODY_BYTES, Admission, check_keys
 from art_hipfire.server.metrics import Metrics, Stats
-from art_hipfire.server.wire import EventStream, Json, json_reply, read_json
+from art_hipfire.server.wire import EventStream, Json, json_reply, list_reply, read_json
 from hipfire_adapters import chat, responses
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.turn import Pipeline
@@ -90,9 +90,9 @@ def _add_responses(app: FastAPI, stored: responses.Responses, heartbeat: float) 
 def _add_sessions(app: FastAPI, pipeline: Pipeline) -> None:
     @app.get("/v1/sessions/{session:path}")
     async def get_session(request: Request, session: str) -> Response:
-        observations = pipeline.observations(session, tenant=request.state.caller.tenant)
-        records = [observation.to_dict() for observation in observations]
-        return json_reply({"id": session, "object": "session", "observations": records})
+        observations = pipeline.each_observation(session, tenant=request.state.caller.tenant)
+        records = (observation.to_dict() for observation in observations)
+        return list_reply({"id": session, "object": "session"}, "observations", records)
 
     @app.post("/v1/sessions/{session:path}/abort")
     async def abort_session(request: Request, session: str) -> Response:

@@ -10,13 +10,13 @@ from itertools import groupby
 from typing import Any
 
 from hipfire_adapters import chat
-from hipfire_adapters.codec import MAX_CHARACTERS_PER_TOKEN, Codec, Detokenizer
-from hipfire_adapters.errors import TurnError
-from hipfire_adapters.fields import Fields, unsupported
+from hipfire_adapters.codec import Codec, Detokenizer
+from hipfire_adapters.errors import TurnError, too_long
+from hipfire_adapters.fields import Fields, typed, unsupported
 from hipfire_adapters.records import Caller, Turn
 from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplerError, SamplingParams
 from hipfire_adapters.turn import Pipeline
-from hipfire_adapters.validation import check_sampling
+from hipfire_adapters.validation import check_sampling, sampling_params
 
 Json = dict[str, Any]
 
@@ -24,6 +24,7 @@ _AS_IN_CHAT = (
     *("model", "n", "seed", "stop", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty"),
     *("logit_bias", "min_p", "repetition_penalty", "stream", "stream_options", "user"),
 )
+_MAX_STOP_IDS = 256
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,6 +62,10 @@ def parse(body: Json, caller: Caller) -> CompletionRequest:
         ignore_eos=fields.take("ignore_eos", bool, False),
         add_special_tokens=fields.take("add_special_tokens", bool, True),
     )
+    if len(request.stop_ids) > _MAX_STOP_IDS:
+        raise TurnError(
+            f"At most {_MAX_STOP_IDS} stop tokens.", code="limit_exceeded", param="stop_token_ids"
+        )
     fields.done()
     return request
 
@@ -74,7 +79,8 @@ def _ids(value: Any, param: str) -> tuple[int, ...]:
 def _prompts(value: Any) -> tuple[str | tuple[int, ...], ...]:
     several = isinstance(value, list) and value and isinstance(value[0], str | list)
     return tuple(
-        one if isinstance(one, str) else _ids(one, "prompt") for one in (value if several else [value])
+        one if isinstance(one, str) else _ids(one, "prompt")
+        for one in (typed(value, list, "prompt") if several else [value])
     )
 
 
@@ -140,29 +146,19 @@ def _choices(pipeline: Pipeline, request: CompletionRequest) -> list[_Choice]:
 def _encode(codec: Codec, prompt: str | tuple[int, ...], special: bool, context: int) -> tuple[int, ...]:
     if not prompt:
         raise TurnError("A prompt is empty.", param="prompt")
-    if isinstance(prompt, str) and len(prompt) <= context * MAX_CHARACTERS_PER_TOKEN:
+    if isinstance(prompt, str):
+        codec.require_room(prompt, context, "prompt")
         prompt = codec.encode_document(prompt) if special else codec.encode(prompt)
-    if isinstance(prompt, str) or len(prompt) >= context:
-        problem = f"The prompt leaves no room to reply in a context of {context} tokens."
-        raise TurnError(problem, code="context_length_exceeded", param="prompt")
+    if len(prompt) >= context:
+        raise too_long(len(prompt), context, "prompt")
     return prompt
 
 
 def _params(pipeline: Pipeline, request: CompletionRequest, member: int, room: int) -> SamplingParams:
     """The first choice takes the seed as it is, so that a remote pipeline samples what a local one would."""
-    turn = request.turn
-    return SamplingParams(
-        max_tokens=min(turn.max_tokens or room, room),
-        seed=secrets.randbits(63) if turn.seed is None else (turn.seed + member) % 2**63,
-        temperature=turn.temperature,
-        top_k=turn.top_k,
-        top_p=turn.top_p,
-        presence_penalty=turn.presence_penalty,
-        frequency_penalty=turn.frequency_penalty,
-        logit_bias=turn.logit_bias,
-        stop_ids=(*(() if request.ignore_eos else pipeline.stop_ids), *request.stop_ids),
-        top_logprobs=turn.top_logprobs,
-    )
+    turn, stop_ids = request.turn, (*(() if request.ignore_eos else pipeline.stop_ids), *request.stop_ids)
+    seed = secrets.randbits(63) if turn.seed is None else (turn.seed + member) % 2**63
+    return replace(sampling_params(turn, room, stop_ids, None), seed=seed)
 
 
 async def _pieces(pipeline: Pipeline, choices: list[_Choice]) -> AsyncGenerator[Json | None, None]:

@@ -3,23 +3,27 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
 from pydantic_core import from_json, to_json
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from hipfire_adapters.errors import TurnError
 
 Json = dict[str, Any]
 _HEARTBEAT = b": heartbeat\n\n"
+_MAX_STRUCTURE = 1_000_000  # parsed, `[],` takes twenty times its size
 _log = logging.getLogger(__name__)
 
 
 def read_json(body: bytes) -> Json:
     """Unlike `json.loads`, refuses NaN, lone surrogates and nesting that would exhaust the stack."""
+    if len(body) > _MAX_STRUCTURE and sum(map(body.count, (b"[", b"{", b":"))) > _MAX_STRUCTURE:
+        message = f"The request body has more than {_MAX_STRUCTURE:,} opening brackets and colons."
+        raise TurnError(message, status=413, code="request_too_large")
     try:
         value = from_json(body, allow_inf_nan=False)
     except ValueError as error:
@@ -31,6 +35,19 @@ def read_json(body: bytes) -> Json:
 
 def json_reply(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(to_json(value), status, headers, "application/json")
+
+
+def list_reply(fields: Json, name: str, items: Iterable[Json]) -> Response:
+    """`fields` and a list called `name`, of which only one item is in memory at a time."""
+
+    async def pieces() -> AsyncGenerator[bytes, None]:
+        yield to_json(fields | {name: []}).removesuffix(b"]}")
+        for position, item in enumerate(items):
+            yield b"," * bool(position) + to_json(item)
+            await asyncio.sleep(0)
+        yield b"]}"
+
+    return StreamingResponse(pieces(), media_type="application/json")
 
 
 def _public(error: Exception) -> TurnError:
