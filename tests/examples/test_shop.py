@@ -1,0 +1,52 @@
+"""The quickstart is an honest task, and reward alone solves it."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from art_hipfire.runs.folder import Run
+from examples import shop
+
+
+def questions(held_out):
+    return [task for tool in shop.ABOUT for task in shop.tasks(tool, random.Random(0), held_out=held_out)]
+
+
+def run_script(path, *flags):
+    command = [sys.executable, shop.__file__, "--path", str(path), *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    (run,) = Run.find(path)
+    return done.stdout, run.history()
+
+
+def column(history, name):
+    return [row[name] for row in history if name in row]
+
+
+def test_validation_asks_about_every_tool_and_item_in_words_that_training_never_sees():
+    seen, unseen = questions(False), questions(True)
+    assert not {task.question for task in seen} & {task.question for task in unseen}
+    assert len({(task.tool, task.item) for task in unseen}) == len(shop.ABOUT) * len(shop.ITEMS)
+
+
+async def test_it_runs_on_a_deltanet_model_and_resumes(taught, tmp_path, capsys):
+    for steps in (1, 2):
+        await shop.main(shop.Flags(model=taught, path=str(tmp_path), steps=steps, group_size=3))
+    (run,) = Run.find(tmp_path)
+    assert column(run.history(), "parity/logprob_gap_max") == [0, 0]
+    assert [row["step"] for row in run.history() if "val/success" in row] == [0, 1, 1, 2]
+    assert capsys.readouterr().out.count("assistant: get_") == 4
+
+
+@pytest.mark.slow
+@pytest.mark.quickstart
+@pytest.mark.usefixtures("smollm2")
+def test_the_quickstart_learns(tmp_path):
+    output, history = run_script(tmp_path)
+    before, after = column(history, "val/success")
+    assert before < 0.3 and after >= 0.8, output
+    assert set(column(history, "parity/logprob_gap_max")) == {0}
+    assert set(column(history, "history/rebuilt_turns")) == {0}
