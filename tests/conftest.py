@@ -48,6 +48,23 @@ def checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """`quantized(name)` is the folder of that architecture at widths that MQ4 packs, and its .mq4 file."""
+    from art_hipfire.local.quantize import write_model_file
+    from tests.support.checkpoints import build_checkpoint
+
+    @cache
+    def paths(name="qwen3.5-published"):
+        root = tmp_path_factory.mktemp("quantized")
+        widths = {"moe_intermediate_size": 256} if "moe" in name else {"intermediate_size": 512}
+        folder = build_checkpoint(name, root / "model", hidden_size=256, **widths)
+        write_model_file(str(folder), root / "model.mq4")
+        return folder, root / "model.mq4"
+
+    return paths
+
+
+@pytest.fixture(scope="session")
 def smollm2():
     """The folder of the pretrained SmolLM2-135M-Instruct."""
     from tests.support.checkpoints import smollm2_folder

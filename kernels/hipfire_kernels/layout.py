@@ -24,6 +24,14 @@ class Lora:
     sizes: tuple[int, ...]  # outputs of each part
     slots: Tensor | None = None  # [rows] int32: each row's adapter or -1; None gives all rows the first
 
+    def part(self, index: int) -> "Lora":
+        """The update of one of the stacked projections."""
+        start, size, parts = sum(self.sizes[:index]), self.sizes[index], len(self.sizes)
+        a = [a.chunk(parts)[index] for a in self.a]
+        b = [b[start : start + size].chunk(parts, 1)[index] for b in self.b]
+        join = torch.stack if isinstance(self.a, Tensor) else list
+        return Lora(join(a), join(b), (size,), self.slots)
+
 
 class Routes(NamedTuple):
     """The experts that each row chose. Pair `row * top + choice` is a row with one of them."""

@@ -14,6 +14,10 @@ from torch import Tensor
 
 from hipfire_kernels.experts import Mixture
 from hipfire_kernels.layout import Lora, Runs, Tree
+from hipfire_kernels.packed import Packed, Stacked, Weight, unrotate
+from hipfire_kernels.q8 import Q8Pool, rounded
+
+_UNPACKED = 1 << 27  # weights at a time, in a backward pass
 
 
 def uses_triton(device: torch.device) -> bool:
@@ -72,18 +76,20 @@ def _apply(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: A
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None = None,
     lora: Lora | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
     """x @ weight.T + bias + each row's low-rank update + residual. Differentiable for one adapter."""
+    if isinstance(weight, Stacked):
+        return _each_part(x, weight, bias, lora, residual)
     forms = _forms(x.device)
     if not torch.is_grad_enabled():
         return forms.linear(x, weight, bias, lora, residual)
 
     def backward(grad: Tensor, x: Tensor, skip: Tensor | None, a: Tensor | None, b: Tensor | None) -> Any:
-        dx, dskip = grad @ weight, None if skip is None else grad
+        dx, dskip = input_gradient(grad, weight), None if skip is None else grad
         if a is None or b is None:
             return dx, dskip, None, None
         dlow = grad @ b[0]
@@ -97,7 +103,38 @@ def linear(
     return _Fill.apply(stand_in, lambda: forms.linear(x, weight, bias, lora, residual))
 
 
-def logits(x: Tensor, weight: Tensor) -> Tensor:
+def _each_part(
+    x: Tensor, weight: Stacked, bias: Tensor | None, lora: Lora | None, residual: Tensor | None
+) -> Tensor:
+    outputs, start = [], 0
+    for i, part in enumerate(weight.parts):
+        own, start = slice(start, start + len(part)), start + len(part)
+        skip = None if residual is None else residual[:, own]
+        outputs.append(linear(x, part, None if bias is None else bias[own], lora and lora.part(i), skip))
+    return torch.cat(outputs, 1)
+
+
+def input_gradient(grad: Tensor, weight: Tensor | Packed) -> Tensor:
+    """grad @ weight."""
+    if isinstance(weight, Tensor):
+        return grad @ weight
+    step, values = _UNPACKED // weight.shape[1], _forms(grad.device).values
+    parts = [
+        grad[:, at : at + step] @ values(weight[at : at + step], grad.dtype)
+        for at in range(0, len(weight), step)
+    ]
+    dx = parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
+    return unrotate(dx, weight.awq) if weight.rotated else dx
+
+
+def embed(table: Tensor | Packed, tokens: Tensor) -> Tensor:
+    """Rows of a plain or Q8 table."""
+    if isinstance(table, Tensor):
+        return table.index_select(0, tokens)
+    return _forms(tokens.device).values(table[tokens], table.dtype)
+
+
+def logits(x: Tensor, weight: Tensor | Packed) -> Tensor:
     """x @ weight.T in float32. Not differentiable."""
     return _forms(x.device).logits(x, weight)
 
@@ -152,15 +189,23 @@ def delta_gates(x: Tensor, rate: Tensor, bias: Tensor) -> Tensor:
 
 
 def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, pool: Tensor, pages: Tensor, table: Tensor, runs: Runs
+    q: Tensor, k: Tensor, v: Tensor, pool: Tensor | Q8Pool, pages: Tensor, table: Tensor, runs: Runs
 ) -> Tensor:
     """Write k and v [rows, kv heads, dim] to `pool[:, pages]`, then attend causally.
 
     `table[run.sequence, position]` is the page of `pool` [2, pages, kv heads, dim] that holds a token.
     """
     forms = _forms(q.device)
+    if isinstance(pool, Q8Pool):
+        forms.store_q8(k, v, pool, pages)
+        return forms.attention_q8(q, pool, table, runs)
     forms.store_kv(k, v, pool, pages)
     return forms.attention(q, pool[0], pool[1], table, runs)[0]
+
+
+def round_q8(x: Tensor) -> Tensor:
+    """Keys or values as a Q8 pool gives them back. The gradient passes straight through."""
+    return _Fill.apply(x, lambda: rounded(x))
 
 
 def tree_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree) -> Tensor:

@@ -19,11 +19,12 @@ class Packed:
     """Stands in for a weight [..., outputs, inputs] of `dtype`. Leading axes are experts.
 
     MQ4 holds rotated rows. Bits 4j to 4j + 3 of a group's int16 number i are its element 64j + i, so one
-    tile of codes unpacks to four tiles of weights and nothing moves between threads.
+    tile of codes unpacks to four tiles of weights and nothing moves between threads. A group has a float16
+    scale and minimum for each half, or, from a file of type 13, one float32 pair.
     """
 
     codes: Tensor  # MQ4: int16 [..., outputs, inputs / 4]. Q8: int8 [..., outputs, inputs]
-    scales: Tensor  # float16. MQ4: [..., outputs, inputs / 64], a scale and a minimum for each 128. Q8: / 32
+    scales: Tensor  # MQ4: [..., outputs, 8 bytes a group]. Q8: float16 [..., outputs, inputs / 32]
     dtype: torch.dtype  # of the activations
     awq: Tensor | None = None  # MQ4: float32 [..., inputs], by which x is divided before it is rotated
 
@@ -63,7 +64,7 @@ class Packed:
         if not self.rotated:
             return (self.codes.unflatten(-1, (-1, Q8_GROUP)) * self.scales.float()[..., None]).flatten(-2)
         scale, least = self.scales.float().unflatten(-1, (-1, 1, 2)).unbind(-1)
-        return self.nibbles().unflatten(-1, (-1, GROUP // 2)).float().mul_(scale).add_(least).flatten(-2)
+        return self.nibbles().unflatten(-1, (scale.shape[-2], -1)).float().mul_(scale).add_(least).flatten(-2)
 
     def nibbles(self) -> Tensor:
         """MQ4's codes, one to an element."""
@@ -114,7 +115,7 @@ def concatenate(parts: Sequence[Tensor | Packed]) -> Weight:
 
 def _alike(a: Packed, b: Packed) -> bool:
     same_awq = a.awq is b.awq if a.awq is None or b.awq is None else torch.equal(a.awq, b.awq)
-    return a.rotated == b.rotated and same_awq
+    return (a.rotated, a.scales.dtype) == (b.rotated, b.scales.dtype) and same_awq
 
 
 def signs(seed: int) -> Tensor:

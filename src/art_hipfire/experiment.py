@@ -6,7 +6,7 @@ import sys
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, get_origin
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Experiment"]
 
-_LOCAL_ONLY = ("device", "dtype", "slots", "sampler", "sampler_url")
+_LOCAL_ONLY = ("device", "dtype", "kv", "weights", "slots", "sampler", "sampler_url")
 
 
 class Experiment(BaseModel):
@@ -25,7 +25,7 @@ class Experiment(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
-    model: str = Field(description="the base model: a Hub name or a folder")
+    model: str = Field(description="the base model: a Hub name, a folder or a .mq4 file")
     steps: int = Field(100, description="train until the run has this many steps")
     seed: int = Field(0, description="fixes every sample and the adapter's start")
     path: str = Field(".art", description="where runs are kept; the same command resumes its run")
@@ -34,6 +34,8 @@ class Experiment(BaseModel):
     sampler_url: str | None = Field(None, description="where that server is")
     device: str | None = Field(None, description="such as cpu or cuda:1; the best one if omitted")
     dtype: Literal["float32", "bfloat16"] | None = Field(None, description="float32 or bfloat16")
+    kv: Literal["auto", "q8"] | None = Field(None, description="q8 keeps keys and values in 8 bits")
+    weights: Literal["auto", "mq4"] | None = Field(None, description="mq4 packs weights into 4 bits")
     slots: int | None = Field(None, description="sequences sampled at once")
     context: int | None = Field(None, description="the longest sequence, in tokens")
 
@@ -87,7 +89,7 @@ class Experiment(BaseModel):
             shape: dict[str, Any] = {}
             if field.annotation in (bool, bool | None):
                 shape = {"action": argparse.BooleanOptionalAction}
-            elif get_origin(field.annotation) in (list, tuple):
+            elif {list, tuple} & {get_origin(one) for one in (field.annotation, *get_args(field.annotation))}:
                 shape = {"nargs": "*"}
             parser.add_argument(_flag(name), help=text.replace("%", "%%"), **shape)
         return parser

@@ -17,7 +17,7 @@ from hipfire_kernels import gpu
 from hipfire_kernels.gpu import tiles
 from hipfire_kernels.layout import Lora, Run, Runs, Tree
 from hipfire_kernels.packed import Packed
-from hipfire_kernels.packed import Packed
+from hipfire_kernels.q8 import Q8Pool
 
 # Name -> (target, the shared memory that one block may use).
 TARGETS = {
@@ -104,6 +104,18 @@ def attention():
     )
 
 
+def q8():
+    tree, q, k, pool = (
+        Tree([9], [-1], META),
+        empty(9, 16, 256),
+        empty(9, 4, 256),
+        Q8Pool.empty(9, 4, 256, META),
+    )
+    gpu.store_q8(k, k, pool, empty(9, dtype=torch.int32))
+    for runs in (tree.runs, Runs.of([Run(0, 1, 0, 0, 0, 0)], META)):
+        gpu.attention_q8(q, pool, tree.table, runs)
+
+
 def deltanet():
     tree, x, windows = Tree([9], [-1], META), empty(9, 8192), empty(2, 3, 8192)
     for runs in (tree.runs, Runs.of([Run(0, 1, 0, 0, 0, 1)], META)):
@@ -127,11 +139,12 @@ def experts():
     gpu.combine(gpu.grouped_linear(wide, plain.mT, routes), weights, x, x)
 
 
-PARTS = (linear, packed, rows, attention, deltanet, experts)
+PARTS = (linear, packed, rows, attention, q8, deltanet, experts)
 
 if __name__ == "__main__":
     with compiling(sys.argv[1]) as compiled:
         for part in PARTS:
             part()
     for kernel in compiled:
-        print(f"{kernel.name:16} {kernel.metadata.shared:7} bytes of shared memory")
+        name = f"{kernel.src.fn.__module__.rpartition('.')[2]}.{kernel.name}"
+        print(f"{name:32} {kernel.metadata.shared:7} bytes of shared memory")

@@ -2,7 +2,7 @@
 
 import os
 
-from hipfire_kernels.cpu.attention import attention, attention_backward, store_kv
+from hipfire_kernels.cpu.attention import attention, attention_backward, attention_q8, store_kv, store_q8
 from hipfire_kernels.cpu.deltanet import (
     convolve,
     convolve_backward,
@@ -12,7 +12,7 @@ from hipfire_kernels.cpu.deltanet import (
     state_shape,
 )
 from hipfire_kernels.cpu.experts import combine, grouped_linear, route
-from hipfire_kernels.cpu.linear import linear, logits, lora_rank
+from hipfire_kernels.cpu.linear import linear, logits, lora_rank, rotate, values
 from hipfire_kernels.cpu.rows import (
     rms_norm,
     rms_norm_backward,
@@ -31,6 +31,7 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 __all__ = [
     "attention",
     "attention_backward",
+    "attention_q8",
     "combine",
     "convolve",
     "convolve_backward",
@@ -46,11 +47,14 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rope",
+    "rotate",
     "route",
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "state_shape",
     "store_kv",
+    "store_q8",
     "swiglu",
     "swiglu_backward",
+    "values",
 ]

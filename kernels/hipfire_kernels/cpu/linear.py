@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hipfire_kernels.layout import Lora
+from hipfire_kernels.packed import GROUP, Packed, rotation
 
 _REFERENCE = 32
 _HEIGHTS = (4, 8, 16, _REFERENCE, 48, 64, 96, 128, 192, 256, 384, 512)
+_UNPACKED = 1 << 20  # weights at a time, so that they stay in the cache
 _agrees: dict[tuple[object, ...], bool] = {}
 
 
@@ -20,9 +22,9 @@ def lora_rank(rank: int) -> int:
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None, residual: Tensor | None
+    x: Tensor, weight: Tensor | Packed, bias: Tensor | None, lora: Lora | None, residual: Tensor | None
 ) -> Tensor:
-    out = _product(x, weight)
+    out = _base(x, weight)
     if lora is not None:
         slots = {0} if lora.slots is None else set(lora.slots.tolist())
         for slot in slots - {-1}:
@@ -33,8 +35,25 @@ def linear(
     return out if residual is None else out.add_(residual)
 
 
-def logits(x: Tensor, weight: Tensor) -> Tensor:
-    return _product(x, weight).float()
+def logits(x: Tensor, weight: Tensor | Packed) -> Tensor:
+    return _base(x, weight).float()
+
+
+def rotate(x: Tensor, awq: Tensor | None) -> Tensor:
+    x = x if awq is None else (x / awq).to(x.dtype)
+    return _product(x.reshape(-1, GROUP), rotation(x.device, x.dtype)).view(x.shape)
+
+
+def values(weight: Packed, dtype: torch.dtype) -> Tensor:
+    return weight.values().to(dtype)
+
+
+def _base(x: Tensor, weight: Tensor | Packed) -> Tensor:
+    if isinstance(weight, Tensor):
+        return _product(x, weight)
+    x, step = rotate(x, weight.awq) if weight.rotated else x, max(16, _UNPACKED // x.shape[1] // 16 * 16)
+    parts = [_product(x, values(weight[at : at + step], x.dtype)) for at in range(0, len(weight), step)]
+    return torch.cat(parts, 1)
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

@@ -5,11 +5,12 @@ their inner axis in order whatever the tile. Other reductions have one block sha
 forward kernels with several variants turn multiply-add fusion off, so that each rounds as it is written.
 """
 
-from hipfire_kernels.gpu.attention import attention, store_kv
+from hipfire_kernels.gpu.attention import attention, attention_q8, store_kv
 from hipfire_kernels.gpu.attention_backward import attention_backward
 from hipfire_kernels.gpu.convolution import convolve, convolve_backward
 from hipfire_kernels.gpu.experts import combine, grouped_linear, route
 from hipfire_kernels.gpu.linear import linear, logits, lora_rank
+from hipfire_kernels.gpu.q8 import store_q8
 from hipfire_kernels.gpu.recurrence import delta_gates, recur, state_shape
 from hipfire_kernels.gpu.recurrence_backward import recur_backward
 from hipfire_kernels.gpu.rows import (
@@ -23,10 +24,12 @@ from hipfire_kernels.gpu.rows import (
 )
 from hipfire_kernels.gpu.sampling import draw, log_softmax
 from hipfire_kernels.gpu.tiles import distinct_heights
+from hipfire_kernels.gpu.unpack import rotate, values
 
 __all__ = [
     "attention",
     "attention_backward",
+    "attention_q8",
     "combine",
     "convolve",
     "convolve_backward",
@@ -43,11 +46,14 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rope",
+    "rotate",
     "route",
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "state_shape",
     "store_kv",
+    "store_q8",
     "swiglu",
     "swiglu_backward",
+    "values",
 ]

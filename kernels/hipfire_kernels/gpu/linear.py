@@ -15,7 +15,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hipfire_kernels.gpu import tiles
 from hipfire_kernels.gpu.common import cdiv, dot, in_turn, power_of_two, take_turn
+from hipfire_kernels.gpu.packed import mq4_product, q8_product
+from hipfire_kernels.gpu.unpack import rotate, scales_of, values
 from hipfire_kernels.layout import Lora
+from hipfire_kernels.packed import Packed
 
 _PIECES = 8
 
@@ -96,11 +99,26 @@ def _expand(acc, low, b, slot, m, n, r, M, N, R, PIECES: tl.constexpr):
     return acc
 
 
+@triton.jit
+def _dense(
+    x, x_row, top, M, w, left, end, K, start, stop,
+    EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr,
+):  # fmt: skip
+    if BULK:
+        acc = tl.zeros((BM, BN), tl.float32)
+        for at in range(start, stop, BK):
+            acc = dot(x.load([top, at]), w.load([left, at]).T, acc)
+    else:
+        xs, ws = x + top.to(tl.int64) * x_row, w + left.to(tl.int64) * K
+        acc = _product(xs, x_row, M - top, ws, K, end - left, start, stop, EVEN, BM, BN, BK)
+    return acc
+
+
 @triton.jit(do_not_specialize=["M"])
 def _linear(
-    x, w, out, bias, residual, low, b, slots, M, N, K, end0, end1, end2, R, x_row, out_row, skip_row,
+    x, w, scales, out, bias, residual, low, b, slots, M, N, K, end0, end1, end2, R, x_row, out_row, skip_row,
     RANK: tl.constexpr, PIECES: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
-    BK: tl.constexpr, BULK: tl.constexpr,
+    BK: tl.constexpr, BULK: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     # With LoRA, x was complete before _shrink let this kernel start, so only `low` has to be waited for.
     if low is None:
@@ -115,13 +133,18 @@ def _linear(
     m, n = top + tl.arange(0, BM), left + tl.arange(0, BN)
     if low is not None:
         slot = tl.load(slots + m, m < M, -1)
-    if BULK:
-        acc = tl.zeros((BM, BN), tl.float32)
-        for at in range(0, K, BK):
-            acc = dot(x.load([top, at]), w.load([left, at]).T, acc)
+    if scales is not None:
+        x += top.to(tl.int64) * x_row
+        if w.dtype.element_ty == tl.int8:
+            acc = q8_product(x, x_row, M - top, w, scales, left, end, K, BM, BN, BK)
+        else:
+            acc = mq4_product(x, M - top, w, scales, left, end, K, SPLIT, BK > 256, BM, BN)
+    elif SPLIT == 1:
+        acc = _dense(x, x_row, top, M, w, left, end, K, 0, K, EVEN, BM, BN, BK, BULK)
     else:
-        xs, ws = x + top.to(tl.int64) * x_row, w + left.to(tl.int64) * K
-        acc = _product(xs, x_row, M - top, ws, K, end - left, 0, K, EVEN, BM, BN, BK)
+        acc, piece = tl.zeros((BM, BN), tl.float32), K // 256 // SPLIT * 256
+        for at in range(0, K, piece):
+            acc += _dense(x, x_row, top, M, w, left, end, K, at, at + piece, EVEN, BM, BN, BK, BULK)
     if low is not None:
         take_turn()
         acc = _expand(acc, low, b, slot, m, n, part * RANK + tl.arange(0, RANK), M, N, R, PIECES)
@@ -138,12 +161,12 @@ def lora_rank(rank: int) -> int:
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None, residual: Tensor | None
+    x: Tensor, weight: Tensor | Packed, bias: Tensor | None, lora: Lora | None, residual: Tensor | None
 ) -> Tensor:
     return _launch(x, weight, bias, lora, residual, x.dtype)
 
 
-def logits(x: Tensor, weight: Tensor) -> Tensor:
+def logits(x: Tensor, weight: Tensor | Packed) -> Tensor:
     return _launch(x, weight, None, None, None, torch.float32)
 
 
@@ -165,16 +188,26 @@ def _launch_shrink(x: Tensor, a: Tensor, slots: Tensor) -> Tensor:
     return low
 
 
+def _operands(x: Tensor, weight: Tensor | Packed) -> tuple[Tensor, Tensor, Tensor | None, tiles.Tile, int]:
+    """What the kernel multiplies, the weight's scales, the tile, and the pieces of the sum."""
+    if isinstance(weight, Tensor):
+        return x, weight, None, tiles.linear_tile(len(x), weight), 1
+    tile, unpacked = tiles.packed_tile(len(x), weight)
+    x = rotate(x, weight.awq) if weight.rotated else x
+    w, scales = (values(weight, x.dtype), None) if unpacked else (weight.codes, scales_of(weight))
+    return x, w, scales, tile, tiles.packed_split(weight)
+
+
 def _launch(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Packed,
     bias: Tensor | None,
     lora: Lora | None,
     residual: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
     (rows, inputs), outputs = x.shape, weight.shape[0]
-    tile = tiles.linear_tile(rows, weight)
+    fed, w, scales, tile, split = _operands(x, weight)
     # Aligned rows, so that the kernels that read them compile alike for one row and for many.
     out = x.new_empty((rows, outputs + -outputs % 16), dtype=dtype)
     low = b = slots = None
@@ -184,16 +217,16 @@ def _launch(
         slots = _first_adapter(rows, x.device) if lora.slots is None else lora.slots
         low, b, sizes = _launch_shrink(x, lora.a, slots), lora.b, lora.sizes
         pieces, _, width = low.shape
-    operands = x, weight
-    if bulk := tile.bulk and inputs % 8 == x.stride(0) % 8 == 0:
+    operands = fed, w
+    if bulk := tile.bulk and inputs % 8 == fed.stride(0) % 8 == 0:
         operands = [
             TensorDescriptor.from_tensor(t, [n, tile.depth]) for t, n in zip(operands, tile, strict=False)
         ]
     _linear[(cdiv(rows, tile.rows) * sum(cdiv(size, tile.columns) for size in sizes),)](
-        *operands, out, bias, residual, low, b, slots, rows, outputs, inputs,
+        *operands, scales, out, bias, residual, low, b, slots, rows, outputs, inputs,
         sum(sizes[:1]), sum(sizes[:2]), sum(sizes[:3]), width,
-        x.stride(0), out.stride(0), 0 if residual is None else residual.stride(0),
-        width // len(sizes), pieces, inputs % tile.depth == 0, *tile[:3], bulk,
+        fed.stride(0), out.stride(0), 0 if residual is None else residual.stride(0),
+        width // len(sizes), pieces, inputs % tile.depth == 0, *tile[:3], bulk, split,
         num_warps=tile.warps, num_stages=tile.stages, **in_turn(x),
     )  # fmt: skip
     return out[:, :outputs] if outputs % 16 else out

@@ -1,9 +1,12 @@
 """Tile sizes. They come from fixed tables, and change speed but no bit."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
 import torch
+
+from hipfire_kernels.packed import GROUP, Packed
 
 
 class Tile(NamedTuple):
@@ -18,7 +21,7 @@ class Tile(NamedTuple):
 # Most rows -> (the tile for a weight of up to _NARROW outputs, the tile for a wider one).
 _NARROW = 6144
 _ROOMY = {
-    16: (Tile(16, 16, 256, 1, 5), Tile(16, 64, 128, 2, 4)),
+    16: (Tile(16, 16, 256, 1, 4), Tile(16, 64, 128, 2, 4)),
     64: (Tile(64, 32, 128, 4, 6), Tile(64, 128, 64, 4, 4)),
     256: (Tile(64, 128, 128, 4, 4, True), Tile(128, 256, 64, 8, 4, True)),
     1 << 31: (Tile(128, 256, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
@@ -39,8 +42,19 @@ _TIGHT_EXPERTS = {
     1 << 31: (Tile(64, 128, 32, 4, 3), Tile(32, 128, 256, 4, 2)),
 }
 _PARALLEL_ROWS = 1024
-RECUR = Tile(0, 64, 0, 4, 2)  # columns are value dims
+RECUR = Tile(0, 64, 0, 4, 3)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
+# MQ4: (the tile for a product in one piece, that for several). Beyond a depth of 256, a piece is a warp.
+_MQ4_ROOMY = {
+    8: (Tile(8, 32, 256, 1, 4), Tile(8, 16, 1024, 4, 4)),
+    16: (Tile(16, 32, 256, 1, 3), Tile(16, 32, 1024, 4, 3)),
+    1 << 31: (Tile(64, 128, 256, 4, 3), Tile(32, 64, 256, 4, 4)),
+}
+_MQ4_TIGHT = {
+    16: (Tile(16, 64, 256, 4, 3), Tile(16, 16, 1024, 4, 2)),
+    1 << 31: (Tile(32, 128, 256, 4, 2), Tile(32, 64, 256, 4, 2)),
+}
+_FUSED_ROWS, _SCRATCH = 256, 1 << 27
 
 
 @cache
@@ -51,9 +65,31 @@ def roomy(device: torch.device) -> bool:
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= 227 << 10
 
 
-def linear_tile(rows: int, weight: torch.Tensor) -> Tile:
+def linear_tile(rows: int, weight: torch.Tensor | Packed) -> Tile:
     table = _FLOAT32 if weight.dtype == torch.float32 else _ROOMY if roomy(weight.device) else _TIGHT
     return next(tiles for most, tiles in table.items() if rows <= most)[weight.shape[0] > _NARROW]
+
+
+def packed_split(weight: Packed) -> int:
+    """The pieces in which a product is summed. Unlike a tile, this is part of the arithmetic."""
+    outputs, inputs = weight.shape
+    return math.gcd(4, inputs // GROUP) if weight.rotated and outputs <= _NARROW else 1
+
+
+def packed_tile(rows: int, weight: Packed) -> tuple[Tile, bool]:
+    """Also whether to unpack the weight into a scratch tensor first, which pays when many rows share it."""
+    split, wide = packed_split(weight), weight.dtype == torch.float32
+    if not weight.rotated:
+        # Two warps rule out wgmma, which would walk 8-bit operands in another order than mma does.
+        return Tile(16 if rows <= 16 or wide else 64, 32, 64 if wide else 128, 2, 3), False
+    if rows > _FUSED_ROWS and weight.shape.numel() <= _SCRATCH:
+        tile = linear_tile(rows, weight)
+        return tile._replace(columns=min(tile.columns, 128), warps=8) if split > 1 else tile, True
+    if wide:
+        return Tile(16, 16, GROUP * (split if rows <= 16 else 1), 4, 1), False
+    table = _MQ4_ROOMY if roomy(weight.device) else _MQ4_TIGHT
+    tile = next(tiles for most, tiles in table.items() if rows <= most)[split > 1]
+    return tile._replace(depth=split * GROUP, warps=split) if tile.depth > GROUP else tile, False
 
 
 def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
@@ -71,7 +107,7 @@ def expert_tile(rows: int, x: torch.Tensor, packed: bool) -> Tile:
 
 
 def distinct_heights() -> list[int]:
-    return [2, *(most + 1 for most in list(_ROOMY)[:-1]), _PARALLEL_ROWS + 1]
+    return [2, *(most + 1 for most in sorted({*_ROOMY, *_MQ4_ROOMY})[:-1]), _PARALLEL_ROWS + 1]
 
 
 def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:
@@ -86,6 +122,12 @@ def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:
     if q.shape[2] > 128:
         return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 2, 3), Tile(128, 32, 0, 8, 5), Tile(32, 128, 0, 8, 3)
     return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 3), Tile(128, 64, 0, 8, 3), Tile(64, 128, 0, 8, 2)
+
+
+def q8_tiles(q: torch.Tensor) -> tuple[Tile, Tile]:
+    """For prefill and decode from a Q8 pool. Unpacking wants more warps, but the same block of keys."""
+    prefill, decode, _, _ = attention_tiles(q)
+    return prefill, decode._replace(warps=4, stages=5) if decode.stages > 1 else decode
 
 
 def delta_tile(grad: torch.Tensor) -> Tile:

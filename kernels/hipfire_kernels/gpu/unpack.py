@@ -29,10 +29,22 @@ def _unpacking(quarter):
 
 
 @triton.jit
-def mq4_quarter(codes, header, QUARTER: tl.constexpr, dtype: tl.constexpr):
-    """Elements 64 * QUARTER onward of a group, from its codes [..., 64] and that half's header [..., 1]."""
-    scale = header.to(tl.int16).to(tl.float16, bitcast=True)
-    least = (header >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+def _header(headers, real, HALF: tl.constexpr, dtype: tl.constexpr):
+    """The scale and minimum of half a group."""
+    if headers.dtype.element_ty == tl.float32:
+        scale, least = tl.load(headers, real, 0.0), tl.load(headers + 1, real, 0.0)
+        if dtype == tl.float16:
+            scale, least = scale.to(dtype), least.to(dtype)
+    else:
+        both = tl.load(headers + HALF, real, 0)
+        scale = both.to(tl.int16).to(tl.float16, bitcast=True)
+        least = (both >> 16).to(tl.int16).to(tl.float16, bitcast=True)
+    return scale, least
+
+
+@triton.jit
+def _quarter(codes, scale, least, QUARTER: tl.constexpr, dtype: tl.constexpr):
+    """Elements 64 * QUARTER onward of a group, from its codes [..., 64]."""
     if dtype == tl.float16 and cuda_capability_geq(8):
         return tl.inline_asm_elementwise(
             _unpacking(QUARTER), "=r,r,r,r", [codes, scale, least], tl.float16, True, 2
@@ -46,15 +58,15 @@ def mq4_quarter(codes, header, QUARTER: tl.constexpr, dtype: tl.constexpr):
 def mq4_group(acc, codes, headers, real_w, x, real_x):
     """acc [outputs, rows] plus one group's product. The weights come first, so they stay in registers.
 
-    Takes pointers to the group's codes [outputs, 64], to its first header as int32 [outputs, 1] and to its
+    Takes pointers to the group's codes [outputs, 64], to its first header word [outputs, 1] and to its
     first 64 rotated inputs [64, rows], with masks. All may have one more axis in front.
     """
     words = tl.load(codes, real_w, 0)
     for half in tl.static_range(2):
-        header = tl.load(headers + half, real_w, 0)
+        scale, least = _header(headers, real_w, half, x.dtype.element_ty)
         for quarter in tl.static_range(2 * half, 2 * half + 2):
             xs = tl.load(x + 64 * quarter, real_x, 0.0)
-            acc = dot(mq4_quarter(words, header, quarter, xs.dtype), xs, acc)
+            acc = dot(_quarter(words, scale, least, quarter, xs.dtype), xs, acc)
     return acc
 
 
@@ -95,21 +107,25 @@ def rotate(x: Tensor, awq: Tensor | None) -> Tensor:
 @triton.jit
 def _values(codes, scales, out, blocks, ROTATED: tl.constexpr, BLOCKS: tl.constexpr):
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    real, dtype = block < blocks, out.dtype.element_ty
+    real = block < blocks
+    dtype: tl.constexpr = out.dtype.element_ty
     if ROTATED:
         i = tl.arange(0, 64)[None, :]
         words = tl.load(codes + block * 64 + i, real)
         for quarter in tl.static_range(4):
-            header = tl.load(scales + block * 2 + quarter // 2, real)
-            tl.store(out + block * 256 + 64 * quarter + i, mq4_quarter(words, header, quarter, dtype), real)
+            scale, least = _header(scales + block * 2, real, quarter // 2, dtype)
+            tl.store(
+                out + block * 256 + 64 * quarter + i, _quarter(words, scale, least, quarter, dtype), real
+            )
     else:
         at = block * 32 + tl.arange(0, 32)[None, :]
         tl.store(out + at, q8_tile(codes + at, scales + block, real, dtype), real)
 
 
 def scales_of(weight: Packed) -> Tensor:
-    """As the kernels read them: an MQ4 header is one int32."""
-    return weight.scales.view(torch.int32) if weight.rotated else weight.scales
+    """As the kernels read them: an MQ4 group has two words."""
+    halves = weight.rotated and weight.scales.dtype == torch.float16
+    return weight.scales.view(torch.int32) if halves else weight.scales
 
 
 def values(weight: Packed, dtype: torch.dtype) -> Tensor:

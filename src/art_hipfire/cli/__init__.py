@@ -4,6 +4,7 @@ import typer
 
 from art_hipfire.cli.doctor import doctor
 from art_hipfire.cli.gate import gate
+from art_hipfire.cli.quantize import quantize
 from art_hipfire.cli.replay import replay
 from art_hipfire.cli.serve import serve
 
@@ -18,4 +19,5 @@ def main() -> None:
 app.command()(serve)
 app.command()(gate)
 app.command()(replay)
+app.command()(quantize)
 app.command()(doctor)

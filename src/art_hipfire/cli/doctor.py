@@ -6,22 +6,25 @@ from typing import Annotated
 
 import typer
 
+from art_hipfire.cli.serve import Kv, Weights
 from art_hipfire.runs.fingerprint import software
 
 
 def doctor(
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="A Hub name or a folder; else a small random one.")
+        str | None, typer.Argument(metavar="[MODEL]", help="As for serve; else a small random one.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.")] = None,
     dtype: Annotated[str | None, typer.Option(help="float32 or bfloat16.")] = None,
+    kv: Kv = None,
+    weights: Weights = None,
     slots: Annotated[int | None, typer.Option(min=1, help="Sequences sampled at once.")] = None,
     context: Annotated[int | None, typer.Option(min=1, help="The longest sequence, in tokens.")] = None,
 ) -> None:
     """Show the device, versions, memory plan and template support, and check that logprobs are exact."""
     _show("software", ", ".join(f"{name} {version}" for name, version in software().items()))
     try:
-        healthy = asyncio.run(_examine(model, device, dtype, slots, context))
+        healthy = asyncio.run(_examine(model, device, dtype, slots, context, kv=kv, weights=weights))
     except ValueError as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from None
@@ -30,7 +33,12 @@ def doctor(
 
 
 async def _examine(
-    model: str | None, device: str | None, dtype: str | None, slots: int | None, context: int | None
+    model: str | None,
+    device: str | None,
+    dtype: str | None,
+    slots: int | None,
+    context: int | None,
+    **formats: str | None,
 ) -> bool:
     from art_hipfire.engine import Engine, EngineSettings
     from art_hipfire.engine.memory import plan
@@ -43,7 +51,9 @@ async def _examine(
     from hipfire_adapters.turn import Pipeline
 
     network = (
-        load_network(model, device=device, dtype=dtype) if model else checkup.small_network(device, dtype)
+        load_network(model, device=device, dtype=dtype, **formats)
+        if model
+        else checkup.small_network(device, dtype, **formats)
     )
     tokenizer, config = load_tokenizer(model) if model else None, network.config
     _show("device", ", ".join(describe_device(network).values()))

@@ -4,13 +4,14 @@ import multiprocessing
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from art_hipfire.cli.gate_script import CONVERSATIONS, TOOLS
-from art_hipfire.cli.serve import Device, Dtype, Model
+from art_hipfire.cli.serve import Device, Dtype, Kv, Model, Weights
 
 if TYPE_CHECKING:
     from art_hipfire.cli.gate_trial import Exchange, Trial
@@ -23,24 +24,29 @@ def gate(
     model: Model,
     device: Device = None,
     dtype: Dtype = None,
+    kv: Kv = None,
+    weights: Weights = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The limit on each reply.")] = 2048,
 ) -> None:
     """Check that MODEL serves tool turns warm, repeatably and abortably, under 31 schemas on two slots."""
     typer.echo(f"{model}: two slots, one weight load, {len(TOOLS)} schemas, two conversations at once")
-    first = _in_fresh_process(model, device, dtype, max_tokens)
+    run = partial(_in_fresh_process, model, device, dtype, max_tokens, kv=kv, weights=weights)
+    first = run()
     passed = _report(verdicts(first))
-    passed &= _report([repeats(first, _in_fresh_process(model, device, dtype, max_tokens))])
+    passed &= _report([repeats(first, run())])
     typer.echo("The gate passed." if passed else "The gate failed.")
     raise typer.Exit(0 if passed else 1)
 
 
-def _in_fresh_process(model: str, device: str | None, dtype: str | None, max_tokens: int) -> "Trial":
+def _in_fresh_process(
+    model: str, device: str | None, dtype: str | None, max_tokens: int, **formats: str | None
+) -> "Trial":
     """Both runs get one, so the first has given its memory back before the second loads."""
     from art_hipfire.cli.gate_trial import run_trial
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(run_trial, model, device, dtype, max_tokens).result()
+            return pool.submit(run_trial, model, device, dtype, max_tokens, **formats).result()
         except (OSError, ValueError, BrokenExecutor) as error:
             typer.echo(f"Cannot run the gate on {model}: {error}", err=True)
             raise typer.Exit(1) from None

@@ -11,9 +11,11 @@ import typer
 
 _GRACE_SECONDS = 30
 
-Model = Annotated[str, typer.Argument(help="A Hub name or a local folder.")]
+Model = Annotated[str, typer.Argument(help="A Hub name, a local folder or a .mq4 file.")]
 Device = Annotated[str | None, typer.Option(help="cpu or cuda. By default, the GPU if there is one.")]
 Dtype = Annotated[str | None, typer.Option(help="float32 or bfloat16. By default, what suits the device.")]
+Kv = Annotated[Literal["auto", "q8"] | None, typer.Option(help="q8 keeps keys and values in 8 bits.")]
+Weights = Annotated[Literal["auto", "mq4"] | None, typer.Option(help="mq4 packs weights into 4 bits.")]
 
 
 def serve(
@@ -29,8 +31,13 @@ def serve(
     ] = False,
     device: Device = None,
     dtype: Dtype = None,
+    kv: Kv = None,
+    weights: Weights = None,
     slots: Annotated[int | None, typer.Option(min=1, help="Sequences that run at once.")] = None,
     context: Annotated[int | None, typer.Option(min=2, help="Tokens in a prompt and its reply.")] = None,
+    spill_gib: Annotated[
+        float | None, typer.Option(min=0, help="Host memory for idle conversations. Up to 8 with a GPU.")
+    ] = None,
     adapter: Annotated[
         list[str] | None,
         typer.Option(metavar="[NAME=]FOLDER", help="Also serve a PEFT adapter, as model NAME. Repeatable."),
@@ -54,7 +61,8 @@ def serve(
     """Serve MODEL over OpenAI's Chat Completions, Responses and Completions APIs, and Tinker's."""
     from art_hipfire.server import create_app
 
-    _check_sampler(sampler, sampler_url, device=device, dtype=dtype, slots=slots, tinker=tinker or None)
+    loading = {"device": device, "dtype": dtype, "kv": kv, "weights": weights}
+    _check_sampler(sampler, sampler_url, **loading, slots=slots, spill_gib=spill_gib, tinker=tinker or None)
     keys, adapters = api_key or [], _adapters(adapter or [], model, sampler == "tinker")
     # The port is claimed first, so that a busy one does not cost a weight load.
     with _bind(host, port, keys, allow_anonymous) as sock:
@@ -62,7 +70,8 @@ def serve(
             return asyncio.run(
                 _relay(sock, keys, tool_grammar, model, sampler, sampler_url, context, adapters)
             )
-        hosted = _load(model, adapters, device, dtype, slots, context, tool_grammar, tinker is not False)
+        sizes = {"slots": slots, "context": context, "spill_gib": spill_gib, "training": tinker is not False}
+        hosted = _load(model, adapters, sizes, tool_grammar, **loading)
         with closing(hosted):
             app = create_app(hosted.pipeline, models=hosted.names, stats=hosted.engine.stats, api_keys=keys)
             if tinker is not False:
@@ -76,7 +85,8 @@ def _check_sampler(sampler: str | None, url: str | None, **embedded: object) -> 
     if sampler != "tinker" and (sampler is None) != (url is None):
         raise typer.BadParameter("--sampler and --sampler-url go together")
     if sampler and (given := [name for name, value in embedded.items() if value is not None]):
-        raise typer.BadParameter(f"it needs the weights, which stay on {sampler}", param_hint=f"--{given[0]}")
+        flag = "--" + given[0].replace("_", "-")
+        raise typer.BadParameter(f"it needs the weights, which stay on {sampler}", param_hint=flag)
 
 
 async def _relay(
@@ -132,21 +142,18 @@ def _bind(host: str, port: int, keys: list[str], anonymous: bool) -> socket.sock
 def _load(
     model: str,
     adapters: dict[str, Path],
-    device: str | None,
-    dtype: str | None,
-    slots: int | None,
-    context: int | None,
+    sizes: dict[str, Any],
     tool_grammar: bool | None,
-    training: bool,
+    **loading: Any,
 ) -> Any:
     from art_hipfire.engine import EngineSettings
     from art_hipfire.server.hosting import HostedModel
     from hipfire_adapters.settings import Settings
 
     try:
-        engine = EngineSettings(slots=slots, context=context, training=training)
+        engine = EngineSettings(**sizes)
         turns = Settings() if tool_grammar is None else Settings(tool_grammar=tool_grammar)
-        return HostedModel(model, adapters=adapters, device=device, dtype=dtype, engine=engine, turns=turns)
+        return HostedModel(model, adapters=adapters, engine=engine, turns=turns, **loading)
     except (OSError, ValueError) as error:
         typer.echo(f"Cannot serve {model}: {error}", err=True)
         raise typer.Exit(1) from None

@@ -18,6 +18,9 @@ class LocalBackend(Backend):
 
     `path` is where runs are kept. `seed` fixes every sample and each new adapter. `slots` is how many
     sequences are sampled at once, and `context` the longest of them. What is omitted is picked to fit.
+    `kv="q8"` rounds keys and values to 8 bits, and `weights="mq4"` packs weights into 4. Sampling and
+    training see the same rounded values.
+    `spill_gib` is the host memory that keeps conversations which the device has no room for.
     With `sampler` ("vllm" or "sglang") and `sampler_url`, that server samples and this process only trains.
     """
 
@@ -28,8 +31,11 @@ class LocalBackend(Backend):
         seed: int = 0,
         device: str | None = None,
         dtype: str | None = None,
+        kv: str | None = None,
+        weights: str | None = None,
         slots: int | None = None,
         context: int | None = None,
+        spill_gib: float | None = None,
         sampler: str | None = None,
         sampler_url: str | None = None,
         in_process: bool = True,
@@ -40,7 +46,15 @@ class LocalBackend(Backend):
             raise ValueError("sampler and sampler_url go together: give both or neither")
         super().__init__(path=path, seed=seed)
         self._remote = (sampler, sampler_url) if sampler is not None and sampler_url is not None else None
-        options = {"device": device, "dtype": dtype, "slots": slots, "context": context}
+        options = {
+            "device": device,
+            "dtype": dtype,
+            "kv": kv,
+            "weights": weights,
+            "slots": slots,
+            "context": context,
+            "spill_gib": spill_gib,
+        }
         self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self._hosts: dict[str, Host] = {}
 

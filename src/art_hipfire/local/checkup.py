@@ -12,6 +12,7 @@ from art_hipfire.network.config import Config
 from art_hipfire.network.decoder import Network
 from art_hipfire.network.loading import pick_device, pick_dtype
 from art_hipfire.network.lora import Adapter, LoraConfig
+from art_hipfire.network.packing import packing, wants_mq4
 from art_hipfire.train.scorer import Sample, Scorer
 from hipfire_adapters.sampling import SampleRequest, SamplingParams
 
@@ -35,14 +36,16 @@ _SMALL = {
 }
 
 
-def small_network(device: str | None, dtype: str | None) -> Network:
+def small_network(
+    device: str | None, dtype: str | None, kv: str | None = None, weights: str | None = None
+) -> Network:
     """Random weights with both kinds of layer, for a check that needs no download."""
     where, generator = pick_device(device), torch.Generator().manual_seed(0)
 
     def take(name: str, shape: tuple[int, ...], own: torch.dtype | None) -> torch.Tensor:
         return (0.2 * torch.randn(shape, generator=generator)).to(where, own or pick_dtype(dtype, where))
 
-    return Network(Config.parse(_SMALL), take)
+    return Network(Config.parse(_SMALL).with_kv(kv), packing(take) if wants_mq4(weights) else take)
 
 
 async def check_invariance(network: Network, engine: Engine, scorer: Scorer) -> dict[str, bool]:

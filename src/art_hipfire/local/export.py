@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from art_hipfire.network.loading import pick_dtype, plain_name
-from art_hipfire.network.source import ModelError, read_json, resolve
+from art_hipfire.network.checkpoint import plain_name
+from art_hipfire.network.loading import pick_dtype
+from art_hipfire.network.source import ModelError, model_file, read_json, resolve
 from art_hipfire.runs.files import staged
 
 _INDEX = "model.safetensors.index.json"
@@ -20,6 +21,8 @@ def export_merged(base_model: str, adapter: Path, target: Path, dtype: str | Non
     """Keeps the base's layout, so whatever loads the base loads the result."""
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise FileExistsError(f"{target} already exists and is not an empty folder")
+    if model_file(base_model):
+        raise ModelError(f"cannot merge into the packed weights of {base_model}: serve it with the adapter")
     source, cast = resolve(base_model), pick_dtype(dtype, torch.device("cpu")) if dtype else None
     config = read_json(adapter / "adapter_config.json")
     stored = load_file(adapter / "adapter_model.safetensors")

@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from art_hipfire.network.decoder import Network
 from art_hipfire.network.loading import load_network
 from art_hipfire.network.lora import Adapter
 from art_hipfire.network.masks import Masks
-from art_hipfire.network.source import end_tokens, load_tokenizer
+from art_hipfire.network.source import end_tokens, load_tokenizer, resolve
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Run
 from art_hipfire.service import Service
@@ -36,12 +37,23 @@ class Host:
     """A `Sampler` of `name`, `name@step` and the base model's own name."""
 
     def __init__(
-        self, base_model: str, device: str | None = None, dtype: str | None = None, **settings: Any
+        self,
+        base_model: str,
+        device: str | None = None,
+        dtype: str | None = None,
+        kv: str | None = None,
+        weights: str | None = None,
+        **settings: Any,
     ) -> None:
         engine_settings = EngineSettings(**settings)
         self.base_model = base_model
-        self.network = load_network(base_model, device=device, dtype=dtype)
-        self.setup = describe_device(self.network)
+        self.network = load_network(base_model, device=device, dtype=dtype, kv=kv, weights=weights)
+        self.setup = describe_device(self.network) | {"kv": kv or "auto", "weights": weights or "auto"}
+        self.setup["sampler"] = "local"
+        if self.network.device.type == "cpu":
+            self.setup["threads"] = str(torch.get_num_threads())  # they cut a product's sums
+        if not Path(base_model).expanduser().exists():
+            self.setup["revision"] = resolve(base_model).name  # the Hub's commit, as a name may move on
         tokenizer = load_tokenizer(base_model)
         masks = Masks(tokenizer, self.network.config.vocab)
         self.trainer = Trainer(Scorer(self.network, masks))

@@ -42,7 +42,8 @@ async def replay(run: Run, step: int, device: str | None = None, base_model: str
     folders = {version: run.checkpoint_of(version).folder for version in versions}
     then = read_json(folders[max(folders)] / "state.json")["software"] if folders else about["software"]
     context = max(len(turn.prompt_ids) + len(turn.ids) for turn in own.values())
-    host = Host(base_model or about["base_model"], device, then.get("dtype"), context=context, training=False)
+    formats = {name: then.get(name) for name in ("dtype", "kv", "weights")}
+    host = Host(base_model or about["base_model"], device, **formats, context=context, training=False)
     with closing(host.engine):
         adapters = await host.engine.run(
             lambda: {version: Adapter.load(path, host.network, version) for version, path in folders.items()}

@@ -4,7 +4,7 @@ It owns frozen weights and nothing else. Tokens lie on one flat axis, and a `Pas
 """
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,9 +13,13 @@ from art_hipfire.network.config import Config, DeltaConfig, ExpertsConfig
 from hipfire_kernels import ops
 from hipfire_kernels.experts import Mixture
 from hipfire_kernels.layout import Lora
+from hipfire_kernels.packed import concatenate
 
-Take = Callable[[str, tuple[int, ...], torch.dtype | None], Tensor]
-"""Gives the tensor of this name and shape on the device; a dtype of None means the network's."""
+Take = Callable[[str, tuple[int, ...], torch.dtype | None], Any]
+"""Gives the tensor of this name and shape on the device; a dtype of None means the network's.
+
+A matrix may come as a `Packed`.
+"""
 
 Loras = Mapping["Projection", Lora]
 
@@ -37,7 +41,7 @@ class Projection:
         self.names = tuple(f"{prefix}.{name}" for name in parts)
         self.sizes = tuple(parts.values())
         named = list(zip(self.names, self.sizes, strict=True))
-        self.weight = torch.cat([take(f"{name}.weight", (size, inputs), None) for name, size in named])
+        self.weight = concatenate([take(f"{name}.weight", (size, inputs), None) for name, size in named])
         biased = config.biased.issuperset(parts)
         self.bias = (
             torch.cat([take(f"{name}.bias", (size,), None) for name, size in named]) if biased else None
@@ -160,7 +164,7 @@ class Network:
         run_layer: Callable[..., Tensor] = Layer.__call__,
     ) -> Tensor:
         """Final hidden states [tokens, hidden]. `run_layer` lets the trainer checkpoint each layer."""
-        x = self.embedding.index_select(0, tokens)
+        x = ops.embed(self.embedding, tokens)
         turned = positions[:, None] * self.frequencies
         angles = turned.cos(), turned.sin()
         for layer in self.layers:
@@ -178,15 +182,26 @@ class Network:
         return int(1.3 * widths * self.dtype.itemsize / len(self.layers))
 
     def training_bytes(self, tokens: int) -> int:
-        """About what a backward pass needs if it recomputes every layer. The LM head's chunks take 2 GiB."""
+        """About what a backward pass reserves if it recomputes every layer. The head's chunks take 2 GiB."""
         boundaries = len(self.layers) * self.config.hidden * self.dtype.itemsize
-        return tokens * (boundaries + 2 * self.activation_bytes()) + (2 << 30)
+        return tokens * (boundaries + 3 * self.activation_bytes()) + (2 << 30)
+
+    def tree_tokens(self) -> int:
+        """How many tokens to train at once. It follows the card's size, not its load, so gradients repeat."""
+        if self.device.type == "cpu":
+            return 4096
+        experts = [
+            x for layer in self.layers if layer.experts for x in (layer.experts.up, layer.experts.down)
+        ]
+        weights = {id(x): x.nbytes for x in (self.embedding, self.head, *experts)}
+        room = self._capacity() - sum(weights.values()) - sum(x.weight.nbytes for x in self.projections)
+        return next((n for n in (32768, 16384, 8192) if self.training_bytes(n) <= 0.6 * room), 4096)
 
     def free_bytes(self) -> int:
         """What this process may still allocate on the network's GPU."""
-        free, total = torch.cuda.mem_get_info(self.device)
-        cap = total * torch.cuda.get_per_process_memory_fraction(self.device)
-        return int(
-            min(free + torch.cuda.memory_reserved(self.device), cap)
-            - torch.cuda.memory_allocated(self.device)
-        )
+        free = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
+        return min(free, self._capacity()) - torch.cuda.memory_allocated(self.device)
+
+    def _capacity(self) -> int:
+        total = torch.cuda.mem_get_info(self.device)[1]
+        return int(total * torch.cuda.get_per_process_memory_fraction(self.device))

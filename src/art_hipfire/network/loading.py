@@ -1,16 +1,17 @@
 """Reading a checkpoint into a Network, a tensor at a time."""
 
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from art_hipfire.network.checkpoint import Checkpoint
 from art_hipfire.network.config import Config
 from art_hipfire.network.decoder import Network
-from art_hipfire.network.source import ModelError, read_json, resolve
+from art_hipfire.network.packing import EMBEDDING, pack, usable, wants_mq4
+from art_hipfire.network.source import ModelError, model_file, read_json, read_model_file, resolve
+from hipfire_kernels.packed import Packed
 
 _DTYPES = {
     "float32": torch.float32,
@@ -18,7 +19,6 @@ _DTYPES = {
     "bfloat16": torch.bfloat16,
     "bf16": torch.bfloat16,
 }
-_UNUSED = ("model.visual.", "visual.", "mtp.")
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -45,79 +45,66 @@ def pick_dtype(name: str | None, device: torch.device) -> torch.dtype:
 
 
 def load_network(
-    model: str, *, device: str | None = None, dtype: str | None = None, kv: str | None = None
+    model: str,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    kv: str | None = None,
+    weights: str | None = None,
 ) -> Network:
-    """Every tensor of the text model binds, or this raises ModelError."""
-    where = pick_device(device)
+    """Every tensor of the text model binds, or this raises ModelError. A model file is used as it is."""
+    where, quantising = pick_device(device), wants_mq4(weights) and not model_file(model)
     default = pick_dtype(dtype, where)
     # The config first, so that an unsupported model fails before its weights are downloaded.
-    config = Config.parse(read_json(resolve(model, weights=False) / "config.json")).with_kv(kv)
+    config = read_config(model).with_kv(kv)
     _check_head_sizes(config, where)
-    with ExitStack() as stack:
-        left = _index(resolve(model), stack)
+    with ExitStack() as files:
+        checkpoint = Checkpoint(model, files, default, where)
 
-        def take(name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
-            if name not in left and (parts := _expert_parts(name, shape)).keys() & left:
-                return torch.cat([take(part, size, dtype) for part, size in parts.items()]).view(shape)
-            if name not in left:
-                raise ModelError(f"{model} lacks the tensor {name}")
-            file, key = left.pop(name)
-            tensor = file.get_tensor(key)
-            if tensor.shape != shape:
-                raise ModelError(
-                    f"{key} has shape {list(tensor.shape)}, but config.json implies {list(shape)}"
-                )
-            if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-                raise ModelError(f"{key} has the unsupported type {tensor.dtype}")
-            # A copy, so that no weight stays mapped to a file that may change.
-            return tensor.to(where, dtype or default, copy=True)
+        def take(name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor | Packed:
+            stored = checkpoint.get(name, shape)
+            return usable(
+                name, pack(name, stored, default, where) if quantising else stored, dtype or default, where
+            )
 
-        network = Network(config, take)
-        if "lm_head.weight" in left:  # some tied checkpoints store it anyway
-            stored = take("lm_head.weight", (config.vocab, config.hidden), None)
-            if not torch.equal(stored, network.head):
-                raise ModelError(f"{model} ties its embeddings, but stores an lm_head.weight that differs")
-    if left:
-        raise ModelError(
-            f"{model} has {len(left)} tensors that the network does not use, such as {min(left)}"
-        )
+        network = Network(with_stored_head(config, checkpoint, model), take)
+    checkpoint.check_all_read()
     return network
 
 
-def plain_name(key: str) -> str:
-    """A tensor's name without the multimodal wrapper."""
-    return key.replace("model.language_model.", "model.")
+def read_config(model: str) -> Config:
+    if (path := model_file(model)) is None:
+        return Config.parse(read_json(resolve(model, weights=False) / "config.json"))
+    contents = read_model_file(path)
+    config = Config.parse(contents.metadata["config"])
+    if contents.architecture != architecture(config):
+        raise ModelError(
+            f"{model} says that its architecture is {contents.architecture}, "
+            f"but its config is that of {architecture(config)}"
+        )
+    return config
 
 
-def _expert_parts(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    """The names and shapes into which `save_pretrained` splits a layer's fused experts."""
-    stem, _, kind = name.rpartition(".")
-    if not stem.endswith(".experts"):
-        return {}
-    kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-    count, outputs, inputs = shape
-    return {f"{stem}.{i}.{x}.weight": (outputs // len(kinds), inputs) for i in range(count) for x in kinds}
+def architecture(config: Config) -> int:
+    """Its number in a model file."""
+    return 6 if config.experts else 5 if config.delta else 0
+
+
+def with_stored_head(config: Config, checkpoint: Checkpoint, model: str) -> Config:
+    """Some tied checkpoints store the head anyway. A model file's may be quantised apart, so it is used."""
+    if not config.tied or "lm_head.weight" not in checkpoint.keys:
+        return config
+    if model_file(model):
+        return replace(config, tied=False)
+    head, table = (
+        checkpoint.get(name, (config.vocab, config.hidden)) for name in ("lm_head.weight", EMBEDDING)
+    )
+    if not (isinstance(head, Tensor) and isinstance(table, Tensor) and torch.equal(head.to(table), table)):
+        raise ModelError(f"{model} ties its embeddings, but stores an lm_head.weight that differs")
+    return config
 
 
 def _check_head_sizes(config: Config, device: torch.device) -> None:
     sizes = [config.head_dim, *([config.delta.key_dim, config.delta.value_dim] if config.delta else [])]
     if device.type == "cuda" and any(size < 32 or size > 256 or size & (size - 1) for size in sizes):
         raise ModelError(f"unsupported head sizes {sizes}: the GPU kernels need 32, 64, 128 or 256")
-
-
-def _index(folder: Path, stack: ExitStack) -> dict[str, tuple[Any, str]]:
-    """Name -> (open file, key in it)."""
-    listing = folder / "model.safetensors.index.json"
-    shards = (
-        set(read_json(listing).get("weight_map", {}).values()) if listing.exists() else {"model.safetensors"}
-    )
-    tensors = {}
-    for shard in sorted(shards):
-        try:
-            file = stack.enter_context(safe_open(folder / shard, "pt"))
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"cannot read the weights in {folder / shard}: {error}") from error
-        for key in file.keys():  # noqa: SIM118 - not a dict
-            if not key.startswith(_UNUSED) and not key.endswith("rotary_emb.inv_freq"):
-                tensors[plain_name(key)] = file, key
-    return tensors

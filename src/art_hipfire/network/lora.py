@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from art_hipfire.network.checkpoint import plain_name
 from art_hipfire.network.decoder import Network, Projection
-from art_hipfire.network.loading import plain_name
 from art_hipfire.network.source import ModelError, read_json
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Lora
@@ -135,12 +135,13 @@ class Adapter:
     def _pack(self, projection: Projection, rank: int) -> Lora:
         weight, downs, ups = projection.weight, [], []
         for name, size in zip(projection.names, projection.sizes, strict=True):
-            a = self.tensors.get(f"{name}.lora_A.weight", weight[:0].float())
-            b = self.tensors.get(f"{name}.lora_B.weight", weight[:size, :0].float())
+            a = self.tensors.get(f"{name}.lora_A.weight", weight.new_zeros(0, weight.shape[1]).float())
+            b = self.tensors.get(f"{name}.lora_B.weight", weight.new_zeros(size, 0).float())
             downs.append(F.pad(a, (0, 0, 0, rank - len(a))) if len(a) < rank else a)
             ups.append(F.pad(b, (0, rank - len(a))) if len(a) < rank else b)
         up = torch.block_diag(*ups) * (self.config.alpha / self.config.rank)
-        return Lora(torch.cat(downs).to(weight)[None], up.to(weight)[None], projection.sizes)
+        like = weight.new_zeros(0)
+        return Lora(torch.cat(downs).to(like)[None], up.to(like)[None], projection.sizes)
 
 
 def _modules(network: Network) -> Iterator[tuple[str, int, int]]:

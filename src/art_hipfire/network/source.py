@@ -1,18 +1,55 @@
 """Where a model's files are. Imports no torch."""
 
 import json
+import os
+from collections.abc import Generator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
+
+from art_hipfire.network.model_file import Contents, read_contents
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+UNUSED = ("model.visual.", "visual.", "mtp.")  # tensors that are not the text model's
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 class ModelError(ValueError):
     """A model or adapter cannot be found, read or run."""
+
+
+def model_file(model: str) -> Path | None:
+    """The path of hipfire's model file, if `model` names a file."""
+    path = Path(model).expanduser()
+    return path if os.path.isfile(path) or (path.suffix == ".mq4" and not os.path.isdir(path)) else None
+
+
+def read_model_file(path: Path) -> Contents:
+    try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for a writer
+            raise ValueError("it is not an ordinary file")
+        return read_contents(path, UNUSED)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path} as a hipfire model file: {error}") from error
+
+
+@contextmanager
+def _text_files(model: str) -> Generator[Path]:
+    """A folder with the model's configs and tokenizer."""
+    if (path := model_file(model)) is None:
+        yield resolve(model, weights=False)
+        return
+    metadata = read_model_file(path).metadata
+    with TemporaryDirectory() as folder:
+        for name in ("config", "generation_config", "tokenizer", "tokenizer_config"):
+            if value := metadata.get(name):
+                text = value if isinstance(value, str) else json.dumps(value)
+                Path(folder, f"{name}.json").write_text(text, encoding="utf-8", errors="replace")
+        yield Path(folder)
 
 
 def resolve(model: str, *, weights: bool = True) -> Path:
@@ -49,21 +86,24 @@ def read_json(path: Path) -> dict[str, Any]:
 def load_tokenizer(model: str) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
-    folder = resolve(model, weights=False)
-    if not (folder / "tokenizer.json").is_file():
-        raise ModelError(f"{model} has no tokenizer.json")
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    with _text_files(model) as folder:
+        if not (folder / "tokenizer.json").is_file():
+            raise ModelError(f"{model} has no tokenizer.json")
+        try:
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        except Exception as error:  # tokenizers raises the base class
+            raise ModelError(f"cannot read the tokenizer of {model}: {error}") from error
     return tokenizer
 
 
 def end_tokens(model: str) -> tuple[int, ...]:
     """The ids that the model's config and generation config say end a turn."""
-    folder = resolve(model, weights=False)
-    configs = [
-        read_json(path)
-        for name in ("generation_config", "config")
-        if (path := folder / f"{name}.json").exists()
-    ]
+    with _text_files(model) as folder:
+        configs = [
+            read_json(path)
+            for name in ("generation_config", "config")
+            if (path := folder / f"{name}.json").exists()
+        ]
     ids: list[int] = []
     for config in (*configs, configs[-1].get("text_config") or {}):
         value = config.get("eos_token_id")

@@ -23,11 +23,13 @@ class HostedModel:
         device: str | None,
         dtype: str | None,
         engine: EngineSettings,
+        kv: str | None = None,
+        weights: str | None = None,
         turns: Settings | None = None,
         adapters: Mapping[str, Path] | None = None,
     ) -> None:
         tokenizer = load_tokenizer(model)
-        network = load_network(model, device=device, dtype=dtype)
+        network = load_network(model, device=device, dtype=dtype, kv=kv, weights=weights)
         self._adapters: dict[str, Adapter | None] = {model: None}
         for name, folder in (adapters or {}).items():
             self._adapters[name] = Adapter.load(folder, network)

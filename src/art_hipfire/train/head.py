@@ -38,7 +38,7 @@ def gradient(network: Network, hidden: Tensor, terms: Terms, weights: Tensor) ->
     for own, picked, table, where in _chunks(network, hidden, terms):
         dlogits = table.exp_().mul_(-totals[own, None])
         dlogits[where] += weights[picked]
-        parts.append(dlogits.to(hidden.dtype) @ network.head)
+        parts.append(ops.input_gradient(dlogits.to(hidden.dtype), network.head))
     # Unlike index_add_, this sorts its indices on a GPU, and so adds in a fixed order.
     rows = (terms.rows.to(hidden.device),)
     return torch.zeros_like(hidden).index_put_(rows, torch.cat(parts), accumulate=True)

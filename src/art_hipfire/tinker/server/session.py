@@ -55,7 +55,7 @@ class Base:
 def _absolute(name: str) -> str:
     try:
         folder = Path(name).expanduser()
-        return str(folder.resolve()) if folder.is_dir() else name
+        return str(folder.resolve()) if folder.exists() else name
     except (OSError, RuntimeError):
         return name
 

@@ -1,0 +1,70 @@
+"""MQ4 at Qwen3.5-9B's shapes, with random weights and a rank-16 adapter: its speed, and a step in 16 GB.
+
+python benchmarks/footprint_mq4.py [speed capped]
+"""
+
+import asyncio
+import sys
+import traceback
+from contextlib import closing
+
+import gpu
+import torch
+import workloads as w
+from gpu import GIB, Figures, Stack
+
+from art_hipfire.network.config import Config
+from art_hipfire.network.decoder import Network
+from art_hipfire.network.packing import packing
+
+
+def packed_network(kv: str | None = None) -> Network:
+    torch.manual_seed(0)
+    return Network(Config.parse(w.SHAPES["9b"]).with_kv(kv), packing(gpu.random_tensor))
+
+
+async def times(network: Network) -> Figures:
+    figures = {"weights_gib": torch.cuda.memory_allocated() / GIB}
+    stack = Stack(network)
+    with closing(stack.engine):
+        for slots in (1, 16):
+            figures |= await gpu.decode(stack, slots, 512)
+        return figures | await gpu.prefill(stack)
+
+
+async def speed() -> Figures:
+    """Against our own bfloat16."""
+    plain = await times(gpu.random_network("9b"))
+    gpu.release()
+    packed = await times(packed_network())
+    figures = {f"{kind}_{key}": x[key] for kind, x in (("bf16", plain), ("mq4", packed)) for key in x}
+    timed = ("decode_1", "decode_16", "prefill")
+    return figures | {f"mq4_{name}_speedup": plain[f"{name}_s"] / packed[f"{name}_s"] for name in timed}
+
+
+async def capped() -> Figures:
+    """gpu.py's step with Q8 KV too, from the load on. 1 GiB of the 16 GB is left for CUDA itself."""
+    torch.cuda.set_per_process_memory_fraction((16e9 - GIB) / torch.cuda.mem_get_info()[1])
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        stack = Stack(packed_network("q8"))
+        with closing(stack.engine):
+            await stack.update(gpu.made_up(w.rollouts(2)))  # compiles the backward kernels
+            plan = stack.engine.plan
+            return await gpu.step(stack, "mq4_step_16gb") | {"slots": plan.slots, "kv_tokens": plan.kv_tokens}
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+WORKLOADS = {"speed": speed, "capped": capped}
+
+if __name__ == "__main__":
+    failed = False
+    for name in sys.argv[1:] or WORKLOADS:
+        try:
+            print(name, asyncio.run(WORKLOADS[name]()), flush=True)
+        except Exception:
+            failed = True
+            traceback.print_exc()
+        gpu.release()
+    sys.exit(failed)
