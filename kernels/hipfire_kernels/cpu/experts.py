@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hipfire_kernels.cpu.linear import linear
+from hipfire_kernels.cpu.linear import linear, values
 from hipfire_kernels.cpu.rows import one_plus_exp_minus
 from hipfire_kernels.layout import Routes
 from hipfire_kernels.packed import Packed
@@ -27,7 +27,7 @@ def grouped_linear(x: Tensor, weight: Tensor | Packed, routes: Routes) -> Tensor
     out = x.new_empty(len(rows), weight.shape[1])
     for expert, (start, end) in enumerate(routes.spans.tolist()):
         if start < end:
-            own = weight[expert].values().to(x.dtype) if isinstance(weight, Packed) else weight[expert]
+            own = values(weight[expert], x.dtype) if isinstance(weight, Packed) else weight[expert]
             out[routes.order[start:end]] = linear(rows[start:end], own, None, None, None)
     return out
 
