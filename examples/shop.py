@@ -87,6 +87,17 @@ async def rollout(model: art.TrainableModel, task: Task, call_temperature: float
     return trajectory
 
 
+async def attempt(
+    model: art.TrainableModel, rng: random.Random, group_size: int
+) -> list[art.TrajectoryGroup]:
+    """A group of attempts at each of two questions for each tool."""
+    batch = [task for tool in ABOUT for task in rng.sample(tasks(tool, rng, held_out=False), 2)]
+    # A group that always makes the same wrong call teaches nothing, so calls are sampled hot.
+    # The grammar keeps them well formed.
+    groups = (art.trajectory_group(rollout(model, task, 2.0) for _ in range(group_size)) for task in batch)
+    return await art.gather_trajectory_groups(groups, split="train")
+
+
 async def validate(model: art.TrainableModel) -> list[art.Trajectory]:
     rng = random.Random("validation")
     unseen = [task for tool in ABOUT for task in tasks(tool, rng, held_out=True)]
@@ -113,12 +124,7 @@ async def main(flags: Flags) -> None:
         await model.register(backend)
         before = await validate(model)
         for step in range(await model.get_step(), flags.steps):
-            rng = random.Random(f"{flags.seed}/{step}")
-            batch = [task for tool in ABOUT for task in rng.sample(tasks(tool, rng, held_out=False), 2)]
-            # A group that always makes the same wrong call teaches nothing, so calls are sampled hot.
-            # The grammar keeps them well formed.
-            attempts = ([rollout(model, task, 2.0) for _ in range(flags.group_size)] for task in batch)
-            groups = await art.gather_trajectory_groups(map(art.trajectory_group, attempts), split="train")
+            groups = await attempt(model, random.Random(f"{flags.seed}/{step}"), flags.group_size)
             rate = flags.learning_rate * (1 - step / flags.steps)
             result = await backend.train(model, groups, learning_rate=rate, verbose=False)
             await model.log(groups, split="train", metrics=result.metrics, step=result.step)
