@@ -42,6 +42,19 @@ def test_a_stored_step_is_confirmed(finished):
     assert "step 3: all 17 turns" in result.output
 
 
+async def test_a_run_with_q8_kv_is_replayed_with_it(checkpoint, tmp_path):
+    async with errand.new_backend(tmp_path, kv="q8", spill_gib=0.01) as backend:
+        model = await errand.new_model(backend, checkpoint())
+        groups = await errand.remarks(model, [0.0, 1.0])
+        result = await backend.train(model, groups, verbose=False)
+        await model.log(groups, split="train", metrics=result.metrics, step=result.step)
+    assert result.metrics["parity/logprob_gap_max"] == 0
+    assert (await asyncio.to_thread(replay, tmp_path, 1)).exit_code == 0
+    with pytest.warns(UserWarning, match="kv was q8 and is auto"):
+        async with errand.new_backend(tmp_path) as backend:
+            await errand.new_model(backend, checkpoint())
+
+
 TAMPERINGS = {
     "token 2 is stored as": lambda turn: replace(turn, ids=(*turn.ids[:2], turn.ids[2] ^ 1)),
     "logprob 0 is stored as": lambda turn: replace(

@@ -13,7 +13,7 @@ import torch
 
 from hipfire_kernels import ops
 from tests.support.checkpoints import ARCHITECTURES
-from tests.support.engines import as_sample, cold, engine_of, request, together
+from tests.support.engines import as_sample, cold, engine_of, gib_of, request, together
 from tests.support.networks import (
     DTYPES,
     network_of,
@@ -37,6 +37,7 @@ class Size:
     result: int = 10  # the most that a later prompt adds
     groups: int = 5  # in each wave
     waves: int = 4
+    spilled: int = 0  # conversations that fit the host pool
 
     @property
     def context(self):
@@ -128,6 +129,7 @@ async def examine(folder, device, dtype, seed, size):
         "chunk": rng.randint(size.prompt // 12, size.prompt // 2),
         "kv_tokens": size.context,
         "snapshots": rng.randint(2, 6),
+        "spill_gib": gib_of(network, size.spilled * size.context, 3 * size.spilled),
         "adapters": 2,
         "overlap": seed % 2 == 0,
     }
@@ -153,7 +155,10 @@ async def assert_invariant(folder, device, dtype, seeds, size=Size()):
         counts += report.counts
     events = ["prefill_cuts", "cached_tokens", "evicted_pages", "preemptions", "mixed_adapter_steps"]
     events += ["forced_tokens", "shared_in_tree"]
-    events += ["evicted_snapshots"] * any(network_of(folder, device, dtype).config.recurrent)
+    recurrent = any(network_of(folder, device, dtype).config.recurrent)
+    events += ["evicted_snapshots"] * recurrent
+    if size.spilled:
+        events += ["restored_pages", "evicted_host_pages"] + ["restored_snapshots"] * recurrent
     events += ["graph_replays"] * (device == "cuda")
     assert [event for event in events if not counts[event]] == [], "the workload never caused these"
 
@@ -162,6 +167,12 @@ async def assert_invariant(folder, device, dtype, seeds, size=Size()):
 @pytest.mark.parametrize("name", ["qwen3.5", "llama"])
 async def test_nothing_but_the_tokens_changes_a_bit(checkpoint, name, dtype, device):
     await assert_invariant(checkpoint(name), device, dtype, seeds=(0, 1))
+
+
+async def test_nor_with_q8_kv_and_spilling(checkpoint, device):
+    await assert_invariant(
+        checkpoint("qwen3.5"), device, "bfloat16 kv=q8", seeds=(0, 1), size=Size(spilled=3)
+    )
 
 
 async def test_nor_at_a_pretrained_models_shapes(smollm2, device):
@@ -178,7 +189,16 @@ async def test_nor_on_more_seeds_and_architectures(checkpoint, name, dtype, devi
     await assert_invariant(checkpoint(name), device, dtype, seeds=range(first, first + 3))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16 kv=q8"])
+@pytest.mark.parametrize("name", ["qwen3.5", "llama"])
+async def test_nor_with_host_pools_of_other_sizes(checkpoint, name, dtype, device):
+    for spilled in (1, 2):
+        seeds = range(3 * spilled, 3 * spilled + 3)
+        await assert_invariant(checkpoint(name), device, dtype, seeds, Size(spilled=spilled))
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, "bfloat16 kv=q8"])
 async def test_nor_far_into_a_long_prompt(checkpoint, dtype, device):
     """Attention cuts long contexts into tiles and splits, which short workloads never reach."""
     folder, prompt = checkpoint("qwen3.5"), random_tokens(2400)

@@ -19,6 +19,12 @@ def test_the_gate_passes(taught, device):
 
 
 @pytest.mark.slow
+def test_the_gate_passes_with_q8_kv(taught, device):
+    result = CliRunner().invoke(app, ["gate", taught, "--device", device, "--kv", "q8"])
+    assert result.exit_code == 0 and result.output.count("pass  ") == 10, result.output
+
+
+@pytest.mark.slow
 def test_an_engine_without_snapshots_fails_on_the_work_ratio(taught, monkeypatch):
     settings = engine.EngineSettings
     monkeypatch.setattr(engine, "EngineSettings", lambda **given: settings(**given, snapshots=0))

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 
 from art_hipfire.engine import Engine, EngineSettings
+from art_hipfire.engine.memory import plan
 from art_hipfire.train.scorer import Sample
 from hipfire_adapters.sampling import SampleRequest, SamplingParams
 from tests.support.networks import masks_of, network_of
@@ -30,7 +31,7 @@ class Result:
 def engine_of(folder, device, dtype="float32", **settings):
     """An engine that must account for every slot, page and snapshot when the block ends."""
     network = network_of(folder, device, dtype)
-    settings = {"slots": 8, "context": 512} | settings
+    settings = {"slots": 8, "context": 512, "spill_gib": 0} | settings
     engine = Engine(network, masks_of(folder, network), EngineSettings(**settings))
     try:
         yield engine
@@ -38,6 +39,12 @@ def engine_of(folder, device, dtype="float32", **settings):
             engine.check_idle()
     finally:
         engine.close()
+
+
+def gib_of(network, tokens, snapshots):
+    """The `spill_gib` that holds just this much."""
+    sizes = plan(network, EngineSettings(slots=1, context=8))
+    return (tokens + snapshots * sizes.snapshot_pages) * sizes.token_bytes / 2**30
 
 
 def request(prompt, max_tokens=6, *, tenant="", diverges_at=(), diverges_after=(), **params):

@@ -17,7 +17,9 @@ DTYPES = ("float32", "bfloat16")
 
 @cache
 def network_of(folder, device, dtype="float32"):
-    return load_network(folder, device=device, dtype=dtype)
+    """Other options of `load_network` may follow the dtype, as in "bfloat16 kv=q8"."""
+    dtype, *options = (dtype or "auto").split()
+    return load_network(folder, device=device, dtype=dtype, **dict(x.split("=") for x in options))
 
 
 def masks_of(folder, network):

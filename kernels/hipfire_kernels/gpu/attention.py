@@ -2,7 +2,7 @@
 
 Keys are taken in blocks and spans that start at fixed positions of the sequence. A span is one online
 softmax, and spans merge in order. A decode step computes its spans in parallel and a prefill one after
-the other, with the same arithmetic.
+the other, with the same arithmetic. For a Q8 pool, `k` is its codes and `v` its scales.
 """
 
 import math
@@ -13,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from hipfire_kernels.gpu.common import cdiv, dot, in_turn, load_run, power_of_two, take_turn
-from hipfire_kernels.gpu.tiles import attention_tiles
+from hipfire_kernels.gpu.q8 import as_words, unpack, value_dims
+from hipfire_kernels.gpu.tiles import attention_tiles, q8_tiles
 from hipfire_kernels.layout import Runs
+from hipfire_kernels.q8 import Q8Pool
 
 _SPAN = 512
 _NOTHING = tl.constexpr(-1e30)  # the maximum before any key: finite, so that differences are never NaN
@@ -31,21 +33,32 @@ def query_lines(first, length, head, GROUP: tl.constexpr, HEADS: tl.constexpr, B
 
 
 @triton.jit
-def _span(q, k, v, table, positions, start, end, scale, KV_ROW: tl.constexpr, BN: tl.constexpr):
-    d = tl.arange(0, q.shape[1])
+def _span(q, k, v, head, table, positions, start, end, scale, KV_HEADS: tl.constexpr, BN: tl.constexpr):
+    DIM: tl.constexpr = q.shape[1]
+    V_DIM: tl.constexpr = DIM // 32 if k.dtype.element_ty.is_int() else DIM
+    k, v, d, e = k + head * DIM, v + head * V_DIM, tl.arange(0, DIM), tl.arange(0, V_DIM)
     most = tl.full((q.shape[0],), _NOTHING, tl.float32)
     # tl.sum's order follows the tile's layout; a product with ones has one order.
     ones, total = tl.full((BN, 16), 1.0, tl.float32).to(q.dtype), tl.zeros((q.shape[0], 16), tl.float32)
     acc = tl.zeros(q.shape, tl.float32)
     for block in range(start, end, BN):
         at = block + tl.arange(0, BN)
-        rows = tl.load(table + tl.minimum(at, end - 1)).to(tl.int64) * KV_ROW
-        scores = dot(q, tl.load(k + rows[None, :] + d[:, None])) * scale
-        scores = tl.where(at[None, :] <= positions[:, None], scores, float("-inf"))
+        rows = tl.load(table + tl.minimum(at, end - 1)).to(tl.int64) * KV_HEADS
+        if V_DIM < DIM:
+            codes = tl.load(k + rows[:, None] * DIM + d[None, :])
+            scales = tl.load(v + rows[:, None] * V_DIM + e[None, :])
+            keys = unpack(codes, scales, False).to(q.dtype).T
+        else:
+            keys = tl.load(k + rows[None, :] * DIM + d[:, None])
+        scores = tl.where(at[None, :] <= positions[:, None], dot(q, keys) * scale, float("-inf"))
         new = tl.maximum(most, tl.max(scores, 1))
         fade, weights = tl.exp2(most - new)[:, None], tl.exp2(scores - new[:, None]).to(q.dtype)
         total = dot(weights, ones, total * fade)
-        acc = dot(weights, tl.load(v + rows[:, None] + d[None, :]), acc * fade)
+        if V_DIM < DIM:
+            values = unpack(codes, scales, True).to(q.dtype)
+        else:
+            values = tl.load(v + rows[:, None] * DIM + d[None, :])
+        acc = dot(weights, values, acc * fade)
         most = new
     return most[:, None], tl.max(total, 1)[:, None], acc
 
@@ -73,7 +86,7 @@ def _prefill(
     token, vector, real = query_lines(first, length, head, GROUP, GROUP * KV_HEADS, BM)
     base, d = start * GROUP * KV_HEADS, tl.arange(0, DIM)[None, :]
     queries = tl.load(q + base * DIM + (vector[:, None] * DIM + d))
-    k, v, table = k + head * DIM, v + head * DIM, table + sequence * table_row
+    table += sequence * table_row
     end = position + tl.minimum(first + BM // GROUP, length)
     most, total = tl.full((BM, 1), _NOTHING, tl.float32), tl.zeros((BM, 1), tl.float32)
     # Registers hold one accumulator, so the merged one waits in memory.
@@ -83,12 +96,13 @@ def _prefill(
             queries,
             k,
             v,
+            head,
             table,
             position + token,
             span,
             tl.minimum(span + SPAN, end),
             scale,
-            KV_HEADS * DIM,
+            KV_HEADS,
             BN,
         )
         own = so_far + (tl.arange(0, BM)[:, None] * DIM + d)
@@ -98,7 +112,7 @@ def _prefill(
             tl.debug_barrier()
         else:
             tl.store(
-                out + base * DIM + (vector[:, None] * DIM + d),
+                out + base * DIM + (vector[:, None] * DIM + value_dims(k, d, DIM)),
                 (acc / total).to(q.dtype.element_ty),
                 real[:, None],
             )
@@ -119,14 +133,14 @@ def _decode_spans(
         line, d = tl.arange(0, BM)[:, None], tl.arange(0, DIM)[None, :]
         vector = (start * KV_HEADS + head) * GROUP + line
         queries = tl.load(q + vector * DIM + d, line < GROUP, 0.0)
-        k, v, table = k + head * DIM, v + head * DIM, table + sequence * table_row
+        table += sequence * table_row
         positions = tl.zeros((BM,), tl.int32) + position
         for span in range(tl.program_id(1) * SPAN, end, tl.num_programs(1) * SPAN):
             m, t, a = _span(
-                queries, k, v, table, positions, span, tl.minimum(span + SPAN, end), scale, KV_HEADS * DIM, BN
+                queries, k, v, head, table, positions, span, tl.minimum(span + SPAN, end), scale, KV_HEADS, BN
             )
             at = vector * spans + span // SPAN
-            tl.store(partial + at * DIM + d, a, line < GROUP)
+            tl.store(partial + at * DIM + value_dims(k, d, DIM), a, line < GROUP)
             tl.store(stats + 2 * at, m, line < GROUP)
             tl.store(stats + 2 * at + 1, t, line < GROUP)
 
@@ -181,7 +195,7 @@ def attention(
     """The output; with `keep`, followed by what the backward pass needs."""
     (rows, heads, dim), kv_heads = q.shape, k.shape[1]
     group, scale, out = heads // kv_heads, math.log2(math.e) / math.sqrt(dim), torch.empty_like(q)
-    prefill, decode, _, _ = attention_tiles(q)
+    prefill, decode = attention_tiles(q)[:2] if k.is_floating_point() else q8_tiles(q)
     shape = group, kv_heads, dim, _SPAN
     if runs.longest == 1 and not keep:
         spans = cdiv(table.shape[1], _SPAN)
@@ -204,3 +218,7 @@ def attention(
         num_warps=prefill.warps, num_stages=prefill.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return out, out, lse
+
+
+def attention_q8(q: Tensor, pool: Q8Pool, table: Tensor, runs: Runs) -> Tensor:
+    return attention(q, *as_words(pool), table, runs)[0]

@@ -1,14 +1,17 @@
 """Who holds which KV page and state slot, and the radix index that finds them again. No tensors.
 
-A page holds one token, so a sequence resumes exactly where the cached tokens end.
+A page holds one token, so a sequence resumes exactly where the cached tokens end. What is evicted from
+the device goes to the host pool while that has room. The cache only orders those copies, in `moves`.
 """
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from art_hipfire.engine.memory import Plan
 from art_hipfire.network.tokens import Tokens, common_prefix
 
 _NOTHING = np.zeros(0, np.int32)
@@ -36,9 +39,18 @@ class Pool:
             )
 
 
+class Move(NamedTuple):
+    """A copy between the device and the host pool. Moves are made in order, before the next step."""
+
+    out: bool  # from the device
+    snapshot: bool  # if so `device` is one state slot, and else pages
+    device: Tokens
+    host: Tokens
+
+
 @dataclass(eq=False)
 class Node:
-    """A stretch of cached tokens. It stays while it has users or children."""
+    """A stretch of cached tokens. It stays on the device while it has users, or children there."""
 
     parent: "Node | None"
     label: Hashable  # its key in its parent: the first token, or for a root the scope
@@ -46,8 +58,20 @@ class Node:
     pages: Tokens
     end: int  # tokens from the root to its last
     state: int = 0  # the snapshot of the recurrent state at `end`, if any
+    stored: Tokens | None = None  # the host pages that hold that snapshot, if any
+    spilled: bool = False  # `pages` are the host's, and so are those of all below it
     users: int = 0
+    near: int = 0  # children that are not spilled
     children: dict[Hashable, "Node"] = field(default_factory=dict)
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.state) or self.stored is not None
+
+    @property
+    def evictable(self) -> bool:
+        """A root has no pages to give, so it stays as long as any child does."""
+        return not (self.users or self.near or self.spilled or (self.children and not self.end))
 
     def below(self) -> Iterator["Node"]:
         """Its descendants, each before its own."""
@@ -59,11 +83,14 @@ class Node:
 
 
 class Cache:
-    def __init__(self, pages: int, slots: int, snapshots: int, counts: Counter[str]) -> None:
-        self.pages, self.states = Pool(pages), Pool(slots + snapshots)
-        self._budget, self._counts = snapshots, counts
+    def __init__(self, plan: Plan, counts: Counter[str]) -> None:
+        self.pages, self.host = Pool(plan.kv_tokens), Pool(plan.host_pages)
+        self.states = Pool(plan.slots * plan.recurrent + plan.snapshots)
+        self.moves: deque[Move] = deque()
+        self._plan, self._counts = plan, counts
         self._top = Node(None, None, _NOTHING, _NOTHING, 0, users=1)
-        self._idle: OrderedDict[Node, None] = OrderedDict()  # unused leaves, least recent first
+        self._idle: OrderedDict[Node, None] = OrderedDict()  # evictable nodes, least recent first
+        self._hosted: OrderedDict[Node, None] = OrderedDict()  # nodes with host pages, likewise
         self.snapshots: OrderedDict[Node, None] = OrderedDict()
 
     def root(self, scope: Hashable) -> Node:
@@ -78,7 +105,7 @@ class Cache:
                 self.snapshots.move_to_end(new)
         if old:
             old.users -= 1
-            if not old.users and not old.children:
+            if old.evictable:
                 self._idle[old] = None
 
     def match(self, node: Node, tokens: Tokens) -> list[Node]:
@@ -93,8 +120,11 @@ class Cache:
     def insert(self, node: Node, tokens: Tokens, pages: Tokens) -> Node:
         """Take over `pages[node.end:]`. Where the index has those tokens, `pages` is pointed at its copy."""
         for known in self.match(node, tokens):
-            self.pages.give(pages[node.end : known.end])
-            pages[node.end : known.end] = known.pages
+            if known.spilled:
+                self._settle(known, pages[node.end : known.end].copy())
+            else:
+                self.pages.give(pages[node.end : known.end])
+                pages[node.end : known.end] = known.pages
             node = known
         if node.end == len(tokens):
             return node
@@ -104,10 +134,11 @@ class Cache:
         """Take over `state` as the snapshot of `node`, unless it has one or all the others are in use."""
         if node.state:
             return False
-        if len(self.snapshots) >= self._budget:
+        if len(self.snapshots) >= self._plan.snapshots:
             victim = next((other for other in self.snapshots if other.state not in in_use), None)
             if victim is None:
                 return False
+            self._spill(victim, pages=False)
             self._drop_snapshot(victim)
             self._counts["evicted_snapshots"] += 1
         node.state, self.snapshots[node] = state, None
@@ -119,46 +150,146 @@ class Cache:
             node = next(iter(self._idle))
             self._counts["evicted_pages"] += len(node.pages)
             self._counts["evicted_snapshots"] += bool(node.state)
-            self._drop(node)
+            if not self._spill(node, pages=True):
+                self._drop(node)
         return self.pages.free >= count
+
+    def fetch(self, path: list[Node]) -> bool:
+        """Bring the pages of a path from `match` to the device; False if they do not fit."""
+        if not path or not path[-1].spilled:
+            return True
+        away = [node for node in path if node.spilled]
+        for node in path:  # so that making room takes none of them
+            self.move(None, node)
+        fits = self.reserve(sum(len(node.pages) for node in away))
+        for node in away if fits else ():
+            pages = self.pages.take(len(node.pages))
+            self.moves.append(Move(False, False, pages, node.pages))
+            self._counts["restored_pages"] += len(pages)
+            self._settle(node, pages)
+        for node in path:
+            self.move(node, None)
+        return fits
+
+    def restore(self, node: Node, state: int) -> None:
+        """Copy the host's snapshot of `node` into a sequence's own state slot."""
+        assert node.stored is not None
+        self.moves.append(Move(False, True, np.array([state], np.int32), node.stored))
+        self._hosted.move_to_end(node)
+        self._counts["restored_snapshots"] += 1
 
     def forget(self, adapter: int) -> None:
         """Drop what was computed under an adapter that nobody can ask for again."""
         for scope, root in list(self._top.children.items()):
             if isinstance(scope, tuple) and scope[0] == adapter:
-                for node in [*reversed(list(root.below())), root]:
-                    self._drop(node)
+                self._drop(root)
 
     def check_idle(self) -> None:
         nodes = list(self._top.below())
-        if any(node.users for node in nodes) or set(self._idle) != {x for x in nodes if not x.children}:
-            raise AssertionError("an idle cache has entries that are in use or cannot be evicted")
-        self.pages.check([page for node in nodes for page in node.pages.tolist()], "pages")
+        if any(x.users or x.near != sum(not y.spilled for y in x.children.values()) for x in nodes):
+            raise AssertionError("an idle cache has entries that are in use")
+        hosted = {x for x in nodes if x.spilled or x.stored is not None}
+        if set(self._idle) != {x for x in nodes if x.evictable} or set(self._hosted) != hosted:
+            raise AssertionError("an idle cache has entries that cannot be evicted")
+        self.pages.check([page for x in nodes if not x.spilled for page in x.pages.tolist()], "pages")
         self.states.check([node.state for node in nodes if node.state], "states")
+        held = [x.pages for x in nodes if x.spilled] + [x.stored for x in nodes if x.stored is not None]
+        self.host.check([page for pages in held for page in pages.tolist()], "host pages")
 
     def _attach(self, parent: Node, label: Hashable, tokens: Tokens, pages: Tokens) -> Node:
         self._idle.pop(parent, None)
+        parent.near += 1
         node = parent.children[label] = Node(parent, label, tokens, pages, parent.end + len(tokens))
         return node
 
     def _split(self, parent: Node, node: Node, at: int) -> Node:
         """The lower part stays the same object, so that its users and snapshot stay right."""
-        upper = self._attach(parent, node.label, node.tokens[:at].copy(), node.pages[:at].copy())
+        upper = Node(parent, node.label, node.tokens[:at].copy(), node.pages[:at].copy(), parent.end + at)
+        parent.children[node.label], upper.spilled, upper.near = upper, node.spilled, int(not node.spilled)
         node.tokens, node.pages = node.tokens[at:].copy(), node.pages[at:].copy()
         node.parent, node.label = upper, int(node.tokens[0])
         upper.children[node.label] = node
+        if upper.spilled:
+            self._hosted[upper] = None
         return upper
 
-    def _drop(self, node: Node) -> None:
-        del self._idle[node]
-        self.pages.give(node.pages)
-        if node.state:
-            self._drop_snapshot(node)
-        parent = node.parent or self._top
-        del parent.children[node.label]
-        if not parent.users and not parent.children:
+    def _spill(self, node: Node, pages: bool) -> bool:
+        """Copy its snapshot to the host, and with `pages` move those there too: all or nothing."""
+        if not node.end or (self._plan.recurrent and not node.has_state and not node.children):
+            return False  # nothing could resume from it
+        snapshot = bool(node.state) and node.stored is None
+        if not self._clear_host(snapshot * self._plan.snapshot_pages + pages * len(node.pages), node):
+            return False
+        if snapshot:
+            node.stored = self._copy_out(True, np.array([node.state], np.int32), self._plan.snapshot_pages)
+        self._hosted[node] = None
+        self._hosted.move_to_end(node)
+        if pages:
+            host = self._copy_out(False, node.pages, len(node.pages))
+            self._leave_device(node)
+            node.pages, node.spilled = host, True
+            self._offer(node.parent or self._top)
+        return True
+
+    def _copy_out(self, snapshot: bool, ids: Tokens, count: int) -> Tokens:
+        host = np.sort(self.host.take(count))  # neighbours go in one copy
+        self.moves.append(Move(True, snapshot, ids, host))
+        self._counts["spilled_snapshots" if snapshot else "spilled_pages"] += len(ids)
+        return host
+
+    def _clear_host(self, count: int, spare: Node) -> bool:
+        """Drop the oldest of what the host holds until `count` of its pages are free."""
+        while self.host.free < count <= self.host.size:
+            node = next((x for x in self._hosted if not x.users and x is not spare), None)
+            if node is None:
+                break
+            before = self.host.free
+            if node.spilled:
+                self._drop(node)
+            else:
+                self._leave_host(node)
+            self._counts["evicted_host_pages"] += self.host.free - before
+        return self.host.free >= count
+
+    def _settle(self, node: Node, pages: Tokens) -> None:
+        """A spilled node, whose parent is on the device, gets device pages."""
+        self.host.give(node.pages)
+        node.pages, node.spilled, parent = pages, False, node.parent or self._top
+        parent.near += 1
+        self._idle.pop(parent, None)
+        if node.stored is None:
+            del self._hosted[node]
+
+    def _drop(self, top: Node) -> None:
+        """Forget it and all below it."""
+        for node in [*reversed(list(top.below())), top]:
+            if not node.spilled:
+                self._leave_device(node)
+            self._leave_host(node)
+        parent = top.parent or self._top
+        del parent.children[top.label]
+        self._offer(parent)
+
+    def _offer(self, parent: Node) -> None:
+        """It is as old as the child that just left, so it goes next."""
+        if parent.evictable and parent not in self._idle:
             self._idle[parent] = None
             self._idle.move_to_end(parent, last=False)
+
+    def _leave_device(self, node: Node) -> None:
+        self._idle.pop(node, None)
+        self.pages.give(node.pages)
+        (node.parent or self._top).near -= 1
+        if node.state:
+            self._drop_snapshot(node)
+
+    def _leave_host(self, node: Node) -> None:
+        self._hosted.pop(node, None)
+        if node.spilled:
+            self.host.give(node.pages)
+        if node.stored is not None:
+            self.host.give(node.stored)
+            node.stored = None
 
     def _drop_snapshot(self, node: Node) -> None:
         del self.snapshots[node]

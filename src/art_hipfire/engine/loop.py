@@ -23,6 +23,11 @@ _COUNTERS = (
     "preemptions",
     "evicted_pages",
     "evicted_snapshots",
+    "spilled_pages",
+    "spilled_snapshots",
+    "restored_pages",
+    "restored_snapshots",
+    "evicted_host_pages",
     "computed_tokens",
     "prompt_tokens",
     "cached_tokens",
@@ -94,7 +99,7 @@ class Loop:
 
     def _run(self, works: list[Work]) -> Draws | None:
         self._flush()
-        hidden = self._runner.run(works) if works else None
+        hidden = self._runner.run(works, self.scheduler.cache.moves) if works else None
         self._collect()
         wanted = [i for i, x in enumerate(works) if x.samples and x.slot.generation not in self._faults]
         if hidden is None or not wanted:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, fields
 
 from art_hipfire.network.decoder import Network
 from hipfire_kernels import ops
+from hipfire_kernels.packed import Q8_GROUP
 
 _CONTEXT = 32768
 _SLOTS = 64
+_SPILL_BYTES = 8 << 30
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class EngineSettings:
     chunk: int | None = None  # tokens in one step
     kv_tokens: int | None = None
     snapshots: int | None = None  # recurrent states kept for reuse
+    spill_gib: float | None = None  # host memory for what the device evicts; none by default on a CPU
     adapters: int = 4  # adapter versions that run at once
     graphs: bool = True  # CUDA graphs for decode steps
     overlap: bool | None = None  # start a step before the last one's tokens reach the host; on for GPUs
@@ -35,6 +38,9 @@ class EngineSettings:
                 and (not isinstance(value, int) or value < least)
             ):
                 raise ValueError(f"{field.name} must be an integer of at least {least}, not {value!r}")
+        spill = self.spill_gib
+        if spill is not None and not (isinstance(spill, int | float) and 0 <= spill * 2**30 <= _host_bytes()):
+            raise ValueError(f"spill_gib must be from 0 to the host's {_host_bytes() >> 30}, not {spill!r}")
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,12 @@ class Plan:
     share: int  # the fewest common tokens that are worth waiting a step for
     token_bytes: int
     state_bytes: int
+    host_pages: int  # of `token_bytes` each
+
+    @property
+    def snapshot_pages(self) -> int:
+        """The host pages that one snapshot fills."""
+        return -(-self.state_bytes // max(self.token_bytes, 1))
 
     @property
     def pool_bytes(self) -> int:
@@ -62,7 +74,7 @@ def plan(network: Network, settings: EngineSettings) -> Plan:
     context = settings.context or min(config.context, _CONTEXT)
     chunk = settings.chunk or (8192 if gpu else 1024)
     token_bytes, state_bytes = _unit_bytes(network)
-    budget = _budget(network, max(context, 16384) if settings.training else 0, chunk)
+    budget = _budget(network, max(context, network.tree_tokens()) if settings.training else 0, chunk)
     states = int(0.4 * budget / state_bytes) if state_bytes else 0
     slots = settings.slots or (min(_SLOTS, max(1, states // 2)) if state_bytes else _SLOTS)
     snapshots = (
@@ -75,6 +87,11 @@ def plan(network: Network, settings: EngineSettings) -> Plan:
             f"{slots} slots leave room for {max(kv_tokens, 0)} tokens of KV, which is less than a context of "
             f"{context}: lower `slots` or `context`"
         )
+    spill = (
+        gpu * min(_SPILL_BYTES, _host_bytes() // 8)
+        if settings.spill_gib is None
+        else settings.spill_gib * 2**30
+    )
     return Plan(
         slots=slots,
         context=min(context, kv_tokens),
@@ -86,13 +103,15 @@ def plan(network: Network, settings: EngineSettings) -> Plan:
         share=16 if gpu else 3,
         token_bytes=token_bytes,
         state_bytes=state_bytes,
+        host_pages=int(spill // token_bytes) if token_bytes else 0,
     )
 
 
 def _unit_bytes(network: Network) -> tuple[int, int]:
     """Of one token's KV, and of one recurrent state."""
     config, size = network.config, network.dtype.itemsize
-    token = config.recurrent.count(False) * 2 * config.kv_heads * config.head_dim * size
+    vector = config.head_dim + config.head_dim // Q8_GROUP * 2 if config.kv_q8 else config.head_dim * size
+    token = config.recurrent.count(False) * 2 * config.kv_heads * vector
     if (delta := config.delta) is None:
         return token, 0
     shape = ops.state_shape(delta.heads, delta.key_dim, delta.value_dim, network.embedding)
@@ -100,15 +119,16 @@ def _unit_bytes(network: Network) -> tuple[int, int]:
     return token, config.recurrent.count(True) * layer
 
 
+def _host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 << 30
+
+
 def _budget(network: Network, trained_tokens: int, chunk: int) -> int:
     """Bytes for the pools."""
     if network.device.type == "cpu":
         # Pages are only committed when they are first written.
-        return (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-            if hasattr(os, "sysconf")
-            else 2 << 30
-        )
+        return _host_bytes() // 4
     reserve = max(network.training_bytes(trained_tokens), chunk * network.activation_bytes() + (1 << 30))
     free = network.free_bytes()
-    return int(max(free - reserve, 0.3 * free))
+    # Beyond what it needs, the trainer turns spare memory into speed.
+    return int(max(min(free - reserve, free * (0.5 if trained_tokens else 0.9)), 0.25 * free))

@@ -9,6 +9,7 @@ from art_hipfire.engine.memory import Plan
 from art_hipfire.network.decoder import Network
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Runs
+from hipfire_kernels.q8 import Q8Pool
 
 
 class Pools:
@@ -17,8 +18,11 @@ class Pools:
     def __init__(self, network: Network, plan: Plan) -> None:
         config, empty = network.config, network.embedding.new_empty
         self.table = torch.zeros(plan.slots + 1, plan.context, dtype=torch.int32, device=network.device)
+        size = plan.kv_tokens + 1, config.kv_heads, config.head_dim
         self.kv = [
-            empty(2, plan.kv_tokens + 1, config.kv_heads, config.head_dim) for x in config.recurrent if not x
+            Q8Pool.empty(*size, network.device) if config.kv_q8 else empty(2, *size)
+            for x in config.recurrent
+            if not x
         ]
         self.windows: list[Tensor] = []
         self.states: list[Tensor] = []

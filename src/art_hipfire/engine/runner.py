@@ -1,6 +1,6 @@
 """Runs a scheduled step through the network. A step of single tokens is one CUDA graph."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +11,11 @@ from rich.progress import track
 from torch import Tensor
 
 from art_hipfire.engine.bank import Bank
+from art_hipfire.engine.cache import Move
 from art_hipfire.engine.memory import Plan
 from art_hipfire.engine.past import PagedPast, Pools
 from art_hipfire.engine.scheduler import Work
+from art_hipfire.engine.spill import HostPool
 from art_hipfire.network.decoder import Network
 from art_hipfire.network.tokens import Tokens
 from hipfire_kernels import ops
@@ -33,6 +35,7 @@ class Runner:
     def __init__(self, network: Network, plan: Plan, graphs: bool, counts: Counter[str]) -> None:
         self._network, self._plan, self._counts = network, plan, counts
         self._pools, self._bank = Pools(network, plan), Bank(network, plan.adapters)
+        self._host = HostPool(self._pools, plan)
         self._held = torch.zeros(plan.slots, dtype=torch.int32, device=network.device)
         self._graphs: dict[int, _Graph] = {}
         self._heights = _graph_heights(plan.slots) if graphs and network.device.type == "cuda" else []
@@ -54,8 +57,9 @@ class Runner:
                 hidden = self._forward(self._upload(_padding(rows, runs)), rows, runs)
                 self._network.logits(hidden[:_MOST_LOGITS])
 
-    def run(self, works: Sequence[Work]) -> Tensor:
+    def run(self, works: Sequence[Work], moves: deque[Move]) -> Tensor:
         """The hidden state of each work's last token. The device may still be running on return."""
+        self._host.apply(moves)
         adapters = {slot.adapter: x for slot, *_ in works if (x := slot.generation.adapter)}
         if self._bank.load(adapters):
             self._graphs.clear()

@@ -50,7 +50,7 @@ class Work(NamedTuple):
 class Scheduler:
     def __init__(self, plan: Plan, counts: Counter[str]) -> None:
         self._plan, self._counts = plan, counts
-        self.cache = Cache(plan.kv_tokens, plan.slots * plan.recurrent, plan.snapshots, counts)
+        self.cache = Cache(plan, counts)
         self.waiting: deque[Generation] = deque()
         self.running: dict[Generation, Slot] = {}  # oldest first
         self._numbers = list(range(plan.slots, 0, -1))
@@ -159,8 +159,9 @@ class Scheduler:
         """Jump to the deepest point that the cache can resume from."""
         path = self.cache.match(slot.node, slot.generation.tokens[:-1])
         matched = path[-1].end if path else 0
-        while self._plan.recurrent and path and not path[-1].state:
-            path.pop()
+        path = self._resumable(path)
+        if path and path[-1].end > slot.computed and not self.cache.fetch(path):
+            path = self._resumable([node for node in path if not node.spilled])
         if path and path[-1].end > slot.computed:
             self._release(slot)
             start, node = slot.node.end, path[-1]
@@ -170,6 +171,11 @@ class Scheduler:
             slot.state, slot.owns_state = node.state, False
         if matched >= slot.computed + self._plan.share:
             slot.forks.add(matched)  # others have branched here, so leave the snapshot that was missing
+
+    def _resumable(self, path: list[Node]) -> list[Node]:
+        while self._plan.recurrent and path and not path[-1].has_state:
+            path.pop()
+        return path
 
     def _followers(self) -> set[Slot]:
         """Sequences that sit this step out, because an older one is about to compute their next tokens."""
@@ -207,11 +213,13 @@ class Scheduler:
         return True
 
     def _start(self, slot: Slot, count: int) -> Work:
-        start, target = slot.computed, slot.state
+        start, source, target = slot.computed, slot.state, slot.state
         slot.pages[start : start + count] = self.cache.pages.take(count)
         if self._plan.recurrent and not slot.owns_state:
             target = int(self.cache.states.take(1)[0])
-        return Work(slot, start, start + count, slot.state, target)
+            if start and not source:  # it resumes from a snapshot on the host
+                self.cache.restore(slot.node, source := target)
+        return Work(slot, start, start + count, source, target)
 
     def _publish(self, slot: Slot) -> None:
         """Hand its pages to the cache, and its state too: its next step then writes to a fresh one."""

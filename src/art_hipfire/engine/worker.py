@@ -97,6 +97,8 @@ class Engine:
             "waiting": len(scheduler.waiting),
             "pages": self.plan.kv_tokens,
             "free_pages": scheduler.cache.pages.free,
+            "host_pages": self.plan.host_pages,
+            "free_host_pages": scheduler.cache.host.free,
             "snapshots": len(scheduler.cache.snapshots),
             "dead": self._death is not None,
         }

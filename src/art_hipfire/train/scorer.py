@@ -19,7 +19,6 @@ from art_hipfire.train.past import TreePast
 from art_hipfire.train.tree import group, leaves, pack
 from hipfire_kernels.layout import Tree
 
-_TREE_TOKENS = {"cpu": 4096, "cuda": 16384}
 _KEPT_BYTES = {"cpu": 4 << 30, "cuda": 7 << 30}  # the most activations that are kept instead of recomputed
 
 
@@ -63,7 +62,7 @@ class Batch:
 class Scorer:
     def __init__(self, network: Network, masks: Masks, *, tree_tokens: int | None = None) -> None:
         self._network, self._masks = network, masks
-        self._tree_tokens = tree_tokens or _TREE_TOKENS[network.device.type]
+        self._tree_tokens = tree_tokens or network.tree_tokens()
 
     def prepare(self, episodes: Sequence[Sequence[Sample]]) -> Batch:
         """Replay the masks and pack the trees. An episode is one trajectory's turns."""
@@ -142,14 +141,15 @@ class Scorer:
     def _hidden(
         self, tokens: Tensor, tree: Tree, loras: Loras, run_layer: Callable[..., Tensor] = Layer.__call__
     ) -> Tensor:
-        return self._network(tokens, tree.positions, TreePast(tree), loras, run_layer)
+        past = TreePast(tree, self._network.config.kv_q8)
+        return self._network(tokens, tree.positions, past, loras, run_layer)
 
     def _run_layer(self, part: _Part) -> Callable[..., Tensor]:
         """Checkpoint all but the last layers, as many as fit the budget."""
         network = self._network
         budget = _KEPT_BYTES[network.device.type]
         if network.device.type == "cuda":
-            budget = min(budget, (network.free_bytes() - network.training_bytes(len(part.tokens))) // 2)
+            budget = min(budget, (network.free_bytes() - network.training_bytes(len(part.tokens))))
         kept = max(budget, 0) // (network.activation_bytes() * len(part.tokens))
         recomputed = network.layers[: -kept or None]
 
