@@ -2,9 +2,11 @@
 
 import asyncio
 import atexit
+import ctypes
 import logging
 import math
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -59,6 +61,7 @@ class Engine:
         self._watched: weakref.WeakSet[Adapter] = weakref.WeakSet()
         self._thread = threading.Thread(target=self._work, name="art-hipfire engine", daemon=True)
         self._thread.start()
+        _dismiss_openmp_team()
         atexit.register(self.close)  # a daemon thread that is killed inside torch aborts the process
 
     async def sample(
@@ -189,6 +192,15 @@ class Engine:
         """Triton launches on the thread's current device."""
         device = self._network.device
         return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def _dismiss_openmp_team() -> None:
+    """Loading left this thread a team of its own, which it will not use again.
+
+    While GNU OpenMP has more threads than cores, the worker's team sleeps between every two operations.
+    """
+    if sys.platform == "linux" and hasattr(libraries := ctypes.CDLL(None), "GOMP_parallel"):
+        getattr(libraries, "omp_pause_resource_all", lambda _: None)(1)  # omp_pause_soft
 
 
 def _hand_out(mail: _Mail) -> None:

@@ -1,8 +1,6 @@
 """One base model on the device, and the sampler that maps model names to its adapters."""
 
 import asyncio
-import ctypes
-import sys
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -35,15 +33,6 @@ def describe_device(network: Network) -> dict[str, str]:
     return {"device": device.type, "processor": name, "dtype": str(network.dtype).removeprefix("torch.")}
 
 
-def _dismiss_openmp_team() -> None:
-    """Loading left this thread a team of its own, which it will not use again.
-
-    While GNU OpenMP has more threads than cores, the worker's team sleeps between every two operations.
-    """
-    if sys.platform == "linux" and hasattr(libraries := ctypes.CDLL(None), "GOMP_parallel"):
-        getattr(libraries, "omp_pause_resource_all", lambda _: None)(1)  # omp_pause_soft
-
-
 class Host:
     """A `Sampler` of `name`, `name@step` and the base model's own name."""
 
@@ -70,7 +59,6 @@ class Host:
         self.trainer = Trainer(Scorer(self.network, masks))
         self.versions: dict[str, Versions] = {}
         self.engine = Engine(self.network, masks, engine_settings)
-        _dismiss_openmp_team()
         try:
             pipeline = Pipeline(tokenizer, self, end_tokens=end_tokens(base_model))
             self.service = Service(pipeline, self._names, self.engine.stats)
