@@ -78,7 +78,7 @@ async def serve() -> Figures:
         running(packed_network(), EngineSettings(slots=2, context=32768, training=False)) as stack,
     ):
         plan = stack.engine.plan
-        figures = {"weights_gib": (torch.cuda.memory_allocated() - plan.pool_bytes) / GIB}
+        figures = {"weights_and_adapters_gib": (torch.cuda.memory_allocated() - plan.pool_bytes) / GIB}
         figures |= await speeds(stack, 1, 2)
         figures["full_tok_s"] = 2 / (await gpu.decode(stack, 2, 32768 - 128, 128))["decode_2_s"]
         assert not stack.engine.stats()["preemptions"]

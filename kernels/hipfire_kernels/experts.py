@@ -31,7 +31,7 @@ class Mixture:
     ) -> tuple[Tensor, Tensor, Tensor]:
         (odds, gate), routes = kept[0].split([self.top, 1], 1), Routes(*kept[1:])
         # Taken before the weighting, this gives the weights' gradient too, so no expert's output is kept.
-        dnarrow = _transposed(forms, grad.contiguous(), self.down, routes)
+        dnarrow = _transposed(forms, grad, self.down, routes)
         dodds = (dnarrow * forms.swiglu(wide)).sum(1, dtype=torch.float32).view_as(odds)
         dwide = forms.swiglu_backward(dnarrow.mul_(odds.reshape(-1, 1)), wide)
         dx = _transposed(forms, dwide, self.up, routes).unflatten(0, odds.shape).sum(1)
@@ -54,9 +54,9 @@ def _product(forms: Any, x: Tensor, weight: Tensor | Packed, routes: Routes) -> 
 
 def _transposed(forms: Any, grad: Tensor, weight: Tensor | Packed, routes: Routes) -> Tensor:
     """The gradient of each pair's input."""
+    dx = forms.grouped_linear(grad, weight, routes, transposed=True)
     if not isinstance(weight, Packed):
-        return forms.grouped_linear(grad, weight.mT, routes)
-    dx = unrotate(forms.grouped_linear(grad, forms.values(weight, grad.dtype).mT, routes), None)
-    if (awq := weight.awq) is None:
         return dx
-    return dx.div_(awq[routes.chosen.flatten()] if awq.ndim > 1 else awq)
+    if weight.awq is not None and weight.awq.ndim > 1:
+        return unrotate(dx, None).div_(weight.awq[routes.chosen.flatten()])
+    return unrotate(dx, weight.awq)

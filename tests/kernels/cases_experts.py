@@ -29,15 +29,18 @@ def random_experts(outputs, inputs, kind, dtype, device):
     weight = (torch.randn(EXPERTS, outputs, inputs) / inputs**0.5).to(device, dtype)
     if kind == "plain":
         return weight
+    packed = quantize(weight, "mq4", dtype)
+    if kind == "type-13":
+        return replace(packed, scales=packed.scales.unflatten(-1, (-1, 4))[..., :2].flatten(-2).float())
     shape = {"mq4": None, "shared-awq": (inputs,), "own-awq": (EXPERTS, inputs)}[kind]
-    return replace(quantize(weight, "mq4", dtype), awq=shape and 0.5 + torch.rand(shape, device=device))
+    return replace(packed, awq=shape and 0.5 + torch.rand(shape, device=device))
 
 
 @dtypes
 @pytest.mark.parametrize(
     ("forms", "kind"),
-    [(cpu, kind) for kind in ("plain", "mq4", "shared-awq", "own-awq")]
-    + [(gpu, kind) for kind in ["plain", "mq4"] + ["own-awq"] * (not INTERPRETED)],
+    [(cpu, kind) for kind in ("plain", "mq4", "type-13", "shared-awq", "own-awq")]
+    + [(gpu, kind) for kind in ["plain", "mq4"] + ["type-13", "own-awq"] * (not INTERPRETED)],
     ids=lambda x: {gpu: "triton", cpu: "torch"}.get(x, x),
 )
 def test_mixture(forms, kind, dtype):

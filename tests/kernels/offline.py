@@ -136,7 +136,8 @@ def experts():
         x, (weights, routes) = empty(rows, 2048), gpu.route(floats(rows, 257), 8)
         wide = gpu.grouped_linear(x, plain, routes)
         gpu.grouped_linear(x.half(), packed, routes)
-    gpu.combine(gpu.grouped_linear(wide, plain.mT, routes), weights, x, x)
+    for weight in (plain, packed):
+        gpu.combine(gpu.grouped_linear(wide, weight, routes, transposed=True), weights, x, x)
 
 
 PARTS = (linear, packed, rows, attention, q8, deltanet, experts)

@@ -21,14 +21,16 @@ def route(logits: Tensor, top: int) -> tuple[Tensor, Routes]:
     )
 
 
-def grouped_linear(x: Tensor, weight: Tensor | Packed, routes: Routes) -> Tensor:
+def grouped_linear(x: Tensor, weight: Tensor | Packed, routes: Routes, transposed: bool = False) -> Tensor:
     assert routes.order is not None and routes.spans is not None
     rows = x[routes.order // (len(routes.order) // len(x))]
-    out = x.new_empty(len(rows), weight.shape[1])
+    out = x.new_empty(len(rows), weight.shape[2 if transposed else 1])
     for expert, (start, end) in enumerate(routes.spans.tolist()):
         if start < end:
             own = values(weight[expert], x.dtype) if isinstance(weight, Packed) else weight[expert]
-            out[routes.order[start:end]] = linear(rows[start:end], own, None, None, None)
+            out[routes.order[start:end]] = linear(
+                rows[start:end], own.T if transposed else own, None, None, None
+            )
     return out
 
 

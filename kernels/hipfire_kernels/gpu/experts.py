@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hipfire_kernels.gpu import tiles
 from hipfire_kernels.gpu.common import cdiv, dot, in_turn, power_of_two, take_turn
-from hipfire_kernels.gpu.unpack import mq4_group, scales_of
+from hipfire_kernels.gpu.unpack import mq4_group, mq4_half, scales_of
 from hipfire_kernels.layout import Routes
 from hipfire_kernels.packed import Packed
 
@@ -77,22 +77,29 @@ def _pairs_of(tile, chosen, order, spans, E: tl.constexpr, WIDTH: tl.constexpr, 
 
 @triton.jit
 def _grouped(
-    x, w, out, chosen, order, spans, x_row, w_output, w_input,
+    x, w, headers, out, chosen, order, spans, w_expert, w_output, w_input,
     N: tl.constexpr, K: tl.constexpr, E: tl.constexpr, WIDTH: tl.constexpr, FAN: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
+    """With `headers`, w is the codes of an MQ4 weight, transposed, and a tile's columns share one header."""
     take_turn()
     across = tl.cdiv(N, BN)
     expert, pair, real = _pairs_of(tl.program_id(0) // across, chosen, order, spans, E, WIDTH, BM)
     if expert < E:
-        n, k = tl.program_id(0) % across * BN + tl.arange(0, BN)[None, :], tl.arange(0, BK)
-        xs = x + (pair // FAN)[:, None] * x_row + k[None, :]
-        ws = w + expert.to(tl.int64) * (N * K) + n * w_output + k[:, None] * w_input
+        left, k = tl.program_id(0) % across * BN, tl.arange(0, BK)
+        n = left + tl.arange(0, BN)[None, :]
+        column = n if headers is None else left // 256 * 64 + n % 64
+        xs = x + (pair // FAN)[:, None] * K + k[None, :]
+        ws = w + expert.to(tl.int64) * w_expert + column * w_output + k[:, None] * w_input
         acc = tl.zeros((BM, BN), tl.float32)
         for at in range(0, K, BK):
             inside = k < (BK if K % BK == 0 else K - at)
             a = tl.load(xs + at, real[:, None] & inside[None, :], 0.0)
-            acc = dot(a, tl.load(ws + at * w_input, (n < N) & inside[:, None], 0.0), acc)
+            b = tl.load(ws + at * w_input, (n < N) & inside[:, None], 0)
+            if headers is not None:
+                heads = headers + (expert * K + at + k[:, None]) * (N // 128) + left // 256 * 2
+                b = mq4_half(b, heads, inside[:, None], left // 128 % 2, n % 256, a.dtype)
+            acc = dot(a, b, acc)
         tl.store(out + pair[:, None] * N + n, acc.to(out.dtype.element_ty), real[:, None] & (n < N))
 
 
@@ -146,20 +153,20 @@ def route(logits: Tensor, top: int) -> tuple[Tensor, Routes]:
     return weights, Routes(chosen, order, spans)
 
 
-def grouped_linear(x: Tensor, weight: Tensor | Packed, routes: Routes) -> Tensor:
+def grouped_linear(x: Tensor, weight: Tensor | Packed, routes: Routes, transposed: bool = False) -> Tensor:
     (experts, outputs, inputs), pairs = weight.shape, routes.chosen.numel()
-    tile = tiles.expert_tile(len(routes.chosen), x, isinstance(weight, Packed))
-    out = x.new_empty((pairs, outputs), dtype=weight.dtype)
+    outputs, inputs = (inputs, outputs) if transposed else (outputs, inputs)
+    w, headers = (weight.codes, scales_of(weight)) if isinstance(weight, Packed) else (weight, None)
+    tile = tiles.expert_tile(len(routes.chosen), x, headers is not None, transposed)
     most = pairs if routes.order is None else min(pairs, pairs // tile.rows + experts)
-    grid = (most * cdiv(outputs, tile.columns),)
+    grid, out = (most * cdiv(outputs, tile.columns),), x.new_empty((pairs, outputs), dtype=weight.dtype)
+    tensors = x.contiguous(), w, headers, out, *routes
     sizes = outputs, inputs, experts, power_of_two(experts), pairs // len(x)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **in_turn(x)}
-    if isinstance(weight, Packed):
-        _grouped_mq4[grid](x, weight.codes, scales_of(weight), out, *routes, *sizes, *tile[:2], **options)
+    if headers is None or transposed:
+        _grouped[grid](*tensors, *(w.mT if transposed else w).stride(), *sizes, *tile[:3], **options)
     else:
-        _grouped[grid](
-            x, weight, out, *routes, x.stride(0), *weight.stride()[1:], *sizes, *tile[:3], **options
-        )
+        _grouped_mq4[grid](*tensors, *sizes, *tile[:2], **options)
     return out
 
 

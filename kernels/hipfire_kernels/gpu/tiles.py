@@ -33,9 +33,9 @@ _TIGHT = {
 }
 # Most rows -> (the tile for plain experts, the tile for MQ4).
 _ROOMY_EXPERTS = {
-    256: (Tile(16, 32, 128, 2, 4), Tile(8, 32, 256, 2, 3)),
+    256: (Tile(16, 32, 128, 2, 4), Tile(8, 64, 256, 2, 3)),
     1024: (Tile(64, 128, 64, 4, 4), Tile(32, 128, 256, 4, 3)),
-    1 << 31: (Tile(64, 256, 64, 4, 4), Tile(64, 128, 256, 4, 3)),
+    1 << 31: (Tile(128, 256, 64, 8, 3), Tile(64, 128, 256, 4, 2)),
 }
 _TIGHT_EXPERTS = {
     256: (Tile(16, 64, 128, 4, 3), Tile(16, 64, 256, 4, 2)),
@@ -44,15 +44,16 @@ _TIGHT_EXPERTS = {
 _PARALLEL_ROWS = 1024
 RECUR = Tile(0, 64, 0, 4, 3)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
-# MQ4: (the tile for a product in one piece, that for several). Beyond a depth of 256, a piece is a warp.
+# For MQ4, as above. With a depth of 0, each piece of the product has its own warp.
 _MQ4_ROOMY = {
-    8: (Tile(8, 32, 256, 1, 4), Tile(8, 16, 1024, 4, 4)),
-    16: (Tile(16, 32, 256, 1, 3), Tile(16, 32, 1024, 4, 3)),
-    1 << 31: (Tile(64, 128, 256, 4, 3), Tile(32, 64, 256, 4, 4)),
+    8: (Tile(8, 32, 0, 0, 3), Tile(8, 32, 0, 0, 3)),
+    16: (Tile(16, 32, 0, 0, 3), Tile(16, 64, 256, 2, 4)),
+    64: (Tile(32, 64, 256, 4, 4), Tile(64, 64, 256, 4, 3)),
+    1 << 31: (Tile(64, 64, 256, 4, 4), Tile(128, 128, 256, 8, 3)),
 }
 _MQ4_TIGHT = {
-    16: (Tile(16, 64, 256, 4, 3), Tile(16, 16, 1024, 4, 2)),
-    1 << 31: (Tile(32, 128, 256, 4, 2), Tile(32, 64, 256, 4, 2)),
+    16: (Tile(16, 16, 0, 0, 2), Tile(16, 64, 256, 4, 3)),
+    1 << 31: (Tile(32, 64, 256, 4, 2), Tile(32, 128, 256, 4, 2)),
 }
 _FUSED_ROWS, _SCRATCH = 256, 1 << 27
 
@@ -73,7 +74,9 @@ def linear_tile(rows: int, weight: torch.Tensor | Packed) -> Tile:
 def packed_split(weight: Packed) -> int:
     """The pieces in which a product is summed. Unlike a tile, this is part of the arithmetic."""
     outputs, inputs = weight.shape
-    return math.gcd(4, inputs // GROUP) if weight.rotated and outputs <= _NARROW else 1
+    most = 8 if roomy(weight.device) else 4
+    wanted = next((split for split in (1, 2, 4) if outputs * split >= 1 << 15), most)  # for 1,024 warps
+    return math.gcd(wanted, inputs // GROUP) if weight.rotated else 1
 
 
 def packed_tile(rows: int, weight: Packed) -> tuple[Tile, bool]:
@@ -88,8 +91,8 @@ def packed_tile(rows: int, weight: Packed) -> tuple[Tile, bool]:
     if wide:
         return Tile(16, 16, GROUP * (split if rows <= 16 else 1), 4, 1), False
     table = _MQ4_ROOMY if roomy(weight.device) else _MQ4_TIGHT
-    tile = next(tiles for most, tiles in table.items() if rows <= most)[split > 1]
-    return tile._replace(depth=split * GROUP, warps=split) if tile.depth > GROUP else tile, False
+    tile = next(tiles for most, tiles in table.items() if rows <= most)[len(weight) > _NARROW]
+    return tile if tile.depth else tile._replace(depth=split * GROUP, warps=split), False
 
 
 def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
@@ -98,10 +101,12 @@ def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), rows <= _PARALLEL_ROWS
 
 
-def expert_tile(rows: int, x: torch.Tensor, packed: bool) -> Tile:
+def expert_tile(rows: int, x: torch.Tensor, packed: bool, transposed: bool) -> Tile:
     """For a batch of `rows`, of which each expert sees only a few."""
     if x.dtype == torch.float32:
         return Tile(16, 32, 32, 4, 1)
+    if packed and transposed:  # at most 128 columns, which share a scale
+        return Tile(128, 128, 64, 8, 3) if roomy(x.device) else Tile(64, 128, 32, 4, 3)
     table = _ROOMY_EXPERTS if roomy(x.device) else _TIGHT_EXPERTS
     return next(tiles for most, tiles in table.items() if rows <= most)[packed]
 

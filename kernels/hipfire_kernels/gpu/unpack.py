@@ -71,6 +71,15 @@ def mq4_group(acc, codes, headers, real_w, x, real_x):
 
 
 @triton.jit
+def mq4_half(words, headers, real, half, element, dtype: tl.constexpr):
+    """The weights numbered `element` in one half of a group, given the words that hold them."""
+    if headers.dtype.element_ty != tl.float32:
+        headers += half
+    scale, least = _header(headers, real, 0, dtype)
+    return _quarter(words >> element // 64 * 4, scale, least, 0, dtype)
+
+
+@triton.jit
 def q8_tile(codes, scales, real, dtype: tl.constexpr):
     """Weights [outputs, 32], given pointers to their codes [outputs, 32] and scales [outputs, 1]."""
     return (tl.load(codes, real, 0).to(tl.float32) * tl.load(scales, real, 0.0).to(tl.float32)).to(dtype)
@@ -80,14 +89,16 @@ def q8_tile(codes, scales, real, dtype: tl.constexpr):
 def _rotate(x, matrix, awq, out, M, K, x_row, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     m = (tl.program_id(1) * BM + tl.arange(0, BM)[:, None]).to(tl.int64)
     n, first = tl.program_id(0) * BN + tl.arange(0, BN)[None, :], tl.program_id(0) * BN // 256 * 256
-    take_turn()
     acc = tl.zeros((BM, BN), tl.float32)
-    for at in range(0, 256, BK):
+    for at in tl.static_range(0, 256, BK):
         k = at + tl.arange(0, BK)
+        turn = tl.load(matrix + n % 256 * 256 + k[:, None])
+        if at == 0:  # the matrix is constant, so it need not wait
+            take_turn()
         xs = tl.load(x + m * x_row + first + k[None, :], m < M, 0.0)
         if awq is not None:
             xs = (xs.to(tl.float32) / tl.load(awq + first + k)[None, :]).to(xs.dtype)
-        acc = dot(xs, tl.load(matrix + n % 256 * 256 + k[:, None]), acc)
+        acc = dot(xs, turn, acc)
     if out.dtype.element_ty == tl.float16:
         acc = tl.clamp(acc, -65504.0, 65504.0, tl.PropagateNan.ALL)
     tl.store(out + m * K + n, acc.to(out.dtype.element_ty), m < M)
