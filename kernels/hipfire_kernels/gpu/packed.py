@@ -23,6 +23,20 @@ def _piece(acc, x, rows, codes, headers, columns, groups, first, count, m, n, i)
 
 
 @triton.jit
+def _add_in_order(total, pieces):
+    """Along the last axis. tl.sum would choose its own order."""
+    rows: tl.constexpr = pieces.shape[0]
+    columns: tl.constexpr = pieces.shape[1]
+    half: tl.constexpr = pieces.shape[2] // 2
+    if half == 1:
+        first, second = tl.split(pieces)
+        return total + first + second
+    else:
+        first, second = tl.split(tl.trans(tl.reshape(pieces, rows, columns, 2, half)))
+        return _add_in_order(_add_in_order(total, first), second)
+
+
+@triton.jit
 def mq4_product(
     x, rows, codes, headers, left, end, K,
     SPLIT: tl.constexpr, APART: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
@@ -35,17 +49,8 @@ def mq4_product(
     if APART:
         first, zeros = tl.arange(0, SPLIT)[:, None, None] * count, tl.zeros((SPLIT, BN, BM), tl.float32)
         m, n, i = m[None, :, :], n[None, :, :], i[None, :, :]
-        pieces = tl.permute(
-            _piece(zeros, x, rows, codes, headers, end - left, groups, first, count, m, n, i), 1, 2, 0
-        )
-        if SPLIT == 2:
-            a, b = tl.split(pieces)
-            total = a + b
-        else:
-            even, odd = tl.split(tl.reshape(pieces, BN, BM, 2, 2))
-            a, c = tl.split(even)
-            b, d = tl.split(odd)
-            total = a + b + c + d
+        pieces = _piece(zeros, x, rows, codes, headers, end - left, groups, first, count, m, n, i)
+        total = _add_in_order(total, tl.permute(pieces, 1, 2, 0))
     else:
         for piece in range(SPLIT):
             zeros = tl.zeros((BN, BM), tl.float32)

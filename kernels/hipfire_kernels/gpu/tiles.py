@@ -132,7 +132,7 @@ def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:
 def q8_tiles(q: torch.Tensor) -> tuple[Tile, Tile]:
     """For prefill and decode from a Q8 pool. Unpacking wants more warps, but the same block of keys."""
     prefill, decode, _, _ = attention_tiles(q)
-    return prefill, decode._replace(warps=4, stages=5) if decode.stages > 1 else decode
+    return prefill, decode._replace(warps=4)
 
 
 def delta_tile(grad: torch.Tensor) -> Tile:
