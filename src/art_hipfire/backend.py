@@ -155,7 +155,7 @@ class Backend(ABC):
             if identity:
                 identity.check(run)
                 learner = await self._learner(model.name, identity.base_model, run, hints)
-                training = Training(model.name, self._seed, journal.writer, learner)
+                training = Training(model.name, self._seed, journal, learner)
                 await training.start(identity, model._description())
             journal.start(model._description(), model.report_metrics or (), model.entity)
             undo.pop_all()

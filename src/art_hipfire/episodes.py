@@ -123,6 +123,8 @@ def report(step: int, metrics: Mapping[str, float]) -> str:
         parts.append(f"outputs: {text}")
     if count := metrics.get("history/rebuilt_turns"):
         parts.append(f"rebuilt histories ({count:.0f})")
+    if gap := metrics.get("parity/logprob_gap_max"):
+        parts.append(f"the trainer's logprobs differ from the sampler's by up to {gap:.2g}")
     return "; ".join(parts)
 
 

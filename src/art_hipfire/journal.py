@@ -24,22 +24,19 @@ class Journal:
         run.description()  # refuses a folder that another program, or a later version, wrote
         for name in trackers:
             self._trackers.append(open_tracker(name, run, entity))
+        if unlogged := self.writer.recover_spare():
+            self._write(*unlogged)
 
     def log(
         self, groups: Sequence[TrajectoryGroup], split: str, step: int, metrics: Mapping[str, Any]
     ) -> None:
-        """A key of `metrics` goes under the split unless it has a slash of its own."""
-        row = {f"{split}/{key}": value for key, value in _summary(groups).items()}
-        for key, value in metrics.items():
-            try:
-                row[key if "/" in key else f"{split}/{key}"] = float(value)
-            except (TypeError, ValueError):
-                raise TypeError(f"the metric {key!r} must be a number, not {value!r}") from None
+        row = _row(groups, split, metrics)
         if groups:
             self.writer.log_trajectories(split, step, [_stored_group(group) for group in groups])
-        self.writer.log(step, row)
-        for tracker in self._trackers:
-            tracker.log(step, row)
+        self._write(step, row)
+
+    def keep_spare(self, groups: Sequence[TrajectoryGroup], step: int, metrics: Mapping[str, float]) -> None:
+        self.writer.keep_spare(step, _row(groups, "train", metrics), [*map(_stored_group, groups)])
 
     def close(self) -> None:
         try:
@@ -47,6 +44,11 @@ class Journal:
                 tracker.close()
         finally:
             self.writer.close()
+
+    def _write(self, step: int, row: Mapping[str, float]) -> None:
+        self.writer.log(step, row)
+        for tracker in self._trackers:
+            tracker.log(step, row)
 
 
 def as_groups(items: Iterable[Any] | None) -> list[TrajectoryGroup]:
@@ -57,6 +59,17 @@ def as_groups(items: Iterable[Any] | None) -> list[TrajectoryGroup]:
     return [TrajectoryGroup(group) if isinstance(group, list) else group for group in groups]
 
 
+def _row(groups: Sequence[TrajectoryGroup], split: str, metrics: Mapping[str, Any]) -> dict[str, float]:
+    """A key of `metrics` goes under the split unless it has a slash of its own."""
+    row = {f"{split}/{key}": value for key, value in _summary(groups).items()}
+    for key, value in metrics.items():
+        try:
+            row[key if "/" in key else f"{split}/{key}"] = float(value)
+        except (TypeError, ValueError):
+            raise TypeError(f"the metric {key!r} must be a number, not {value!r}") from None
+    return row
+
+
 def _summary(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
     """Means of the values that are finite numbers."""
     values: defaultdict[str, list[Any]] = defaultdict(list)
@@ -64,7 +77,9 @@ def _summary(groups: Sequence[TrajectoryGroup]) -> dict[str, float]:
         for key, value in group.metrics.items():
             values[key].append(value)
         for trajectory in group:
-            for key, value in (trajectory.metrics | {"reward": trajectory.reward}).items():
+            length = sum(len(turn.ids) for turn in trajectory._turns() if turn) or None
+            own = {"completion_tokens": length} | trajectory.metrics | {"reward": trajectory.reward}
+            for key, value in own.items():
                 values[key].append(value)
         if rewards := _finite(trajectory.reward for trajectory in group):
             values["reward_std_dev"].append(pstdev(rewards))

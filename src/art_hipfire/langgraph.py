@@ -20,6 +20,7 @@ T = TypeVar("T", bound=Trajectory)
 
 _CONNECTION = {"base_url", "api_key", "openai_api_base", "openai_api_key", "http_client", "http_async_client"}
 _CONFIGURABLE = {"configurable_fields", "config_prefix"}
+_PROVIDERS = (None, "openai", "openai-compatible", "openai_compatible")
 _policy: ContextVar[Model[Any] | None] = ContextVar("art_hipfire_langgraph", default=None)
 
 
@@ -36,7 +37,10 @@ def wrap_rollout(model: Model[Any], fn: Callable[P, Awaitable[T]]) -> Callable[P
             _policy.reset(token)
         if not isinstance(trajectory, Trajectory):
             raise TypeError(f"a rollout must return a Trajectory, not {type(trajectory).__name__}")
-        if captured._captured and not trajectory._references():  # its own choices say what to train on
+        if trajectory._references():  # its own choices say what to train on
+            seen = {exchange.observation.id: exchange.observation for exchange in captured._captured}
+            trajectory._resolve(lambda _, name: seen.get(name))
+        elif captured._captured:
             main, *others = _conversations(captured._captured)
             trajectory.messages_and_choices, trajectory.tools = main.messages_and_choices, main.tools
             trajectory.additional_histories = [*trajectory.additional_histories, *others]
@@ -47,14 +51,20 @@ def wrap_rollout(model: Model[Any], fn: Callable[P, Awaitable[T]]) -> Callable[P
 
 
 def init_chat_model(
-    model: str | None = None, *, model_provider: str | None = None, **options: Any
+    model: str | None = None,
+    *,
+    model_provider: str | None = None,
+    invoke_timeout: float | None = None,
+    **options: Any,
 ) -> "ChatOpenAI":
     """A `ChatOpenAI` on the model of the enclosing `wrap_rollout`, for `ainvoke` and `astream`.
 
-    `model` may pin a step, as `name@3`. `options` go to `ChatOpenAI`.
+    `model` may pin a step, as `name@3`. `options` go to `ChatOpenAI`; `invoke_timeout` is its `timeout`.
     """
     if (policy := _policy.get()) is None:
         raise RuntimeError("init_chat_model() belongs inside a rollout that wrap_rollout(model, fn) runs")
+    if not isinstance(model, str | None):
+        raise TypeError("init_chat_model() takes a name; another provider's chat model needs no wrapping")
     if refused := sorted(key for key in _CONNECTION | _CONFIGURABLE if options.pop(key, None) is not None):
         raise TypeError(f"init_chat_model() gives the rollout's model, so cannot honour {', '.join(refused)}")
     try:
@@ -64,9 +74,10 @@ def init_chat_model(
     name = policy.inference_model_name or policy.name
     if model and model.partition("@")[0] == name:
         name = model
-    elif model not in (None, policy.name) or model_provider not in (None, "openai"):
+    elif model not in (None, policy.name) or model_provider not in _PROVIDERS:
         warnings.warn(f"init_chat_model() gives {name}, not {model or model_provider}", stacklevel=2)
     client = policy.openai_client()
+    options.setdefault("timeout", invoke_timeout)
     limits = {key: options.pop(key) for key in ("timeout", "max_retries") if options.get(key) is not None}
     client = client.with_options(**limits) if limits else client
     return ChatOpenAI(

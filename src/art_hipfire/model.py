@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from openai import AsyncOpenAI
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
-from pydantic_core import to_jsonable_python
 
 from art_hipfire.runs.files import safe_name
 from art_hipfire.runs.folder import Run
+from art_hipfire.runs.plain import plain
 from art_hipfire.settings import LoRAConfig, TrainConfig, TrainResult, TrainSFTConfig
 from art_hipfire.trajectories import Trajectory, TrajectoryGroup
 
@@ -31,7 +31,7 @@ class Model(BaseModel, Generic[Config]):
     project: str
     config: Config = None  # ty: ignore[invalid-assignment]
     inference_base_url: str | None = None
-    inference_api_key: str | None = Field(None, repr=False)
+    inference_api_key: str | None = Field(None, repr=False, exclude=True)  # a model may be in a config
     inference_model_name: str | None = None
     base_path: str | Path = ".art"  # where its run is kept, unless the backend has a path
     report_metrics: list[Literal["wandb", "tensorboard"]] | None = None
@@ -41,6 +41,7 @@ class Model(BaseModel, Generic[Config]):
     _internal_config: Mapping[str, Any] | None = PrivateAttr(None)
     _backend: "Backend | None" = PrivateAttr(None)
     _run: Run | None = PrivateAttr(None)
+    _logged: set[Path] = PrivateAttr(default_factory=set)  # the files that it wrote without a backend
     _client: tuple[object, AsyncOpenAI] | None = PrivateAttr(None)  # with what it was made for
 
     def __init__(self, *, _internal_config: Mapping[str, Any] | None = None, **fields: Any) -> None:
@@ -111,7 +112,7 @@ class Model(BaseModel, Generic[Config]):
         return self._run or Run.at(self.base_path, self.project, self._run_name())
 
     def _description(self) -> dict[str, Any]:
-        config = to_jsonable_python(self.config, fallback=repr, inf_nan_mode="null")
+        config = plain(self.config)
         return {"name": self.name, "project": self.project, "run_name": self._run_name(), "config": config}
 
     @contextmanager
@@ -123,7 +124,7 @@ class Model(BaseModel, Generic[Config]):
         if self._backend and (entry := self._backend._open.get(self._folder())):
             yield entry.journal
             return
-        with closing(Journal(RunWriter(self._folder()))) as journal:
+        with closing(Journal(RunWriter(self._folder(), self._logged))) as journal:
             journal.start(self._description(), self.report_metrics or (), self.entity)
             yield journal
 
@@ -170,17 +171,18 @@ class TrainableModel(Model[Config], Generic[Config]):
         return f"{self.name}@{self._training().checkpoint.step if step is None else step}"
 
     async def get_step(self) -> int:
-        entry = self._backend._open.get(self._folder()) if self._backend else None
-        return entry.training.checkpoint.step if entry and entry.training else await super().get_step()
+        training = self._open_training()
+        return training.checkpoint.step if training else await super().get_step()
 
     async def get_position(self) -> Any:
         """The last `position` that was given to `backend.train`, or None."""
         return self._training().checkpoint.position
 
     async def delete_checkpoints(self, best_checkpoint_metric: str = "val/reward") -> None:
-        """Keeps the latest checkpoint, and the one where the metric was highest."""
+        """Keeps the latest checkpoint, the one where the metric was highest, and the KL references."""
+        training = self._open_training()
         with self._journal() as journal:
-            journal.writer.delete_checkpoints(best_checkpoint_metric)
+            journal.writer.delete_checkpoints(best_checkpoint_metric, training.recent if training else 1)
 
     async def train(
         self,
@@ -227,6 +229,10 @@ class TrainableModel(Model[Config], Generic[Config]):
 
     def _training(self) -> "Training[Any]":
         return self._registered()._training(self)
+
+    def _open_training(self) -> "Training[Any] | None":
+        entry = self._backend._open.get(self._folder()) if self._backend else None
+        return entry.training if entry else None
 
     def _url(self) -> str:
         training = self._training()

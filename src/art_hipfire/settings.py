@@ -1,7 +1,9 @@
 """The options of training, checked when they are given, and its result."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -71,3 +73,8 @@ class TrainResult:
     metrics: dict[str, float]
     checkpoint_path: str
     report: str  # one line: what was trained on, what was left out and why
+
+
+def summarise(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Several updates' metrics as one set: losses are averaged and counts are added."""
+    return {key: (fmean if key.startswith("loss/") else sum)([row[key] for row in rows]) for key in rows[0]}

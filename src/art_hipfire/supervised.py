@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Any
 
 from art_hipfire._progress import Bar
 from art_hipfire.learner import Demonstration, Learner, Metrics, W
-from art_hipfire.settings import TrainSFTConfig
-from art_hipfire.trajectories import Trajectory
+from art_hipfire.settings import TrainSFTConfig, summarise
+from art_hipfire.trajectories import Messages, Trajectory
 from hipfire_adapters import chat
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.records import Turn
@@ -35,8 +34,7 @@ async def fit(
             rows.append(row)
             bar.advance(f"loss={row['loss/train']:.3g}")
     ends = {"loss/first_batch": rows[0]["loss/train"], "loss/last_batch": rows[-1]["loss/train"]}
-    means = {key: (fmean if key.startswith("loss/") else sum)([row[key] for row in rows]) for key in rows[0]}
-    return weights, means | ends | {"trained/trajectories": len(trajectories)}
+    return weights, summarise(rows) | ends | {"trained/trajectories": len(trajectories)}
 
 
 def _rates(given: float | list[float], batches: int) -> list[float]:
@@ -65,12 +63,22 @@ def _render(
                     tools=chat.read_tools(tools or []),
                     template_args=config.chat_template_kwargs,
                 )
-                found = learner.service.pipeline.demonstrations(turn)
+                found = _weighted(learner.service.pipeline.demonstrations(turn), messages)
                 pairs += found[-1:] if config.assistant_turns == "last" else found
-    except TurnError as error:
+    except (TurnError, ValueError) as error:
         raise ValueError(f"{place}: {error}") from error
     if not pairs:
         raise ValueError(f"{place}: there is no assistant message to learn from")
     if (longest := max(len(prompt) + len(target) for prompt, target in pairs)) > learner.context:
         raise ValueError(f"{place}: its {longest} tokens exceed the context of {learner.context}")
     return pairs
+
+
+def _weighted(pairs: Demonstration, messages: Messages) -> Demonstration:
+    """In OpenAI's fine-tuning format, a `weight` of 0 makes an assistant message context."""
+    weights = [message.get("weight") for message in messages if message["role"] == "assistant"]
+    if any(weight not in (None, 0, 1) for weight in weights):
+        raise ValueError("a message's weight must be 0 or 1")
+    if 0 not in weights:
+        return pairs
+    return [pair for pair, weight in zip(pairs, weights, strict=True) if weight != 0]

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, Generic
 
 from art_hipfire import episodes, supervised
+from art_hipfire.journal import Journal
 from art_hipfire.learner import Learner, Metrics, W
 from art_hipfire.runs.files import RunError, read_json
 from art_hipfire.runs.fingerprint import differences, software
 from art_hipfire.runs.folder import Checkpoint, Run
-from art_hipfire.runs.writer import RunWriter, carry_over, finite, seal
+from art_hipfire.runs.writer import carry_over, finite, seal
 from art_hipfire.service import Keys
 from art_hipfire.settings import LoRAConfig, TrainResult, TrainSettings, TrainSFTConfig
 from art_hipfire.trajectories import Trajectory, TrajectoryGroup
@@ -49,6 +50,8 @@ class Identity:
         if not (run.steps() or run.description_file.exists()):
             return
         stored = run.description()
+        if not run.steps() and "base_model" not in stored:  # `log` came before `register`
+            return
         for key, value in self.record().items():
             if stored.get(key) != value:
                 raise RunError(
@@ -61,9 +64,10 @@ class Training(Generic[W]):
     checkpoint: Checkpoint
     keys: Keys
 
-    def __init__(self, name: str, seed: int, writer: RunWriter, learner: Learner[W]) -> None:
+    def __init__(self, name: str, seed: int, journal: Journal, learner: Learner[W]) -> None:
         self.learner = learner
-        self._name, self._seed, self._writer = name, seed, writer
+        self.recent = 1  # how many of the latest checkpoints a resume would need
+        self._name, self._seed, self._journal, self._writer = name, seed, journal, journal.writer
         self._turn = asyncio.Lock()
         self._warned = False
 
@@ -74,7 +78,7 @@ class Training(Generic[W]):
             checkpoint = run.checkpoint(steps[-1])
             then = read_json(checkpoint.folder / "state.json")["software"]
             if changes := differences(then, self._software()):
-                warnings.warn(f"resuming {run.folder} will not be exact: {'; '.join(changes)}", stacklevel=4)
+                warnings.warn(f"resuming {run.folder} may not be exact: {'; '.join(changes)}", stacklevel=4)
             self._publish(await self.learner.load(checkpoint), checkpoint)
             return
         weights = await self.learner.create(identity.start, identity.seed)
@@ -105,6 +109,7 @@ class Training(Generic[W]):
             metrics = (
                 _ALWAYS | selection.metrics | metrics | {"trained/learning_rate": settings.learning_rate}
             )
+            self._journal.keep_spare(groups, step, metrics)
             return await self._commit(weights, metrics, settings.model_dump(), position)
 
     async def imitate(self, trajectories: Sequence[Trajectory], config: TrainSFTConfig) -> TrainResult:
@@ -148,4 +153,5 @@ class Training(Generic[W]):
         self.learner.publish(weights, checkpoint.step)
 
     def _software(self) -> dict[str, str]:
-        return software() | self.learner.setup
+        # The context is here since it may be sized from free memory, and it ends long turns.
+        return software() | self.learner.setup | {"context": str(self.learner.context)}

@@ -121,7 +121,7 @@ class Trajectory(History):
             for history in (self, *self.additional_histories)
             for item in history.messages_and_choices
             if _is_choice(item)
-            for extension in [getattr(item, "hipfire", None) or {}]
+            for extension in [_extension(item)]
         ]
 
     def _resolve(self, lookup: Lookup) -> None:
@@ -135,8 +135,9 @@ class Trajectory(History):
 
     def _turns(self) -> list[Observation | None]:
         """Each choice's record, or None where there is none. With no choices, the captured turns."""
+        captured = {exchange.observation.id: exchange.observation for exchange in self._captured}
         if references := self._references():
-            return [self._chosen.get(name) for _, name in dict.fromkeys(references)]
+            return [self._chosen.get(name) or captured.get(name) for _, name in dict.fromkeys(references)]
         return [exchange.observation for exchange in self._captured]
 
 
@@ -227,6 +228,12 @@ def current_trajectory(*, require: bool = False) -> Trajectory | None:
 def _is_choice(item: object) -> bool:
     # By shape, since litellm and the SDK's stream helper have classes of their own.
     return hasattr(item, "message") and hasattr(item, "finish_reason")
+
+
+def _extension(choice: object) -> dict[str, Any]:
+    # litellm moves the fields that it does not know.
+    moved = getattr(choice, "provider_specific_fields", None) or {}
+    return getattr(choice, "hipfire", None) or moved.get("hipfire") or {}
 
 
 def _as_message(item: Any) -> Any:

@@ -13,6 +13,7 @@ class Flags(Experiment):
     think: bool = True
     sizes: tuple[int, ...] = (1,)
     note: str = ""
+    tags: list[str] | None = None
 
 
 CLEAN = 'steps = 7\nlearning-rate = 1e-3\nthink = false\nsizes = [2, 3]\nnote = """Zoë\n日本"""\n'
@@ -30,6 +31,7 @@ def test_flags_beat_the_file_which_beats_the_defaults(tmp_path):
     (file := tmp_path / "run.toml").write_text(CLEAN, encoding="utf-8")
     flags = Flags.parse(["--config", str(file), "--steps", "9", "--think", "--sizes", "4", "5"])
     assert flags == Flags(steps=9, learning_rate=1e-3, think=True, sizes=(4, 5), note="Zoë\n日本")
+    assert Flags.parse(["--tags", "a", "b"]).tags == ["a", "b"]
 
 
 @pytest.mark.parametrize("how", SAVED)

@@ -5,7 +5,7 @@ from langgraph.prebuilt import ToolNode, tools_condition
 
 import art_hipfire as art
 from art_hipfire.langgraph import init_chat_model, wrap_rollout
-from tests.support.errand import new_backend, new_model
+from tests.support.errand import ask, new_backend, new_model
 from tests.support.taught import GREETING
 
 
@@ -59,6 +59,9 @@ async def test_names_and_mistakes(model):
     async def rollout():
         assert init_chat_model(model.get_inference_name()).model_name == "errand@0"
         assert init_chat_model(timeout=5).root_async_client.timeout == 5
+        assert init_chat_model(invoke_timeout=7).root_async_client.timeout == 7
+        with pytest.raises(TypeError, match="takes a name"):
+            init_chat_model(init_chat_model())
         with pytest.warns(UserWarning, match="gives errand, not gpt-4.1"):
             chat = init_chat_model("gpt-4.1", temperature=0)
         with pytest.raises(TypeError, match="base_url, configurable_fields"):
@@ -71,3 +74,11 @@ async def test_names_and_mistakes(model):
     assert (await wrap_rollout(model, rollout)()).messages()[-1]["content"] == GREETING
     with pytest.raises(RuntimeError, match="wrap_rollout"):
         init_chat_model()
+
+
+async def test_own_choices_keep_their_records_outside_a_gather(model):
+    async def rollout():
+        return art.Trajectory(messages_and_choices=[await ask(model)])
+
+    trajectory = await wrap_rollout(model, rollout)()
+    assert [turn.ids for turn in trajectory._turns()] == [tuple(trajectory.messages_and_choices[0].token_ids)]

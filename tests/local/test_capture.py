@@ -1,6 +1,7 @@
 """Which turns belong to a trajectory, and which seeds they get."""
 
 import asyncio
+from types import SimpleNamespace
 
 import openai
 
@@ -137,3 +138,35 @@ async def test_sessions_end_with_their_rollouts(backend, model):
     for trajectory in group:
         (turn,) = trajectory._turns()
         assert service.find(turn.session, turn.id) is None
+
+
+async def test_a_choice_that_is_added_after_its_block_has_its_record(model):
+    with art.Trajectory() as trajectory:
+        choice = await ask(model)
+    trajectory.messages_and_choices.append(choice)
+    assert ids(trajectory) == of(choice)
+
+
+async def test_a_choice_as_litellm_rebuilds_it_is_trained(backend, model):
+    async def rollout(reward):
+        choice = await ask(model)
+        rebuilt = SimpleNamespace(
+            message=choice.message, finish_reason="length", provider_specific_fields=choice.model_extra
+        )
+        return art.Trajectory(messages_and_choices=[rebuilt], reward=reward)
+
+    result = await backend.train(model, [await art.trajectory_group(map(rollout, (0, 1)))])
+    assert (result.metrics["trained/turns"], result.metrics["skipped/turns_unrecorded"]) == (2, 0)
+
+
+async def test_a_blocking_attempt_that_is_repeated_is_not_captured(model):
+    choices, loop = [], asyncio.get_running_loop()
+
+    @art.retry(delay=0)
+    def flaky():
+        choices.append(asyncio.run_coroutine_threadsafe(ask(model), loop).result())
+        assert len(choices) == 2
+
+    with art.Trajectory() as trajectory:
+        await asyncio.to_thread(flaky)
+    assert ids(trajectory) == of(choices[1])

@@ -3,11 +3,14 @@
 import asyncio
 import resource
 import signal
+from pathlib import Path
 
 import pytest
 
 import art_hipfire as art
+from art_hipfire.network import source
 from art_hipfire.runs.folder import Run
+from art_hipfire.runs.writer import RunWriter
 from tests.support import errand
 from tests.support.errand import ask, new_backend, new_model, remarks
 
@@ -20,6 +23,11 @@ def outcome(run):
 
 def sampled(run, step):
     return [(turn.prompt_ids, turn.ids, turn.logprobs, turn.message) for turn in errand.turns(run, step)]
+
+
+def rewards(run):
+    keys = ("step", "train/reward", "train/completion_tokens", "trained/tokens")
+    return [[row[key] for key in keys] for row in run.history() if "train/reward" in row]
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +73,21 @@ def test_sigkill_in_the_middle_of_saves(checkpoint, tmp_path, unbroken):
     assert errand.in_process(checkpoint(), tmp_path, STEPS) == 0
     assert outcome(run) == outcome(unbroken)
     assert not list(run.folder.rglob(".staging-*"))
+    assert rewards(run) == rewards(unbroken)
+
+
+async def test_a_step_that_was_saved_but_not_logged_is_logged_on_resume(checkpoint, tmp_path, unbroken):
+    def stop(*arguments):
+        raise InterruptedError
+
+    for steps, write in ((1, "log_trajectories"), (2, "log")):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(InterruptedError):
+            patch.setattr(RunWriter, write, stop)
+            await errand.train(checkpoint(), tmp_path, steps)
+        for _ in range(2):
+            run = await errand.train(checkpoint(), tmp_path, steps)
+        assert rewards(run) == rewards(unbroken)[:steps]
+        assert sampled(run, steps) == sampled(unbroken, steps)
 
 
 @pytest.mark.parametrize("share", [0.5, 1.5], ids=["in the adapter", "in the optimizer"])
@@ -111,16 +134,42 @@ async def test_other_settings_do_not_resume_a_run(model, backend, tmp_path, chec
     state = model._run.checkpoint_folder(0) / "state.json"
     state.write_text(state.read_text().replace('"torch": "', '"torch": "0'))
     async with new_backend(tmp_path) as other:
-        with pytest.warns(UserWarning, match="will not be exact: torch was 0"):
+        with pytest.warns(UserWarning, match="may not be exact: torch was 0"):
             await new_model(other, model.base_model)
 
 
-async def test_delete_checkpoints_keeps_the_latest_and_the_best(backend, model):
+async def test_a_resume_names_a_new_hub_revision_and_context(checkpoint, tmp_path, monkeypatch):
+    async def register(commit, context):
+        (tmp_path / commit).symlink_to(checkpoint("qwen3"))
+        monkeypatch.setattr(source, "_download", lambda *_: Path(tmp_path, commit))
+        async with new_backend(tmp_path, context=context) as backend:
+            await new_model(backend, "example/tiny")
+
+    await register("aaa", 256)
+    with pytest.warns(UserWarning, match="revision was aaa and is bbb; context was 256 and is 512$"):
+        await register("bbb", 512)
+
+
+async def test_a_run_may_be_logged_to_before_it_is_registered(backend, checkpoint, tmp_path):
+    model = art.TrainableModel(name="early", project="tests", base_model=checkpoint(), base_path=tmp_path)
+    await model.log(metrics={"tasks": 3})
+    await model.register(backend)
+    assert (model._run.description()["seed"], model._run.history()[0]["val/tasks"]) == (0, 3)
+
+
+async def test_delete_checkpoints_keeps_the_latest_and_the_best(backend, model, caplog):
     for score in (0.2, 0.9, float("nan"), 0.1):
         await backend.train(model, [])
         await model.log(metrics={"reward": score})
     await model.delete_checkpoints()
     assert model._run.steps() == [2, 4]
-    assert model._run.checkpoint_of(0).step == 2
+    assert model._run.checkpoint_of(0).step == 2 and not caplog.text
     await model.delete_checkpoints("val/never_logged")
-    assert model._run.steps() == [4]
+    assert model._run.steps() == [4] and "No checkpoint has a logged val/never_logged" in caplog.text
+
+
+async def test_delete_checkpoints_keeps_the_kl_reference(backend, model):
+    for _ in range(2):
+        await backend.train(model, [], kl_penalty_coef=0.1, kl_penalty_reference_step=0)
+        await model.delete_checkpoints()
+    assert model._run.steps() == [0, 2]

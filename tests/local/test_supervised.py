@@ -74,6 +74,8 @@ async def test_which_messages_are_targets(model):
     )
     alone = await tokens(art.Trajectory(messages_and_choices=first))
     assert await tokens(both) == alone + await tokens(both, assistant_turns="last")
+    both.messages_and_choices[-1]["weight"] = 0
+    assert await tokens(both) == alone
     extra = [art.History(messages_and_choices=chat("C", "one two"))]
     assert await tokens(art.Trajectory(messages_and_choices=first, additional_histories=extra)) == 2 * alone
 
@@ -98,6 +100,9 @@ async def test_a_bad_record_names_its_file_and_line_before_any_training(model, t
         (b'{"prompt": "a"}', '"messages"'),
         (b'{"messages": [3]}', "messages"),
         (b'{"messages": [{"role": "robot", "content": "a"}]}', "role"),
+        (b'{"messages": [{"role": "assistant", "text": "a"}]}', 'no "content"'),
+        (b'{"messages": [{"role": "user", "content": null}]}', 'no "content"'),
+        (json.dumps({"messages": [*chat("a"), chat("a", "b")[1] | {"weight": 2}]}).encode(), "0 or 1"),
         (b'{"messages": []}', "no assistant message"),
         (json.dumps({"messages": chat("a")}).encode(), "no assistant message"),
         (json.dumps({"messages": chat("a", "b"), "tools": [1]}).encode(), "tools"),

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from dataclasses import replace
 
 import openai
 import pytest
@@ -40,6 +41,16 @@ async def test_a_step_trains_on_the_served_tokens(device, checkpoint, tmp_path):
             assert metrics["trained/forced_tokens"] > 0 < metrics["trained/tokens"]
             assert metrics["trained/sequences"] == metrics["trained/trajectories"]
             assert metrics["prefix_tree/compression_ratio"] > 2
+
+
+async def test_a_logprob_gap_is_measured_and_reported(backend, model):
+    (group,) = await remarks(model, [0, 1])
+    records = group.trajectories[0]._chosen
+    for name, turn in records.items():
+        records[name] = replace(turn, logprobs=(turn.logprobs[0] - 0.5, *turn.logprobs[1:]))
+    result = await backend.train(model, [group])
+    assert result.metrics["parity/logprob_gap_max"] == pytest.approx(0.5)
+    assert result.report.endswith("differ from the sampler's by up to 0.5")
 
 
 async def test_reward_rises(backend, model):

@@ -165,7 +165,7 @@ async def test_an_async_source_evaluation_and_a_short_last_batch(model):
     assert [kl != 0 for kl in column(model, "loss/kl_policy_ref")] == [False, True, True]
 
 
-async def test_request_stop_keeps_the_place_and_resume_false_forgets_it(model):
+async def test_request_stop_keeps_the_place_and_resume_false_forgets_it(model, capsys):
     async def rollout_fn(model, scenario, config):
         if scenario == 2:
             await reach(model, 1)
@@ -179,17 +179,28 @@ async def test_request_stop_keeps_the_place_and_resume_false_forgets_it(model):
     await pipeline(model, max_steps=2).train()
     await pipeline(model, max_steps=1, resume=False, queue_maxsize=1).train()
     assert trained(model) == [[0, 1], [2, 3], [0, 1]]
+    assert capsys.readouterr().err == "resuming the pipeline after 1 steps and 2 scenarios\n"
+
+
+async def test_pruning_keeps_the_references_of_a_lagging_kl_penalty(model):
+    async def prune(model, step, config):
+        await model.delete_checkpoints()
+
+    options = {"kl_penalty_coef": 0.1, "kl_penalty_step_lag": 2, "eval_every_n_steps": 1, "min_batch_size": 1}
+    await pipeline(model, eval_fn=prune, max_steps=4, **options).train()
+    assert model._folder().steps() == [1, 2, 3, 4]
 
 
 async def test_failed_rollouts_are_counted_until_nothing_else_comes(model):
     async def rollout_fn(model, scenario, config):
-        if scenario not in (0, 2):
+        if scenario not in (0, 2, 4):
             raise KeyError("no such sandbox")
         return await pair(model, scenario)
 
-    with pytest.raises(RuntimeError, match=r"(?s)only 0 of the last 6 groups.*no such sandbox"):
+    with pytest.raises(RuntimeError, match=r"(?s)only 1 of the last 7 groups.*no such sandbox"):
         await pipeline(model, rollout_fn, discard_queue_multiplier=3).train()
     assert column(model, "skipped/rollouts_failed") == [1, 6]
+    assert column(model, "trained/groups") == [2, 0]  # scenario 4 comes again on resume
     assert await model.get_position() == {"pipeline": {"steps": 1, "scenarios": 3}}
 
 

@@ -1,11 +1,14 @@
 """What `log` stores, with no backend and no model weights."""
 
+import itertools
 import json
 import math
 from datetime import date
+from typing import Any
 
 import numpy as np
 import pytest
+from pydantic import BaseModel
 
 import art_hipfire as art
 from art_hipfire.runs.folder import Run
@@ -59,6 +62,29 @@ async def test_a_scripts_own_values_are_stored(model):
         "odd": "\ud83d",
         "raw": "ff",
     }
+
+
+async def test_no_value_is_dropped_used_up_or_stored_as_bad_json(model, tmp_path):
+    class Config(BaseModel):
+        tasks: Any
+        judge: art.Model
+
+    loop, tasks = [], itertools.count()
+    loop.append(loop)
+    metadata = {"loop": loop, "board": {(0, 1): "x", np.int64(2): "o"}, "odds": math.nan, "tasks": tasks}
+    own = art.Model(name="own", project="tests", base_path=tmp_path, config=Config(tasks=tasks, judge=model))
+    await own.log([art.Trajectory(metadata=metadata)])
+    (stored,) = read_groups(own._folder().trajectories_file("val", 0))
+    expected = {"loop": ["..."], "board": {"(0, 1)": "x", "2": "o"}, "odds": None, "tasks": "count(0)"}
+    assert stored.members[0].metadata == expected and next(tasks) == 0
+    about = own._folder().description_file.read_text()
+    assert "org/judge" in about and "secret" not in about
+
+
+async def test_a_second_log_adds_without_a_backend_too(model):
+    for reward in (1, 2):
+        await model.log([group(reward)])
+    assert len(read_groups(model._folder().trajectories_file("val", 0))) == 2
 
 
 async def test_a_second_log_of_a_step_adds_and_a_resumed_one_replaces(model, tmp_path):

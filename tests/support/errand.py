@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import art_hipfire as art
@@ -126,12 +127,21 @@ def in_process(base_model, path, steps, *, seconds=None, writes=None):
     """Runs `train` in a new process, and gives its exit code.
 
     That is SIGKILLed after `seconds`, or as it begins its `writes`-th operation on a file of a checkpoint.
+    If it raises, so does this, with its traceback.
     """
     context = multiprocessing.get_context("forkserver")  # so that the imports are paid for once
     context.set_forkserver_preload([__name__, "art_hipfire.local.learner", _TOKENIZER, _CONFIG])
-    process = context.Process(target=_doomed, args=(base_model, Path(path), steps, seconds, writes))
-    process.start()
-    process.join()
+    inbox, outbox = context.Pipe(duplex=False)
+    process = context.Process(target=_doomed, args=(base_model, Path(path), steps, seconds, writes, outbox))
+    with inbox:
+        with outbox:
+            process.start()
+        try:
+            raise RuntimeError(f"the training process failed:\n{inbox.recv()}")
+        except EOFError:  # it ended with nothing to tell
+            pass
+        finally:
+            process.join()
     return process.exitcode
 
 
@@ -139,7 +149,7 @@ _TOKENIZER = "transformers.models.auto.tokenization_auto"
 _CONFIG = "transformers.models.qwen3_5.configuration_qwen3_5"
 
 
-def _doomed(base_model, path, steps, seconds, writes):
+def _doomed(base_model, path, steps, seconds, writes, outbox):
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -156,4 +166,8 @@ def _doomed(base_model, path, steps, seconds, writes):
         timer.start()
     if writes is not None:
         sys.addaudithook(count)
-    asyncio.run(train(base_model, path, steps, delay=0.005))
+    try:
+        asyncio.run(train(base_model, path, steps, delay=0.005))
+    except BaseException:
+        outbox.send(traceback.format_exc())
+        raise

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+import sys
 import time
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from typing import Any, Generic, TypeVar
@@ -41,6 +42,7 @@ class _Batch:
     """Consecutive scenarios' groups. The useless ones go to the trainer too, which reports on them."""
 
     groups: list[TrajectoryGroup] = field(default_factory=list)
+    useless: list[TrajectoryGroup] = field(default_factory=list)  # those of `groups` that teach nothing
     lags: list[int] = field(default_factory=list)  # one for each useful group
     stale: int = 0
 
@@ -104,11 +106,14 @@ class PipelineTrainer(Generic[S, C]):
         """Runs until `max_steps`, the last scenario or `request_stop`. No rollout outlives the call."""
         if self._started:
             raise RuntimeError("this PipelineTrainer has drawn from its scenarios: make a new one to go on")
-        self.backend._training(self.model)  # refuses a model that is not registered there
+        training = self.backend._training(self.model)  # refuses a model that is not registered there
+        training.recent = (self._kl_lag or 0) + 1
         self._started = True
         saved = await self.model.get_position() if self._resume else None
         done = saved.get("pipeline") if isinstance(saved, dict) else None
         steps, scenarios = (done["steps"], done["scenarios"]) if done else (0, 0)
+        if done:  # said even if not verbose, since it may leave nothing to do
+            print(f"resuming the pipeline after {steps} steps and {scenarios} scenarios", file=sys.stderr)
         async with aclosing(self._jobs(scenarios)) as jobs:
             self._window = Window(jobs, self._workers, self._backlog)
             async with self._window:
@@ -133,8 +138,9 @@ class PipelineTrainer(Generic[S, C]):
             if self._stopping or not batch.scenarios:
                 return
             if self._is_barren(batch):
-                # The step shows a dead engine that rollouts hid, and stores the groups. The position stays.
-                result = await self._step(batch, None, start)
+                # The step shows a dead engine that rollouts hid, and stores what went wrong. The position
+                # stays, so the useful groups are left for the resumed run.
+                result = await self._step(replace(batch, groups=batch.useless, lags=[]), None, start)
                 raise RuntimeError(_barren(batch, result))
             steps, scenarios = steps + 1, scenarios + batch.scenarios
             await self._step(batch, {"pipeline": {"steps": steps, "scenarios": scenarios}}, start)
@@ -171,7 +177,10 @@ class PipelineTrainer(Generic[S, C]):
                 window.grant(1)
                 continue
             batch.groups.append(sampled.group)
-            batch.lags += [lag] * sampled.useful
+            if sampled.useful:
+                batch.lags.append(lag)
+            else:
+                batch.useless.append(sampled.group)
         return batch
 
     def _lag(self, group: TrajectoryGroup, step: int) -> int:

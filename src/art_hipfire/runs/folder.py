@@ -41,6 +41,10 @@ class Run:
     def history_file(self) -> Path:
         return self.folder / "history.jsonl"
 
+    @property
+    def spare_folder(self) -> Path:
+        return self.folder / ".spare"
+
     def checkpoint_folder(self, step: int) -> Path:
         return self.folder / "checkpoints" / f"{step:04d}"
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic_core import to_jsonable_python
 
 from art_hipfire.runs.files import FORMAT_VERSION, RunError, check_version
+from art_hipfire.runs.plain import plain
 from hipfire_adapters.history.observation import Observation
 
 
@@ -82,11 +82,11 @@ def read_groups(path: Path) -> list[StoredGroup]:
 def _row(member: StoredTrajectory) -> dict[str, Any]:
     turns = [
         {name: getattr(turn, name) for name in _ARRAYS}
-        | {"record": _json(replace(turn, prompt_ids=(), ids=(), logprobs=()).to_dict())}
+        | {"record": json.dumps(replace(turn, prompt_ids=(), ids=(), logprobs=()).to_dict())}
         for turn in member.observations
     ]
-    plain = {name: getattr(member, name) for name in _PLAIN}
-    return plain | {name: _json(getattr(member, name)) for name in _JSON} | {"observations": turns}
+    fields = {name: getattr(member, name) for name in _PLAIN}
+    return fields | {name: _json(getattr(member, name)) for name in _JSON} | {"observations": turns}
 
 
 def _member(row: dict[str, Any]) -> StoredTrajectory:
@@ -99,11 +99,4 @@ def _member(row: dict[str, Any]) -> StoredTrajectory:
 
 
 def _json(value: Any) -> str:
-    """A script's own values must not cost it a step's record, so what JSON cannot hold becomes text."""
-    return json.dumps(value, default=_plain, skipkeys=True)
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # numpy's and torch's numbers and arrays
-        return value.tolist()
-    return to_jsonable_python(value, fallback=repr, bytes_mode="hex")
+    return json.dumps(plain(value))

@@ -18,12 +18,12 @@ from art_hipfire.episodes import Episode
 from art_hipfire.learner import Demonstration, Metrics
 from art_hipfire.runs.files import RunError, read_json, write_json
 from art_hipfire.runs.folder import Checkpoint, Run
-from art_hipfire.settings import LoRAConfig, TrainSettings
+from art_hipfire.settings import LoRAConfig, TrainSettings, summarise
 from art_hipfire.tinker.datums import Flat, flatten, gather
 from art_hipfire.tinker.host import Snapshot, TinkerHost
 from art_hipfire.train.losses import policy_loss
 from art_hipfire.train.optimizer import AdamW
-from art_hipfire.train.trainer import cut, ratio_metrics, summarise
+from art_hipfire.train.trainer import cut, ratio_metrics
 from hipfire_adapters.sampling import SamplerError
 
 _FILE = "tinker.json"

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from art_hipfire.network.lora import Adapter
-from art_hipfire.settings import TrainSettings
+from art_hipfire.settings import TrainSettings, summarise
 from art_hipfire.train.losses import importance_ratio, policy_loss
 from art_hipfire.train.optimizer import AdamW, State
 from art_hipfire.train.scorer import Batch, Sample, Scorer
@@ -154,11 +153,6 @@ class Trainer:
         row["trained/updates"] = float(stepped is not None)
         row["skipped/updates_not_finite"] = float(stepped is None)
         return stepped or state
-
-
-def summarise(rows: Sequence[Metrics]) -> Metrics:
-    """Several updates' metrics as one set: losses are averaged and counts are added."""
-    return {key: (fmean if key.startswith("loss/") else sum)([row[key] for row in rows]) for key in rows[0]}
 
 
 def cut(rollouts: Sequence[T], updates: int) -> list[Sequence[T]]:

@@ -52,7 +52,8 @@ def retry(
         def call(*args: P.args, **kwargs: P.kwargs) -> Any:
             for number in range(1, max_attempts + 1):
                 try:
-                    return function(*args, **kwargs)
+                    with attempt():
+                        return function(*args, **kwargs)
                 except Exception as error:
                     time.sleep(pause(error, number))
 

@@ -23,6 +23,7 @@ __all__ = [
 ]
 
 Schedule = Literal["cosine", "linear", "constant"]
+_SAID = ("tool_calls", "function_call", "refusal")
 _SHAPES = {
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "linear": lambda done: 1 - done,
@@ -149,6 +150,14 @@ def _read(path: Path) -> Iterator[Trajectory]:
             raise ValueError(f'{place}: a record must be an object with a list of "messages"')
         if not isinstance(record.get("tools"), list | None):
             raise ValueError(f'{place}: "tools" must be a list')
+        for index, message in enumerate(record["messages"]):
+            # A server would take it as empty, and a misnamed key would then teach silence.
+            if (
+                isinstance(message, dict)
+                and message.get("content") is None
+                and not any(map(message.get, _SAID))
+            ):
+                raise ValueError(f'{place}: messages[{index}] has no "content"')
         yield Trajectory(
             messages_and_choices=record["messages"], tools=record.get("tools"), metadata={"source": place}
         )
