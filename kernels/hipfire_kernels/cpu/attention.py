@@ -20,6 +20,7 @@ class _Batch(NamedTuple):
     keys: Tensor  # [pieces * kv heads, positions] vectors of k and v; padding repeats the last
     bias: Tensor  # [pieces, 1, tokens, 1, positions]
     real: Tensor  # [pieces, tokens] bool
+    kept: Tensor  # where `real` is true, flattened
 
 
 def store_kv(k: Tensor, v: Tensor, pool: Tensor, pages: Tensor) -> None:
@@ -124,7 +125,8 @@ def _keys(x: Tensor, batch: _Batch) -> Tensor:
 def _scatter(out: Tensor, grouped: Tensor, batch: _Batch) -> None:
     pieces, tokens = batch.real.shape
     rows = grouped.to(out.dtype).reshape(pieces, len(grouped) // pieces, tokens, -1).transpose(1, 2)
-    out[batch.queries[batch.real]] = rows[batch.real].view(-1, *out.shape[1:])
+    rows = rows.reshape(-1, *out.shape[1:]).index_select(0, batch.kept)
+    out.index_copy_(0, batch.queries.take(batch.kept), rows)
 
 
 def _plan(table: Tensor, runs: Runs, kv_heads: int) -> list[_Batch]:
@@ -152,7 +154,8 @@ def _batch(pieces: list[Run], tokens: int, positions: int, table: Tensor, kv_hea
     keys = table[sequence, at.minimum(position + length - 1)].long()
     keys = (keys[:, None] * kv_heads + torch.arange(kv_heads)[:, None]).flatten(0, 1)
     bias = torch.where(at > (position + offsets)[..., None], -torch.inf, 0.0)
-    return _Batch(start + offsets, keys, bias[:, None, :, None], torch.arange(tokens) < length)
+    real = torch.arange(tokens) < length
+    return _Batch(start + offsets, keys, bias[:, None, :, None], real, real.flatten().nonzero()[:, 0])
 
 
 @cache

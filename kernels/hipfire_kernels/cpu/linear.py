@@ -4,9 +4,14 @@ A BLAS library picks its summation order from the shapes. So rows go through it 
 heights, and a height is used for a weight only after it has reproduced the bits of the reference height.
 """
 
+import weakref
+from bisect import bisect_left
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from hipfire_kernels.layout import Lora
 from hipfire_kernels.packed import GROUP, Packed, rotation
@@ -14,7 +19,9 @@ from hipfire_kernels.packed import GROUP, Packed, rotation
 _REFERENCE = 32
 _HEIGHTS = (4, 8, 16, _REFERENCE, 48, 64, 96, 128, 192, 256, 384, 512)
 _UNPACKED = 1 << 20  # weights at a time, so that they stay in the cache
-_agrees: dict[tuple[object, ...], bool] = {}
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+_BLOCKED_BYTES = 2 << 30
+_layouts, _blocked_bytes = WeakTensorKeyDictionary(), [0]
 
 
 def lora_rank(rank: int) -> int:
@@ -28,8 +35,12 @@ def linear(
     if lora is not None:
         slots = {0} if lora.slots is None else set(lora.slots.tolist())
         for slot in slots - {-1}:
-            rows = slice(None) if len(slots) == 1 else lora.slots == slot
-            out[rows] += _product(_product(x[rows], lora.a[slot]), lora.b[slot])
+            rows = None if len(slots) == 1 else lora.slots == slot
+            update = _product(_product(x if rows is None else x[rows], lora.a[slot]), lora.b[slot])
+            if rows is None:
+                out += update
+            else:
+                out[rows] += update
     if bias is not None:
         out += bias
     return out if residual is None else out.add_(residual)
@@ -57,37 +68,61 @@ def _base(x: Tensor, weight: Tensor | Packed) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    x = x.contiguous()
-    pieces, done = [], 0
-    while done < len(x):
-        height = _height(len(x) - done, weight)
-        tile = x[done : done + height]
-        rows = len(tile)
-        if rows < height:
-            tile = F.pad(tile, (0, 0, 0, height - rows))
-        pieces.append(F.linear(tile, weight)[:rows])
+    x, blocked = x.contiguous(), _blocked(weight)
+    pieces, done, total = [], 0, x.shape[0]
+    while done < total:
+        height = _HEIGHTS[min(bisect_left(_HEIGHTS, total - done), len(_HEIGHTS) - 1)]
+        probe = weight.shape, weight.dtype, torch.get_num_threads()
+        fast = blocked is not None and _agrees(height, True, *probe)
+        height = height if fast or _agrees(height, False, *probe) else _REFERENCE
+        rows = min(height, total - done)
+        tile = x if rows == total else x[done : done + rows]
+        tile = tile if rows == height else F.pad(tile, (0, 0, 0, height - rows))
+        out = _blocked_product(tile, blocked) if fast else F.linear(tile, weight)
+        pieces.append(out if rows == height else out[:rows])
         done += rows
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-def _height(rows: int, weight: Tensor) -> int:
-    height = next((height for height in _HEIGHTS if height >= rows), _HEIGHTS[-1])
-    key = (height, weight.shape, weight.dtype, torch.get_num_threads())
-    if key not in _agrees:
-        _agrees[key] = height == _REFERENCE or _probe(height, weight)
-    return height if _agrees[key] else _REFERENCE
+def _blocked(weight: Tensor) -> Tensor | None:
+    """A copy in oneDNN's layout of a weight that has been seen before. It saves a repacking in every call."""
+    if weight.dtype != torch.bfloat16 or not _ONEDNN:
+        return None
+    if (known := _layouts.get(weight, False)) is False:
+        _layouts[weight] = None
+    elif known is None and _blocked_bytes[0] + weight.nbytes <= _BLOCKED_BYTES:
+        known = _layouts[weight] = _block(weight)
+        _count_blocked(weight.nbytes)
+        weakref.finalize(weight, _count_blocked, -weight.nbytes)
+    return None if known is False else known
 
 
-def _probe(height: int, like: Tensor) -> bool:
+def _count_blocked(size: int) -> None:
+    _blocked_bytes[0] += size
+
+
+def _block(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _REFERENCE)
+
+
+def _blocked_product(x: Tensor, blocked: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, blocked, None, "none", [], "")
+
+
+@cache
+def _agrees(height: int, blocked: bool, shape: torch.Size, dtype: torch.dtype, threads: int) -> bool:
     """Whether every row of a tile of this height is summed as the reference height sums it."""
+    if height == _REFERENCE and not blocked:
+        return True
     generator = torch.Generator().manual_seed(0)
-    outputs, inputs = like.shape
-    x = torch.randn(_REFERENCE, inputs, generator=generator).to(like.dtype)
-    weight = torch.randn(min(outputs, 256), inputs, generator=generator).to(like.dtype)
+    outputs, inputs = shape
+    x = torch.randn(_REFERENCE, inputs, generator=generator).to(dtype)
+    weight = torch.randn(min(outputs, 256), inputs, generator=generator).to(dtype)
     # Halves that cancel leave only rounding error, which shows the order even after rounding to bfloat16.
     half = inputs // 2
     x[:, half : 2 * half] = x[:, :half]
     weight[:, half : 2 * half] = -weight[:, :half]
     weight = weight[torch.arange(outputs) % len(weight)]
     rows = (torch.arange(height) + 5) % _REFERENCE
-    return torch.equal(F.linear(x[rows], weight), F.linear(x, weight)[rows])
+    tried = _blocked_product(x[rows], _block(weight)) if blocked else F.linear(x[rows], weight)
+    return torch.equal(tried, F.linear(x, weight)[rows])

@@ -43,7 +43,8 @@ def swiglu(x: Tensor) -> Tensor:
     # In pieces whose float32 temporaries stay in the cache.
     for rows, into in zip(x.split(128), out.split(128), strict=True):
         gate, up = rows.chunk(2, -1)
-        into.copy_((gate / one_plus_exp_minus(gate)).mul_(up))
+        gate = gate.float()
+        into.copy_(torch.div(gate, one_plus_exp_minus(gate)).mul_(up.float()))
     return out
 
 
@@ -64,7 +65,7 @@ def sigmoid_gate_backward(grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
-    first, second = x[..., :half].float(), x[..., half : 2 * half].float()
+    first, second = x[..., : 2 * half].float().chunk(2, -1)
     out = x.clone(memory_format=torch.contiguous_format)
     out[..., :half] = (first * cos).sub_(second * sin)
     out[..., half : 2 * half] = (second * cos).add_(first * sin)
