@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from hipfire_adapters.errors import TurnError
+from hipfire_adapters.observe import ChatObserver
 from hipfire_adapters.sampling import OverloadedError, SamplerError
 from tests.support.dialogue import TOOLS, Dialogue, answered, extends, history, join, result, user
 from tests.support.scripted import Pause
@@ -371,3 +372,14 @@ async def test_a_session_that_was_evicted_does_not_give_out_its_ids_again():
     d = Dialogue(settings={"max_sessions": 1})
     replies = [await d.send(ASK, "Hm", session=name) for name in "sts"]
     assert len({reply["id"] for reply in replies}) == 3
+
+
+def test_a_turn_that_ends_after_its_session_leaves_nothing_pending():
+    d = Dialogue()
+    observer = ChatObserver(d.tokenizer, context=4096)
+    turn = observer.begin(ASK, session="s", tools=TOOLS)
+    observer.release("s")
+    ids = d.tokenizer.encode(d.think() + d.call("ping") + "<|im_end|>")
+    message, _ = turn.finish(ids, [0.0] * len(ids))
+    with pytest.raises(TurnError, match="never issued"):
+        observer.begin([*ASK, *answered(message)], tools=TOOLS)
