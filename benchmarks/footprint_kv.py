@@ -84,7 +84,7 @@ async def step() -> Figures:
 
 
 async def spill() -> Figures:
-    """Four conversations take turns on a device that holds one. Each turn must equal its cold run."""
+    """Four conversations take turns on a device that holds one. The last must equal their cold runs."""
 
     async def turn(prompt: w.Ids) -> tuple[float, int, list[tuple[int, float]]]:
         start = time.perf_counter()
@@ -94,9 +94,9 @@ async def spill() -> Figures:
 
     room = w.PROMPT + 512
     prompts, history = [w.tokens(w.PROMPT, "spill", i) for i in range(4)], []
-    settings = EngineSettings(slots=1, context=room, kv_tokens=room, snapshots=2)
+    settings = EngineSettings(slots=1, context=room, kv_tokens=room, snapshots=2, spill_gib=2)
     with running("auto", settings) as stack:
-        for number in range(4):
+        for number in range(5):
             history.append([(prompt, *await turn(prompt)) for prompt in prompts])
             prompts = [
                 x + tuple(t for t, _ in drawn) + w.tokens(w.RESULT, number) for x, *_, drawn in history[-1]
@@ -105,6 +105,7 @@ async def spill() -> Figures:
         stack.engine.check_idle()
     with running("auto", replace(settings, spill_gib=0)) as stack:
         cold = [await turn(prompt) for prompt, *_ in history[-1]]
+    assert stats["evicted_host_pages"], "the pool is still growing"
     assert all(cached > w.PROMPT for _, _, cached, _ in history[-1]) and not any(x[1] for x in cold)
     assert [x[-1] for x in cold] == [x[-1] for x in history[-1]], "spilling changed a bit"
     return {

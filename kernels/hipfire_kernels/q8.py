@@ -1,7 +1,7 @@
 """Keys and values in Q8: each 32 values of a head are an f16 scale and 32 int8.
 
-A value stands for code * scale, rounded to the network's dtype, so attention over a pool gives the same bits
-as attention over `rounded` keys and values.
+A value is code * scale, multiplied in the network's dtype, so attention over a pool gives the same bits as
+attention over `rounded` keys and values.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hipfire_kernels.packed import Q8_GROUP, Packed, quantize
+from hipfire_kernels.packed import Q8_GROUP, quantize
 
 
 class Q8Pool(NamedTuple):
@@ -36,10 +36,14 @@ class Q8Pool(NamedTuple):
     def read(self, pages: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         (key, value), (key_scales, value_scales) = self.codes[pages].unbind(-1), self.scales[pages].unbind(-1)
         value = value.unflatten(-1, (Q8_GROUP, -1)).mT.flatten(-2)
-        k, v = Packed(key, key_scales, dtype), Packed(value, value_scales, dtype)
-        return k.values().to(dtype), v.values().to(dtype)
+        return _unpack(key, key_scales, dtype), _unpack(value, value_scales, dtype)
 
 
 def rounded(x: Tensor) -> Tensor:
     """What a pool gives back for x."""
-    return quantize(x, "q8", x.dtype).values().to(x.dtype)
+    packed = quantize(x, "q8", x.dtype)
+    return _unpack(packed.codes, packed.scales, x.dtype)
+
+
+def _unpack(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.to(dtype).unflatten(-1, (-1, Q8_GROUP)).mul_(scales.to(dtype)[..., None]).flatten(-2)

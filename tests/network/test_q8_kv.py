@@ -13,6 +13,7 @@ from art_hipfire.engine.past import Pools
 from art_hipfire.network.loading import load_network
 from art_hipfire.network.source import ModelError
 from art_hipfire.train.scorer import Sample
+from hipfire_kernels import ops
 from hipfire_kernels.q8 import Q8Pool, rounded
 from tests.support.checkpoints import build_checkpoint
 from tests.support.networks import (
@@ -57,28 +58,35 @@ def test_the_plan_counts_the_pools_bytes(checkpoint):
 def test_logprobs_and_gradients_are_those_of_transformers_with_straight_through_rounding(
     checkpoint, device, tmp_path, monkeypatch
 ):
+    """A value on the edge between two codes may go either way, so transformers is given our choices."""
+
+    def record(x):
+        choices.append(rounded(x))
+        return choices[-1]
+
+    def straight_through(x):
+        ours = choices.pop(0).cpu().transpose(0, 1)[None]
+        assert 0 < (ours - x).abs().max() <= x.abs().max() / 250
+        return x + (ours - x).detach()
+
     def attend(module, q, k, v, *rest, **options):
-        k, v = (x + (rounded(x.detach()) - x.detach()) for x in (k, v))
-        return sdpa_attention_forward(module, q, k, v, *rest, **options)
+        return sdpa_attention_forward(module, q, straight_through(k), straight_through(v), *rest, **options)
 
-    folder, tokens = checkpoint("llama"), random_tokens(24)
-    adapter = random_adapter(network_of(folder, device, "float32 kv=q8"))
-    adapter.save(tmp_path, folder)
+    folder, tokens, choices = checkpoint("llama"), random_tokens(24), []
+    monkeypatch.setattr(ops, "rounded", record)
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
+    scorer = scorer_of(folder, device, "float32 kv=q8")
+    adapter = random_adapter(network_of(folder, device, "float32 kv=q8")).trainable()
+    adapter.save(tmp_path, folder)
+    (got,) = scorer.backward(
+        scorer.prepare([[Sample(tokens[:1], tokens[1:])]]), adapter, lambda _, x: x.sum()
+    )
     model = reference_of(folder, adapter_folder=tmp_path)
-    wanted = reference_logits(model, tokens).log_softmax(-1)[range(23), tokens[1:]]
+    wanted = reference_logits(model, tokens[:-1]).log_softmax(-1)[range(23), tokens[1:]]
     wanted.sum().backward()
+    torch.testing.assert_close(got, wanted.detach(), atol=1e-4, rtol=0)
     grads = {n.replace(".default", ""): x.grad for n, x in model.base_model.model.named_parameters()}
-
-    def errors(dtype):
-        scorer, own = scorer_of(folder, device, dtype), adapter.trainable()
-        batch = scorer.prepare([[Sample(tokens[:1], tokens[1:])]])
-        (got,) = scorer.backward(batch, own, lambda _, logprobs: logprobs.sum())
-        worst = max((x.grad.cpu() - grads[n]).norm() / grads[n].norm() for n, x in own.tensors.items())
-        return torch.stack([(got - wanted.detach()).abs().mean(), worst])
-
-    # A value on the edge between two codes may go either way, so the yardstick is not rounding at all.
-    assert (errors("float32 kv=q8") < errors("float32") / 4).all()
+    assert max((x.grad.cpu() - grads[n]).norm() / grads[n].norm() for n, x in adapter.tensors.items()) < 1e-4
 
 
 def test_what_q8_cannot_hold_is_refused(checkpoint, tmp_path):

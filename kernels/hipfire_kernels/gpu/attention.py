@@ -47,7 +47,7 @@ def _span(q, k, v, head, table, positions, start, end, scale, KV_HEADS: tl.const
         if V_DIM < DIM:
             codes = tl.load(k + rows[:, None] * DIM + d[None, :])
             scales = tl.load(v + rows[:, None] * V_DIM + e[None, :])
-            keys = unpack(codes, scales, False).to(q.dtype).T
+            keys = unpack(codes, scales, q.dtype, False).T
         else:
             keys = tl.load(k + rows[None, :] * DIM + d[:, None])
         scores = tl.where(at[None, :] <= positions[:, None], dot(q, keys) * scale, float("-inf"))
@@ -55,7 +55,7 @@ def _span(q, k, v, head, table, positions, start, end, scale, KV_HEADS: tl.const
         fade, weights = tl.exp2(most - new)[:, None], tl.exp2(scores - new[:, None]).to(q.dtype)
         total = dot(weights, ones, total * fade)
         if V_DIM < DIM:
-            values = unpack(codes, scales, True).to(q.dtype)
+            values = unpack(codes, scales, q.dtype, True)
         else:
             values = tl.load(v + rows[:, None] * DIM + d[None, :])
         acc = dot(weights, values, acc * fade)
@@ -206,7 +206,7 @@ def attention(
             num_warps=decode.warps, num_stages=decode.stages, **in_turn(k),
         )  # fmt: skip
         _decode_merge[(len(runs), heads)](
-            partial, stats, out, runs.table, spans, heads, dim, _SPAN, num_warps=1, **in_turn(k)
+            partial, stats, out, runs.table, spans, heads, dim, _SPAN, num_warps=dim // 32, **in_turn(k)
         )
         return (out,)
     lines = max(prefill.rows, power_of_two(group))

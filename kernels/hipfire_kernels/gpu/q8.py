@@ -11,10 +11,19 @@ from hipfire_kernels.packed import Q8_GROUP
 from hipfire_kernels.q8 import Q8Pool
 
 _GROUP = tl.constexpr(Q8_GROUP)
-_WHOLE = tl.constexpr(1.5 * 2**23)  # float32's spacing here is 1; its bits are 0x4B400000
-# One instruction for each code, where an int-to-float conversion would run at a quarter of the rate.
-_KEYS = tl.constexpr("dp4a.s32.s32 $0, $2, 0x1, 0x4B400000; dp4a.s32.s32 $1, $2, 0x10000, 0x4B400000;")
-_VALUES = tl.constexpr("dp4a.s32.s32 $0, $2, 0x100, 0x4B400000; dp4a.s32.s32 $1, $2, 0x1000000, 0x4B400000;")
+_WHOLE = tl.constexpr(1.5 * 2**23)  # added to a float32, this leaves the nearest integer in the low bits
+# Two bfloat16 at a time, with no conversion instruction. Under the exponent of 128, a code's low seven bits
+# are 128 + those bits, and its sign bit is 128 or 256. The difference of the two is the code.
+_PAIRS = """{
+    .reg .b32 code, low, sign, exponent, minus_one, minus_zero;
+    mov.b32 exponent, 0x43004300; mov.b32 minus_one, 0xBF80BF80; mov.b32 minus_zero, 0x80008000;
+    shr.b32 code, $1, SHIFT;
+    lop3.b32 low, code, 0x007F007F, exponent, 0xEA;
+    lop3.b32 sign, code, 0x00800080, exponent, 0xEA;
+    fma.rn.bf16x2 code, sign, minus_one, low;
+    fma.rn.bf16x2 $0, code, $2, minus_zero;
+}"""
+_KEYS, _VALUES = (tl.constexpr(_PAIRS.replace("SHIFT", shift)) for shift in "08")
 
 
 @triton.jit
@@ -38,17 +47,17 @@ def _spread(scales, VALUES: tl.constexpr):
 
 
 @triton.jit
-def unpack(codes, scales, VALUES: tl.constexpr):
-    """The keys or the values of [tokens, dim] codes, in float32, where the product is exact."""
-    scales = (scales >> 16 if VALUES else scales).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    if cuda_capability_geq(8):
-        raised = tl.inline_asm_elementwise(
-            _VALUES if VALUES else _KEYS, "=&r,=r,r", [codes], tl.int32, is_pure=True, pack=2
-        ).to(tl.float32, bitcast=True)
-        result = tl.fma(raised, _spread(scales, VALUES), _spread(scales * -_WHOLE, VALUES))
+def unpack(codes, scales, dtype: tl.constexpr, VALUES: tl.constexpr):
+    """The keys or the values of [tokens, dim] codes."""
+    scales = (scales >> 16 if VALUES else scales).to(tl.int16).to(tl.float16, bitcast=True)
+    scales = _spread(scales.to(tl.float32).to(dtype), VALUES)
+    if cuda_capability_geq(8) and dtype == tl.bfloat16:
+        result = tl.inline_asm_elementwise(
+            _VALUES if VALUES else _KEYS, "=r,r,r", [codes, scales], tl.bfloat16, is_pure=True, pack=2
+        )
     else:
-        result = (codes >> 8 if VALUES else codes).to(tl.int8).to(tl.float32) * _spread(scales, VALUES)
-    return result
+        result = (codes >> 8 if VALUES else codes).to(tl.int8).to(tl.float32) * scales.to(tl.float32)
+    return result.to(dtype)
 
 
 @triton.jit

@@ -90,7 +90,8 @@ class Cache:
         self._plan, self._counts = plan, counts
         self._top = Node(None, None, _NOTHING, _NOTHING, 0, users=1)
         self._idle: OrderedDict[Node, None] = OrderedDict()  # evictable nodes, least recent first
-        self._hosted: OrderedDict[Node, None] = OrderedDict()  # nodes with host pages, likewise
+        # (node, whether it is its snapshot), likewise. A snapshot ages apart, so those of old turns go first.
+        self._hosted: OrderedDict[tuple[Node, bool], None] = OrderedDict()
         self.snapshots: OrderedDict[Node, None] = OrderedDict()
 
     def root(self, scope: Hashable) -> Node:
@@ -175,7 +176,7 @@ class Cache:
         """Copy the host's snapshot of `node` into a sequence's own state slot."""
         assert node.stored is not None
         self.moves.append(Move(False, True, np.array([state], np.int32), node.stored))
-        self._hosted.move_to_end(node)
+        self._hosted.move_to_end((node, True))
         self._counts["restored_snapshots"] += 1
 
     def forget(self, adapter: int) -> None:
@@ -188,7 +189,7 @@ class Cache:
         nodes = list(self._top.below())
         if any(x.users or x.near != sum(not y.spilled for y in x.children.values()) for x in nodes):
             raise AssertionError("an idle cache has entries that are in use")
-        hosted = {x for x in nodes if x.spilled or x.stored is not None}
+        hosted = {(x, False) for x in nodes if x.spilled} | {(x, True) for x in nodes if x.stored is not None}
         if set(self._idle) != {x for x in nodes if x.evictable} or set(self._hosted) != hosted:
             raise AssertionError("an idle cache has entries that cannot be evicted")
         self.pages.check([page for x in nodes if not x.spilled for page in x.pages.tolist()], "pages")
@@ -210,7 +211,7 @@ class Cache:
         node.parent, node.label = upper, int(node.tokens[0])
         upper.children[node.label] = node
         if upper.spilled:
-            self._hosted[upper] = None
+            self._hosted[upper, False] = None
         return upper
 
     def _spill(self, node: Node, pages: bool) -> bool:
@@ -222,12 +223,13 @@ class Cache:
             return False
         if snapshot:
             node.stored = self._copy_out(True, np.array([node.state], np.int32), self._plan.snapshot_pages)
-        self._hosted[node] = None
-        self._hosted.move_to_end(node)
+            self._hosted[node, True] = None
+        elif node.state:
+            self._hosted.move_to_end((node, True))
         if pages:
             host = self._copy_out(False, node.pages, len(node.pages))
             self._leave_device(node)
-            node.pages, node.spilled = host, True
+            node.pages, node.spilled, self._hosted[node, False] = host, True, None
             self._offer(node.parent or self._top)
         return True
 
@@ -240,14 +242,14 @@ class Cache:
     def _clear_host(self, count: int, spare: Node) -> bool:
         """Drop the oldest of what the host holds until `count` of its pages are free."""
         while self.host.free < count <= self.host.size:
-            node = next((x for x in self._hosted if not x.users and x is not spare), None)
-            if node is None:
+            oldest = next(((x, kind) for x, kind in self._hosted if not x.users and x is not spare), None)
+            if oldest is None:
                 break
-            before = self.host.free
-            if node.spilled:
-                self._drop(node)
+            (node, snapshot), before = oldest, self.host.free
+            if snapshot:
+                self._drop_stored(node)
             else:
-                self._leave_host(node)
+                self._drop(node)
             self._counts["evicted_host_pages"] += self.host.free - before
         return self.host.free >= count
 
@@ -257,15 +259,17 @@ class Cache:
         node.pages, node.spilled, parent = pages, False, node.parent or self._top
         parent.near += 1
         self._idle.pop(parent, None)
-        if node.stored is None:
-            del self._hosted[node]
+        del self._hosted[node, False]
 
     def _drop(self, top: Node) -> None:
         """Forget it and all below it."""
         for node in [*reversed(list(top.below())), top]:
-            if not node.spilled:
+            if node.spilled:
+                del self._hosted[node, False]
+                self.host.give(node.pages)
+            else:
                 self._leave_device(node)
-            self._leave_host(node)
+            self._drop_stored(node)
         parent = top.parent or self._top
         del parent.children[top.label]
         self._offer(parent)
@@ -283,11 +287,9 @@ class Cache:
         if node.state:
             self._drop_snapshot(node)
 
-    def _leave_host(self, node: Node) -> None:
-        self._hosted.pop(node, None)
-        if node.spilled:
-            self.host.give(node.pages)
+    def _drop_stored(self, node: Node) -> None:
         if node.stored is not None:
+            del self._hosted[node, True]
             self.host.give(node.stored)
             node.stored = None
 
