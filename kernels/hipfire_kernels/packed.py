@@ -62,7 +62,8 @@ class Packed:
     def values(self) -> Tensor:
         """The stored values in float32; MQ4's are still rotated."""
         if not self.rotated:
-            return (self.codes.unflatten(-1, (-1, Q8_GROUP)) * self.scales.float()[..., None]).flatten(-2)
+            groups = self.codes.unflatten(-1, (-1, Q8_GROUP)).float()
+            return groups.mul_(self.scales.float()[..., None]).flatten(-2)
         scale, least = self.scales.float().unflatten(-1, (-1, 1, 2)).unbind(-1)
         return self.nibbles().unflatten(-1, (scale.shape[-2], -1)).float().mul_(scale).add_(least).flatten(-2)
 
