@@ -3,9 +3,9 @@
     python benchmarks/shop_pupil.py FOLDER
     python examples/shop.py --model FOLDER --learning-rate 2e-3 --steps 40
 
-It is taught the format of the task's conversations, and not their answers: no lesson's tool depends on what
-the question asks. Reward alone cannot build skills from nothing in a few dozen steps, so, like a pretrained
-model, the pupil has some that it does not know to use:
+It is taught the format of the task's conversations, and not their answers: the three tools are equally
+likely after every question. Reward alone cannot build skills from nothing in a few dozen steps, so, like a
+pretrained model, the pupil has some that it does not know to use:
 
 - Where the user names a tool, drawn at random, it calls that one and copies the item and the result.
 - Elsewhere it copies them only part of the time, and otherwise says the first item, or "Done."
