@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hipfire_kernels.gpu.common import cdiv, dot, in_turn, load_run, power_of_two, take_turn
 from hipfire_kernels.gpu.q8 import as_words, unpack, value_dims
-from hipfire_kernels.gpu.tiles import attention_tiles, q8_tiles
+from hipfire_kernels.gpu.tiles import attention_tiles
 from hipfire_kernels.layout import Runs
 from hipfire_kernels.q8 import Q8Pool
 
@@ -195,7 +195,7 @@ def attention(
     """The output; with `keep`, followed by what the backward pass needs."""
     (rows, heads, dim), kv_heads = q.shape, k.shape[1]
     group, scale, out = heads // kv_heads, math.log2(math.e) / math.sqrt(dim), torch.empty_like(q)
-    prefill, decode = attention_tiles(q)[:2] if k.is_floating_point() else q8_tiles(q)
+    prefill, decode, _, _ = attention_tiles(q)
     shape = group, kv_heads, dim, _SPAN
     if runs.longest == 1 and not keep:
         spans = cdiv(table.shape[1], _SPAN)

@@ -129,12 +129,6 @@ def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:
     return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 3), Tile(128, 64, 0, 8, 3), Tile(64, 128, 0, 8, 2)
 
 
-def q8_tiles(q: torch.Tensor) -> tuple[Tile, Tile]:
-    """For prefill and decode from a Q8 pool. Unpacking wants more warps, but the same block of keys."""
-    prefill, decode, _, _ = attention_tiles(q)
-    return prefill, decode._replace(warps=4)
-
-
 def delta_tile(grad: torch.Tensor) -> Tile:
     """For the backward pass of the delta rule. Rows are a chunk's tokens and columns are value dims."""
     return (
