@@ -68,6 +68,8 @@ def linear():
             )
             gpu.linear(x, weight, None, lora, empty(rows, 4096) if len(sizes) == 1 else None)
     gpu.logits(empty(2, 4096), empty(248320, 4096))
+    widest = Lora(empty(1, 128, 4096), empty(1, 4096, 128), (4096,))  # the highest rank
+    gpu.linear(empty(1025, 4096), empty(4096, 4096), None, widest, None)
 
 
 def packed():

@@ -95,7 +95,9 @@ def _expand(acc, low, b, slot, m, n, r, M, N, R, PIECES: tl.constexpr):
     last = tl.max(slot)
     for s in tl.range(tl.min(tl.where(slot < 0, last + 1, slot)), last + 1, num_stages=1):
         up = tl.load(b + (s * N + n[None, :]) * R + r[:, None], (n < N)[None, :], 0.0)
-        acc = dot(tl.where(slot[:, None] == s, own, 0.0).to(up.dtype), up, acc)
+        # All ones on this adapter's rows. With tl.where, Triton fails to compile this for gfx1100.
+        keep = tl.minimum(tl.abs(slot - s), 1)[:, None] - 1
+        acc = dot((own.to(tl.int32, bitcast=True) & keep).to(tl.float32, bitcast=True).to(up.dtype), up, acc)
     return acc
 
 

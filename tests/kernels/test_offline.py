@@ -1,0 +1,39 @@
+"""Every kernel compiles for AMD and NVIDIA cards that are not there, and fits their shared memory."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+ROOT = Path(__file__).parents[2]
+SHARED_KIB = {"gfx1100": 64, "gfx942": 64, "sm_86": 99, "sm_90": 227}
+
+
+def kernels():
+    """The jitted functions that the source launches, or at least never calls from another."""
+    texts = {file.stem: file.read_text() for file in (ROOT / "kernels").rglob("gpu/*.py")}
+    return {
+        f"{module}.{name}"
+        for module, text in texts.items()
+        for name in re.findall(r"@triton\.jit(?:\([^)]*\))?\ndef (\w+)", text)
+        if re.search(rf"\b{name}\[", text)
+        or not re.search(rf"(?<!def )\b{name}\(", text if name.startswith("_") else "".join(texts.values()))
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", SHARED_KIB)
+def test_every_kernel_compiles_and_fits(target):
+    command, env = (
+        [sys.executable, "-m", "tests.kernels.offline", target],
+        os.environ | {"TRITON_INTERPRET": "0"},
+    )
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    compiled = re.findall(r"^(\S+) +(\d+) bytes of shared memory$", done.stdout, re.MULTILINE)
+    assert {name for name, _ in compiled} == kernels(), "offline.py must reach every kernel"
+    assert [(name, size) for name, size in compiled if int(size) > SHARED_KIB[target] << 10] == []
