@@ -22,4 +22,5 @@ async def test_steps_leave_nothing_behind(checkpoint, tmp_path):
     assert counts[9]["Adapter"] > 0 < counts[9]["Observation"]
     # The cache's nodes vary with what was sampled; a leak would add one object for each step or rollout.
     grown = {name for name, more in (counts[15] - counts[9]).items() if more >= 6}
-    assert grown <= {"Message"}  # the keys of the template's memo, which has a budget of its own
+    # Keys of two bounded memos: the template's, and the CPU's verdict on each tile height and weight shape.
+    assert grown <= {"Message", "Size"}
