@@ -194,6 +194,7 @@ async def capped() -> Figures:
 
 
 WORKLOADS = {
+    "variety": variety,  # first, before another workload can compile for it
     "decode_1": lambda stack: decode(stack, 1, 512),
     "decode_64": lambda stack: decode(stack, 64, 2048),
     "prefill": prefill,
@@ -201,7 +202,6 @@ WORKLOADS = {
     "step": warm_step,
     "groups": groups,
     "long": long,
-    "variety": variety,
 }
 
 
