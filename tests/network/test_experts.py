@@ -13,7 +13,7 @@ from art_hipfire.network.decoder import Network
 from art_hipfire.network.lora import Adapter, LoraConfig
 from art_hipfire.network.source import ModelError
 from tests.network.test_loading import refusal
-from tests.support.networks import network_of, random_adapter, random_tokens, scorer_of
+from tests.support.networks import network_of, random_adapter, random_tokens, reference_of, scorer_of
 
 LAYOUTS = ("qwen3.5-moe", "qwen3.5-moe-published")
 SPLIT = "model.layers.1.mlp.experts.5.up_proj.weight"
@@ -44,6 +44,15 @@ def test_only_the_shared_expert_takes_an_adapter(checkpoint):
     for target in ("gate", "shared_expert_gate", "experts", "gate_up_proj"):
         with pytest.raises(ModelError, match=f"no projection is called '{target}'"):
             Adapter.create(network, LoraConfig(target_modules=(target,)), 0)
+
+
+def test_an_adapter_for_the_shared_experts_gate_is_refused(checkpoint, tmp_path):
+    import peft
+
+    folder, config = checkpoint(LAYOUTS[0]), peft.LoraConfig(target_modules="all-linear")
+    peft.get_peft_model(reference_of(folder), config).save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(ModelError, match=r"no projection takes .*shared_expert_gate"):
+        Adapter.load(tmp_path, network_of(folder, "cpu"))
 
 
 def test_a_missing_expert_is_named(checkpoint, tmp_path):

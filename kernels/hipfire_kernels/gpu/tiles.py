@@ -106,7 +106,7 @@ def expert_tile(rows: int, x: torch.Tensor, packed: bool, transposed: bool) -> T
     if x.dtype == torch.float32:
         return Tile(16, 32, 32, 4, 1)
     if packed and transposed:  # at most 128 columns, which share a scale
-        return Tile(128, 128, 64, 8, 3) if roomy(x.device) else Tile(64, 128, 32, 4, 3)
+        return Tile(128, 128, 64, 4, 3) if roomy(x.device) else Tile(64, 128, 32, 4, 3)
     table = _ROOMY_EXPERTS if roomy(x.device) else _TIGHT_EXPERTS
     return next(tiles for most, tiles in table.items() if rows <= most)[packed]
 
