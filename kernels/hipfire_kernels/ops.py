@@ -148,21 +148,26 @@ def experts(x: Tensor, mixture: Mixture, shared: Tensor, residual: Tensor) -> Te
     return _apply(partial(mixture.forward, forms), partial(mixture.backward, forms), x, shared, residual)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None) -> Tensor:
-    """Normalise the last axis of x [rows, (heads,) dim], scale by `weight`, and multiply by silu(gate)."""
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, reader: Weight | None = None
+) -> Tensor:
+    """Normalise the last axis of x [rows, (heads,) dim], scale by `weight`, and multiply by silu(gate).
+
+    `reader` is the weight that will multiply the result [rows, dim]. Naming it changes speed but no bit.
+    """
     forms = _forms(x.device)
     return _apply(
-        lambda x, gate: forms.rms_norm(x, weight, eps, gate),
+        lambda x, gate: forms.rms_norm(x, weight, eps, gate, reader),
         lambda grad, x, gate: forms.rms_norm_backward(grad, x, weight, eps, gate),
         x,
         gate,
     )
 
 
-def swiglu(x: Tensor) -> Tensor:
-    """silu(first half of each row) * second half."""
+def swiglu(x: Tensor, reader: Weight | None = None) -> Tensor:
+    """silu(first half of each row) * second half. `reader` is as for `rms_norm`."""
     forms = _forms(x.device)
-    return _apply(forms.swiglu, lambda grad, x: (forms.swiglu_backward(grad, x),), x)
+    return _apply(lambda x: forms.swiglu(x, reader), lambda grad, x: (forms.swiglu_backward(grad, x),), x)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:

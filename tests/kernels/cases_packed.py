@@ -1,6 +1,7 @@
 """Products with packed weights, against unpacking and then multiplying, and against other batches."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -56,3 +57,18 @@ def test_every_device_packs_and_unpacks_alike(kind):
     assert torch.equal(here.codes.cpu(), there.codes) and torch.equal(here.scales.cpu(), there.scales)
     for dtype in (torch.float32, torch.float16):
         assert torch.equal(gpu.values(here, dtype).cpu(), there.values().to(dtype))
+
+
+@dtypes
+@pytest.mark.parametrize("dim", [256, 768] if INTERPRETED else [256, 2560, 4096])
+def test_a_fused_rotation_changes_no_bit(dtype, dim):
+    reader, x, weight = (
+        quantize(rand(1, dim), "mq4", dtype),
+        rand(2 if INTERPRETED else 7, 2 * dim, dtype=dtype),
+        rand(dim),
+    )
+    for operation in (partial(gpu.rms_norm, x[:, :dim], weight, 1e-6, None), partial(gpu.swiglu, x)):
+        fused, plain = operation(reader), operation(None)
+        assert gpu.rotate(fused, None) is fused.rotated
+        same(fused, plain)
+        same(fused.rotated, gpu.rotate(plain, None))

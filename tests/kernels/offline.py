@@ -81,6 +81,8 @@ def packed():
     for rows in tiles.distinct_heights():
         for weight in (mq4(4096), mq4(12288), q8):
             gpu.linear(empty(rows, 4096), weight, None, None, None)
+    gpu.rms_norm(empty(2, 4096), floats(4096), 1e-6, None, mq4(16))
+    gpu.swiglu(empty(2, 8192), mq4(16))
     gpu.values(mq4(16), torch.bfloat16)
     gpu.values(q8, torch.bfloat16)
 

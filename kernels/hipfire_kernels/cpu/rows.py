@@ -6,6 +6,8 @@ torch's sigmoid and silu round differently in their vector and scalar loops, so 
 import torch
 from torch import Tensor
 
+from hipfire_kernels.packed import Weight
+
 _silu_backward = torch.ops.aten.silu_backward
 
 
@@ -18,7 +20,9 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     return (x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, reader: Weight | None = None
+) -> Tensor:
     out = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     out.mul_(_inverse_rms(out, eps)).mul_(weight)
     if gate is not None:
@@ -38,7 +42,7 @@ def rms_norm_backward(
     return dunit.mul_(scale).to(x.dtype), dgate
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, reader: Weight | None = None) -> Tensor:
     out = x.new_empty(len(x), x.shape[1] // 2)
     # In pieces whose float32 temporaries stay in the cache.
     for rows, into in zip(x.split(128), out.split(128), strict=True):

@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from hipfire_kernels.gpu.common import cdiv, in_turn, power_of_two, silu_slope, take_turn
+from hipfire_kernels.gpu.unpack import fuse_rotation, load_turn, rotate_stored
+from hipfire_kernels.packed import Weight
 
 
 @triton.jit
@@ -19,9 +21,11 @@ def _vectors(count, heads, dim, LINES: tl.constexpr, WIDTH: tl.constexpr):
 @triton.jit(do_not_specialize=["count"])
 def _norm(
     x, weight, gate, grad, out, dgate, eps, count, heads, dim, x_row, x_head, gate_row, gate_head, grad_row,
-    grad_head,
+    grad_head, matrix, rotated,
     LINES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    if rotated is not None:
+        turn = load_turn(matrix)
     take_turn()
     row, head, column, mask, dense = _vectors(count, heads, dim, LINES, WIDTH)
     value = tl.load(x + row * x_row + head * x_head + column, mask, 0.0).to(tl.float32)
@@ -41,13 +45,17 @@ def _norm(
             dunit *= z * tl.sigmoid(z)
         result = (dunit - unit * (tl.sum(dunit * unit, 1, keep_dims=True) / dim)) * scale
     tl.store(out + dense, result.to(out.dtype.element_ty), mask)
+    if rotated is not None:
+        rotate_stored(out, rotated, turn, count, dim, LINES, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _gate(
     x, gate, grad, out, dgate, count, heads, dim, x_row, x_head, gate_row, gate_head, out_line,
-    SILU: tl.constexpr, LINES: tl.constexpr, WIDTH: tl.constexpr,
+    matrix, rotated, SILU: tl.constexpr, LINES: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
+    if rotated is not None:
+        turn = load_turn(matrix)
     take_turn()
     row, head, column, mask, dense = _vectors(count, heads, dim, LINES, WIDTH)
     value = tl.load(x + row * x_row + head * x_head + column, mask).to(tl.float32)
@@ -63,6 +71,8 @@ def _gate(
         )
         value = dout
     tl.store(out + at, (value * (z * s if SILU else s)).to(out.dtype.element_ty), mask)
+    if rotated is not None:
+        rotate_stored(out, rotated, turn, count, dim, LINES, WIDTH)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -99,22 +109,30 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def _run_norm(
-    x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, grad: Tensor | None
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    gate: Tensor | None,
+    grad: Tensor | None,
+    reader: Weight | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     count, heads, dim = _shape(x)
     out, dgate = _dense(x), None if gate is None or grad is None else _dense(gate)
     width = power_of_two(dim)
     lines = max(1, 1024 // width)
-    _norm[(cdiv(count, lines),)](
+    slices, *rotating = fuse_rotation(out, reader)
+    _norm[(cdiv(count, lines), 1, slices)](
         x, weight, gate, grad, out, dgate, eps, count, heads, dim, *_strides(x), *_strides(gate),
-        *_strides(grad),
+        *_strides(grad), *rotating,
         lines, width, num_warps=4 if width <= 2048 else 8, **in_turn(x),
     )  # fmt: skip
     return out, dgate
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, gate: Tensor | None) -> Tensor:
-    return _run_norm(x, weight, eps, gate, None)[0]
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, reader: Weight | None = None
+) -> Tensor:
+    return _run_norm(x, weight, eps, gate, None, reader)[0]
 
 
 def rms_norm_backward(
@@ -124,19 +142,26 @@ def rms_norm_backward(
 
 
 def _run_gate(
-    x: Tensor, gate: Tensor, grad: Tensor | None, out: Tensor, dgate: Tensor | None, silu: bool
+    x: Tensor,
+    gate: Tensor,
+    grad: Tensor | None,
+    out: Tensor,
+    dgate: Tensor | None,
+    silu: bool,
+    reader: Weight | None = None,
 ) -> None:
     count, heads, dim = _shape(x)
     width = min(power_of_two(dim), 1024)
-    _gate[(cdiv(count, 1024 // width), cdiv(dim, width))](
+    slices, *rotating = fuse_rotation(out, reader)
+    _gate[(cdiv(count, 1024 // width), cdiv(dim, width), slices)](
         x, gate, grad, out, dgate, count, heads, dim, *_strides(x), *_strides(gate), out.stride(-2),
-        silu, 1024 // width, width, **in_turn(x),
+        *rotating, silu, 1024 // width, width, **in_turn(x),
     )  # fmt: skip
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, reader: Weight | None = None) -> Tensor:
     gate, up = x.chunk(2, -1)
-    _run_gate(up, gate, None, out := _dense(up), None, silu=True)
+    _run_gate(up, gate, None, out := _dense(up), None, silu=True, reader=reader)
     return out
 
 

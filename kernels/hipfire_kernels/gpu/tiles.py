@@ -47,7 +47,7 @@ _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),
 # For MQ4, as above. With a depth of 0, each piece of the product has its own warp.
 _MQ4_ROOMY = {
     8: (Tile(8, 32, 0, 0, 3), Tile(8, 32, 0, 0, 3)),
-    16: (Tile(16, 32, 0, 0, 3), Tile(16, 64, 256, 2, 4)),
+    16: (Tile(16, 32, 0, 0, 3), Tile(16, 32, 0, 0, 2)),
     64: (Tile(32, 64, 256, 4, 4), Tile(64, 64, 256, 4, 3)),
     1 << 31: (Tile(64, 64, 256, 4, 4), Tile(128, 128, 256, 8, 3)),
 }
@@ -74,7 +74,7 @@ def linear_tile(rows: int, weight: torch.Tensor | Packed) -> Tile:
 def packed_split(weight: Packed) -> int:
     """The pieces in which a product is summed. Unlike a tile, this is part of the arithmetic."""
     outputs, inputs = weight.shape
-    most = 8 if roomy(weight.device) else 4
+    most = 8 if roomy(weight.device) and inputs > 8192 else 4
     wanted = next((split for split in (1, 2, 4) if outputs * split >= 1 << 15), most)  # for 1,024 warps
     return math.gcd(wanted, inputs // GROUP) if weight.rotated else 1
 

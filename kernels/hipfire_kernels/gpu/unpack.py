@@ -11,7 +11,9 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from hipfire_kernels.gpu.common import cdiv, dot, in_turn, take_turn
-from hipfire_kernels.packed import GROUP, Packed, rotation
+from hipfire_kernels.packed import GROUP, Packed, Weight, rotation
+
+_FUSED_ROWS = 8
 
 
 @triton.constexpr_function
@@ -85,6 +87,13 @@ def q8_tile(codes, scales, real, dtype: tl.constexpr):
     return (tl.load(codes, real, 0).to(tl.float32) * tl.load(scales, real, 0.0).to(tl.float32)).to(dtype)
 
 
+@triton.jit
+def _store_rotated(at, acc, real):
+    if at.dtype.element_ty == tl.float16:
+        acc = tl.clamp(acc, -65504.0, 65504.0, tl.PropagateNan.ALL)
+    tl.store(at, acc.to(at.dtype.element_ty), real)
+
+
 @triton.jit(do_not_specialize=["M"])
 def _rotate(x, matrix, awq, out, M, K, x_row, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     m = (tl.program_id(1) * BM + tl.arange(0, BM)[:, None]).to(tl.int64)
@@ -99,15 +108,50 @@ def _rotate(x, matrix, awq, out, M, K, x_row, BM: tl.constexpr, BN: tl.constexpr
         if awq is not None:
             xs = (xs.to(tl.float32) / tl.load(awq + first + k)[None, :]).to(xs.dtype)
         acc = dot(xs, turn, acc)
-    if out.dtype.element_ty == tl.float16:
-        acc = tl.clamp(acc, -65504.0, 65504.0, tl.PropagateNan.ALL)
-    tl.store(out + m * K + n, acc.to(out.dtype.element_ty), m < M)
+    _store_rotated(out + m * K + n, acc, m < M)
+
+
+@triton.jit
+def load_turn(matrix):
+    """The 32 columns of R's transpose that fall to this program."""
+    return tl.load(
+        matrix + (tl.program_id(2) * 32 + tl.arange(0, 32))[None, :] * 256 + tl.arange(0, 256)[:, None]
+    )
+
+
+@triton.jit
+def rotate_stored(x, rotated, turn, count, dim, LINES: tl.constexpr, WIDTH: tl.constexpr):
+    """Rotate the tile of x [count, dim] that this program has just stored. The bits are `_rotate`'s."""
+    tl.debug_barrier()
+    line, column = tl.program_id(0) * LINES, tl.program_id(1) * WIDTH
+    size = tl.minimum(WIDTH, dim - column) * tl.minimum(LINES, count - line)
+    group = 256 * tl.arange(0, 16 if WIDTH <= 4096 else WIDTH // 256)[:, None]
+    at = line * dim + column + group
+    acc = dot(tl.load(x + at + tl.arange(0, 256)[None, :], group < size, 0.0), turn)
+    _store_rotated(rotated + at + tl.program_id(2) * 32 + tl.arange(0, 32)[None, :], acc, group < size)
+
+
+def fuse_rotation(out: Tensor, reader: Weight | None) -> tuple[int, Tensor | None, Tensor | None]:
+    """For the kernel that writes out [rows, inputs]: its grid's third axis, R, and where to rotate `out` to.
+
+    With few rows a launch costs more than a rotation, so that kernel does both, and `rotate` finds it done.
+    """
+    plain = isinstance(reader, Packed) and reader.rotated and reader.awq is None
+    if not plain or len(out) > _FUSED_ROWS:
+        return 1, None, None
+    vars(out)["rotated"] = rotated = _for_products(out)
+    return GROUP // 32, rotation(out.device, out.dtype), rotated
+
+
+def _for_products(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape, dtype=x.dtype if x.dtype == torch.float32 else torch.float16)
 
 
 def rotate(x: Tensor, awq: Tensor | None) -> Tensor:
     """R (x / awq) for each group of x [rows, inputs], in the dtype of MQ4's products."""
-    (rows, inputs), wide = x.shape, x.dtype == torch.float32
-    out = x.new_empty((rows, inputs), dtype=x.dtype if wide else torch.float16)
+    if awq is None and "rotated" in vars(x):
+        return vars(x)["rotated"]
+    (rows, inputs), wide, out = x.shape, x.dtype == torch.float32, _for_products(x)
     tile = (16, 64, 64) if wide else (16, 32, GROUP) if rows <= 64 else (64, 128, 64)
     _rotate[(inputs // tile[1], cdiv(rows, tile[0]))](
         x, rotation(x.device, x.dtype), awq, out, rows, inputs, x.stride(0), *tile, **in_turn(x)

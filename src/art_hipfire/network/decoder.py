@@ -13,7 +13,7 @@ from art_hipfire.network.config import Config, DeltaConfig, ExpertsConfig
 from hipfire_kernels import ops
 from hipfire_kernels.experts import Mixture
 from hipfire_kernels.layout import Lora
-from hipfire_kernels.packed import concatenate
+from hipfire_kernels.packed import Weight, concatenate
 
 Take = Callable[[str, tuple[int, ...], torch.dtype | None], Any]
 """Gives the tensor of this name and shape on the device; a dtype of None means the network's.
@@ -56,8 +56,8 @@ class Norm:
         self.weight = take(f"{name}.weight", (size,), torch.float32) + (less_one and config.delta is not None)
         self.eps = config.eps
 
-    def __call__(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.eps, gate)
+    def __call__(self, x: Tensor, gate: Tensor | None = None, reader: Weight | None = None) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.eps, gate, reader)
 
 
 class Attention:
@@ -134,9 +134,10 @@ class Layer:
         self.down = Projection(config, take, mlp, wide, down_proj=config.hidden)
 
     def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], past: Past, loras: Loras) -> Tensor:
-        x = self.mixer.out(self.mixer(self.mixer_norm(x), angles, past, loras), loras, residual=x)
-        normed = self.mlp_norm(x)
-        inner = ops.swiglu(self.up(normed, loras))
+        normed = self.mixer_norm(x, reader=self.mixer.into.weight)
+        x = self.mixer.out(self.mixer(normed, angles, past, loras), loras, residual=x)
+        normed = self.mlp_norm(x, reader=self.up.weight)
+        inner = ops.swiglu(self.up(normed, loras), self.down.weight)
         if self.experts:
             return ops.experts(normed, self.experts, self.down(inner, loras), residual=x)
         return self.down(inner, loras, residual=x)
