@@ -69,6 +69,6 @@ def test_a_fused_rotation_changes_no_bit(dtype, dim):
     )
     for operation in (partial(gpu.rms_norm, x[:, :dim], weight, 1e-6, None), partial(gpu.swiglu, x)):
         fused, plain = operation(reader), operation(None)
-        assert gpu.rotate(fused, None) is fused.rotated
+        assert gpu.rotate(fused, None) is vars(fused)["rotated"]
         same(fused, plain)
-        same(fused.rotated, gpu.rotate(plain, None))
+        same(gpu.rotate(fused, None), gpu.rotate(plain, None))
