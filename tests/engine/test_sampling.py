@@ -164,6 +164,8 @@ async def test_a_stop_token_ends_the_turn_and_is_part_of_it(engine):
         (request((1,), grammar="start: (", stop_ids=(END,)), "grammar"),
         (request((1,), grammar='{"grammars": 3}', stop_ids=(END,)), "grammar"),
         (request((1,), grammar='start: "a"'), "stop token"),
+        (request((1,), top_k=2.0), "integers"),
+        (request((1,), top_logprobs=2.0), "integers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -218,3 +220,15 @@ async def test_a_grammar_over_text_holds_on_a_model_with_more_logits_than_tokens
         assert result.finish == "stop" and max(result.ids) < len(tokenizer)
         word, letters = tokenizer.decode(result.ids[:-1]).split(" ")
         assert word == "café" and 2 <= len(letters) <= 4
+
+
+async def test_a_grammar_that_ends_on_a_logit_without_a_token_is_refused(checkpoint, device):
+    with engine_of(checkpoint("qwen3.5"), device) as engine:
+        spare = len(tokenizer_of(checkpoint("qwen3.5")))
+        with pytest.raises(InvalidSampleError, match=f"{spare} is out of range"):
+            await sample(engine, request((1,), grammar='start: "a"', stop_ids=(spare,)))
+        assert not engine.stats()["dead"]
+
+
+async def test_a_bias_may_be_an_integer_of_any_size(engine):
+    assert (await sample(engine, request(SHARES, 2, logit_bias=((4, 10**30),)))).ids == (4, 4)

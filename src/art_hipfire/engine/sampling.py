@@ -63,7 +63,7 @@ def _reshape(scores: Tensor, row: Generation) -> None:
                 shifts.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
             )
     if shifts:
-        amounts = torch.tensor(list(shifts.values())) / (params.temperature or 1.0)
+        amounts = torch.tensor([float(x) for x in shifts.values()]) / (params.temperature or 1.0)
         scores[torch.tensor(list(shifts), device=scores.device)] += amounts.to(scores.device)
     if params.top_k or params.top_p < 1:
         ordered, tokens = scores.sort(descending=True, stable=True)

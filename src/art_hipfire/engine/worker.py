@@ -212,8 +212,10 @@ def _validate(request: SampleRequest, vocab: int, can: Capabilities) -> None:
     params, prompt = request.params, request.prompt
     ids = (*prompt, *params.stop_ids, *(token for token, _ in params.logit_bias))
     amounts = (params.presence_penalty, params.frequency_penalty, *(bias for _, bias in params.logit_bias))
+    counts = (params.max_tokens, params.top_k, params.top_logprobs)
     faults = {
         "the prompt is empty": not prompt,
+        "max_tokens, top_k and top_logprobs must be integers": not all(isinstance(x, int) for x in counts),
         f"a prompt of {len(prompt)} tokens leaves no room in a context of {can.context}": len(prompt)
         >= can.context,
         f"token ids must be from 0 to {vocab - 1}": bool(ids) and not 0 <= min(ids) <= max(ids) < vocab,

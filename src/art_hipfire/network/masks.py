@@ -28,7 +28,10 @@ class Masks:
     def _build_trie(self, stop_ids: tuple[int, ...]) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
 
-        return from_tokenizer(self._tokenizer, n_vocab=self._vocab, eos_token=list(stop_ids))
+        try:
+            return from_tokenizer(self._tokenizer, n_vocab=self._vocab, eos_token=list(stop_ids))
+        except ValueError as error:  # a model's logits and its tokenizer's tokens may differ in number
+            raise InvalidSampleError(f"no grammar can be used here: {error}") from error
 
     def _compile(self, grammar: str, stop_ids: tuple[int, ...]) -> LLMatcher:
         if not stop_ids:
