@@ -148,6 +148,19 @@ async def test_running_out_of_memory_fails_the_largest_request_only(folder, devi
         assert type(failure) is SamplerError and "out of memory" in str(failure)
 
 
+async def test_no_graph_outlives_the_adapter_buffers_that_it_reads(folder, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("no room to pack")
+
+    with engine_of(folder, "cpu") as engine:
+        runner = engine._loop._runner
+        runner._bank._fixed, runner._graphs[1] = True, "captured before the buffers grew"
+        monkeypatch.setattr(runner._bank, "_put", fail)
+        with pytest.raises(SamplerError, match="out of memory"):
+            await sample(engine, request(PROMPT), random_adapter(network_of(folder, "cpu"), 1))
+        assert not runner._graphs
+
+
 async def test_a_dead_engine_fails_every_waiter_and_every_later_call(folder, device, monkeypatch):
     with engine_of(folder, device, slots=2) as engine:
         fail_once(monkeypatch, RuntimeError("the device fell off"))

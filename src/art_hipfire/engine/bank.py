@@ -17,17 +17,20 @@ class Bank:
         self._fixed = ops.uses_triton(network.device)
         self._allocate(ops.lora_rank(1, network.device))
 
-    def load(self, adapters: dict[int, Adapter]) -> bool:
-        """Put each adapter in its place. True if the buffers had to grow, and so have moved."""
+    def grow(self, adapters: dict[int, Adapter]) -> bool:
+        """Make room for their ranks. True if the buffers have moved."""
         rank = ops.lora_rank(max((x.config.rank for x in adapters.values()), default=1), self._network.device)
         if moved := self._fixed and rank > self._rank:
             self._allocate(rank)
+        return moved
+
+    def load(self, adapters: dict[int, Adapter]) -> None:
+        """Put each adapter in its place."""
         for place, adapter in adapters.items():
             if self._keys.get(place) != adapter.key:
                 self._keys.pop(place, None)
                 self._put(place, adapter)
                 self._keys[place] = adapter.key
-        return moved
 
     def view(self, slots: Tensor) -> Loras:
         """For a batch whose rows use the places `slots`."""

@@ -61,8 +61,9 @@ class Runner:
         """The hidden state of each work's last token. The device may still be running on return."""
         self._host.apply(moves)
         adapters = {slot.adapter: x for slot, *_ in works if (x := slot.generation.adapter)}
-        if self._bank.load(adapters):
+        if self._bank.grow(adapters):
             self._graphs.clear()
+        self._bank.load(adapters)
         self._counts["mixed_adapter_steps"] += len({work.slot.adapter for work in works}) > 1
         self._sync_table(works)
         runs, rows = [], 0
