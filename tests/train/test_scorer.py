@@ -264,3 +264,11 @@ def test_logits_are_made_for_trained_rows_only_in_chunks_that_are_not_kept(devic
     assert kept and not any(shape[-1:] == (vocab,) for shape in kept)
     assert_equal(values, expected)
     assert_gradients_agree(gradients, whole)
+
+
+@pytest.mark.parametrize(("name", "trees"), [("qwen3.5", 10), ("llama", 1)])
+def test_many_short_replies_do_not_pile_up_recurrent_states_in_one_tree(checkpoint, name, trees):
+    episodes = [[Sample((1, 2, 3), (token, 5))] for token in range(640)]
+    parts = scorer_of(checkpoint(name), "cpu").prepare(episodes).parts
+    assert len(parts) == trees
+    assert sorted(episode for part in parts for episode in part.picks) == list(range(640))

@@ -63,6 +63,8 @@ class Scorer:
     def __init__(self, network: Network, masks: Masks, *, tree_tokens: int | None = None) -> None:
         self._network, self._masks = network, masks
         self._tree_tokens = tree_tokens or network.tree_tokens()
+        # Each fork holds recurrent states, which take as much memory as a dozen tokens however short it is.
+        self._tree_episodes = max(64, self._tree_tokens // 64) if network.config.delta else math.inf
 
     def prepare(self, episodes: Sequence[Sequence[Sample]]) -> Batch:
         """Replay the masks and pack the trees. An episode is one trajectory's turns."""
@@ -71,7 +73,7 @@ class Scorer:
         replayed = {x: self._replay(x, interned) for x in dict.fromkeys(x for e in episodes for x in e)}
         pairs = [[replayed[sample] for sample in episode] for episode in episodes]
         turns = [[turn for turn, _ in episode if turn.choices] for episode in pairs]
-        groups = group([[turn.tokens for turn in episode] for episode in turns], self._tree_tokens)
+        groups = group([[turn.tokens for turn in x] for x in turns], self._tree_tokens, self._tree_episodes)
         parts = [self._part({i: turns[i] for i in members}) for members in groups]
         paths = [leaves([np.array(x.prompt + x.ids, np.int32) for x in episode]) for episode in episodes]
         return Batch(
@@ -90,7 +92,7 @@ class Scorer:
             _Turn(tokens, 1.0, [(at[0], int(target), None) for at, target in np.ndenumerate(targets)])
             for tokens, targets in data
         ]
-        groups = group([[turn.tokens] for turn in turns], self._tree_tokens)
+        groups = group([[turn.tokens] for turn in turns], self._tree_tokens, self._tree_episodes)
         parts = [self._part({i: [turns[i]] for i in members}) for members in groups]
         free = [torch.ones(len(turn.choices), dtype=torch.bool) for turn in turns]
         flat, packed = sum(len(turn.tokens) for turn in turns), sum(len(part.tokens) for part in parts)

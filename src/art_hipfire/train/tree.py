@@ -48,8 +48,8 @@ def leaves(sequences: Sequence[Tokens]) -> list[Tokens]:
     return [a for a, b in pairs if common_prefix(a, b) < len(a)] + ordered[-1:]
 
 
-def group(episodes: Sequence[Sequence[Tokens]], budget: int) -> list[list[int]]:
-    """Share episodes out into trees of about `budget` tokens. An episode is never split."""
+def group(episodes: Sequence[Sequence[Tokens]], budget: int, most: float) -> list[list[int]]:
+    """Share episodes out into trees of about `budget` tokens and at `most` so many. None is split."""
     order = sorted(
         (i for i, x in enumerate(episodes) if x), key=lambda i: episodes[i][0].astype(">i4").tobytes()
     )
@@ -59,7 +59,7 @@ def group(episodes: Sequence[Sequence[Tokens]], budget: int) -> list[list[int]]:
         alone = len(pack(episodes[i]).tokens)
         shared = common_prefix(previous, episodes[i][0])
         # Past the budget, a prompt that dwarfs the rest is still worth sharing.
-        if groups and size + alone - shared <= max(budget, shared + budget // 4):
+        if groups and len(groups[-1]) < most and size + alone - shared <= max(budget, shared + budget // 4):
             groups[-1].append(i)
             size += alone - shared
         else:
