@@ -1,5 +1,8 @@
 """Progress bars on standard error. They show on a terminal or in a notebook, and stay out of log files."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import ClassVar, Self
 
 from rich.console import Console
@@ -40,6 +43,27 @@ class Bar:
         self.total += by
         if self._shown:
             self._shown.update(self._task, total=self.total)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Counts the kernels that Triton compiles meanwhile, on a bar that opens with the first."""
+    hooks = getattr(sys.modules.get("triton.knobs"), "runtime", None)
+    if hooks is None or hooks.jit_cache_hook:  # no GPU kernel is loaded, or another caller is listening
+        yield
+        return
+    bar = Bar("Compiling kernels", 1)
+
+    def count(**_: object) -> None:
+        if bar.total == 1:
+            stack.enter_context(bar)
+        bar.grow(1)
+        bar.advance()
+
+    with ExitStack() as stack:
+        stack.callback(setattr, hooks, "jit_cache_hook", None)
+        hooks.jit_cache_hook = count
+        yield
 
 
 def _start(console: Console) -> Progress:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
+from art_hipfire._progress import compiling
 from art_hipfire.engine.bank import Bank
 from art_hipfire.engine.cache import Move
 from art_hipfire.engine.memory import Plan
@@ -40,6 +39,7 @@ class Runner:
         self._graphs: dict[int, _Graph] = {}
         self._heights = _graph_heights(plan.slots) if graphs and network.device.type == "cuda" else []
 
+    @compiling()
     def warm(self) -> None:
         """Compile every kernel and capture every graph now, so that no request waits for one."""
         if self._network.device.type != "cuda":
@@ -47,15 +47,12 @@ class Runner:
         prefills = [
             rows for rows in ops.distinct_heights(self._network.device) if rows <= 2 * self._plan.chunk
         ]
-        jobs = [(rows, False) for rows in prefills] + [(rows, True) for rows in reversed(self._heights)]
-        console = Console(stderr=True)
-        for rows, graph in track(jobs, "Compiling kernels", console=console, transient=True):
-            if graph:
-                self._capture(rows)
-            else:
-                runs = [Run(0, 0, 0, 0, 0, 0), Run(0, min(rows, 2), 0, 0, 0, 1)]
-                hidden = self._forward(self._upload(_padding(rows, runs)), rows, runs)
-                self._network.logits(hidden[:_MOST_LOGITS])
+        for rows in prefills:
+            runs = [Run(0, 0, 0, 0, 0, 0), Run(0, min(rows, 2), 0, 0, 0, 1)]
+            hidden = self._forward(self._upload(_padding(rows, runs)), rows, runs)
+            self._network.logits(hidden[:_MOST_LOGITS])
+        for rows in reversed(self._heights):
+            self._capture(rows)
 
     def run(self, works: Sequence[Work], moves: deque[Move]) -> Tensor:
         """The hidden state of each work's last token. The device may still be running on return."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from art_hipfire._progress import compiling
 from art_hipfire.network.decoder import Layer, Loras, Network
 from art_hipfire.network.lora import Adapter
 from art_hipfire.network.masks import Mask, Masks
@@ -98,6 +99,7 @@ class Scorer:
         flat, packed = sum(len(turn.tokens) for turn in turns), sum(len(part.tokens) for part in parts)
         return Batch(free, [1] * len(turns), flat, packed, parts)
 
+    @compiling()
     @torch.no_grad()
     def logprobs(self, batch: Batch, adapter: Adapter | None) -> list[Tensor]:
         """For each episode, the log-probability of each of its tokens; 0.0 where it was forced."""
@@ -109,6 +111,7 @@ class Scorer:
                 out[episode][batch.free[episode]] = values[picks]
         return out
 
+    @compiling()
     @torch.enable_grad()
     def backward(self, batch: Batch, adapter: Adapter, loss: Callable[[int, Tensor], Tensor]) -> list[Tensor]:
         """Add the gradient of the sum of `loss(episode, its logprobs)` to the adapter's `.grad`s.
