@@ -127,6 +127,7 @@ def peer_step(dtype: str, rollouts: list[list[Observation]], trained: list[Seque
 async def step() -> Figures:
     ours, rollouts, trained = await our_step()
     dtype = str(load_network(MODEL, device="cpu").dtype).removeprefix("torch.")  # the faster one on this CPU
+    peer_step(dtype, rollouts[:4], trained[:2])  # warms up
     peer = peer_step(dtype, rollouts, trained)
     counts = {"rollouts": len(rollouts), "trained_rollouts": len(trained), "dtype": dtype}
     return counts | {"step_s": ours, "peer_step_s": peer, "step_ratio": peer / ours}

@@ -19,7 +19,9 @@ from hipfire_kernels.packed import GROUP, Packed, rotation
 _REFERENCE = 32
 _HEIGHTS = (4, 8, 16, _REFERENCE, 48, 64, 96, 128, 192, 256, 384, 512)
 _UNPACKED = 1 << 20  # weights at a time, so that they stay in the cache
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+_LARGE = 1 << 18  # weights, below which a call to oneDNN costs more than it saves
 _BLOCKED_BYTES = 2 << 30
 _layouts, _blocked_bytes = WeakTensorKeyDictionary(), [0]
 
@@ -78,15 +80,26 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
         rows = min(height, total - done)
         tile = x if rows == total else x[done : done + rows]
         tile = tile if rows == height else F.pad(tile, (0, 0, 0, height - rows))
-        out = _blocked_product(tile, blocked) if fast else F.linear(tile, weight)
+        out = _onednn(tile, blocked) if fast else _plain(tile, weight)
         pieces.append(out if rows == height else out[:rows])
         done += rows
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
+def _suits_onednn(weight: Tensor) -> bool:
+    return _ONEDNN and (_BFLOAT16 if weight.dtype == torch.bfloat16 else weight.numel() >= _LARGE)
+
+
+def _plain(x: Tensor, weight: Tensor) -> Tensor:
+    """torch would give float32 to MKL, whose bits the faster blocked product does not reproduce."""
+    if weight.dtype == torch.float32 and _suits_onednn(weight):
+        return _onednn(x, weight.detach().contiguous())
+    return F.linear(x, weight)
+
+
 def _blocked(weight: Tensor) -> Tensor | None:
     """A copy in oneDNN's layout of a weight that has been seen before. It saves a repacking in every call."""
-    if weight.dtype != torch.bfloat16 or not _ONEDNN:
+    if not _suits_onednn(weight):
         return None
     if (known := _layouts.get(weight, False)) is False:
         _layouts[weight] = None
@@ -105,8 +118,8 @@ def _block(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _REFERENCE)
 
 
-def _blocked_product(x: Tensor, blocked: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, blocked, None, "none", [], "")
+def _onednn(x: Tensor, weight: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
 
 @cache
@@ -124,5 +137,5 @@ def _agrees(height: int, blocked: bool, shape: torch.Size, dtype: torch.dtype, t
     weight[:, half : 2 * half] = -weight[:, :half]
     weight = weight[torch.arange(outputs) % len(weight)]
     rows = (torch.arange(height) + 5) % _REFERENCE
-    tried = _blocked_product(x[rows], _block(weight)) if blocked else F.linear(x[rows], weight)
-    return torch.equal(tried, F.linear(x, weight)[rows])
+    tried = _onednn(x[rows], _block(weight)) if blocked else _plain(x[rows], weight)
+    return torch.equal(tried, _plain(x, weight)[rows])
