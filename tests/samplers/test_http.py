@@ -1,6 +1,7 @@
 """The vLLM and SGLang samplers against servers that fail."""
 
 import asyncio
+from contextlib import aclosing
 
 import pytest
 
@@ -137,7 +138,7 @@ async def test_a_server_that_has_gone_is_named(connect, rig, kind):
 async def test_tenants_share_no_cache_and_adapters_fail_by_name(connect, kind, tmp_path):
     _, sampler = await connect(kind, context=100)
     assert sampler.capabilities.context == 100
-    tenants = [f"{kind} a", f"{kind} a", f"{kind} b"]
+    tenants = [f"{kind}/{'x' * 200}{name}" for name in "aab"]  # as a request's own cache_salt makes them
     long = [SampleRequest("base", tuple(range(300, 340)), SamplingParams(2), tenant) for tenant in tenants]
     await drain(sampler.sample(SampleRequest("base", long[0].prompt[:30], SamplingParams(1), tenants[0])))
     assert [(await drain(sampler.sample(one))).cached_tokens > 0 for one in long] == [True, True, False]
@@ -153,6 +154,45 @@ async def test_sglang_may_stream_only_what_is_new(connect):
     assert (got.ids, got.logprobs, got.top_logprobs) == (want.ids, want.logprobs, want.top_logprobs)
 
 
+async def test_sglangs_lists_may_run_ahead_of_an_events_count(connect):
+    def backlog(events):
+        last = events[-1]["meta_info"]
+        for event in events:
+            event["meta_info"] |= {key: last[key] for key in last if key.startswith("output_")}
+        events[0]["output_ids"] = events[-1]["output_ids"]
+        return events
+
+    fake, sampler = await connect("sglang")
+    fake.faults.append(backlog)
+    got, want = [await drain(sampler.sample(request(top_logprobs=2))) for _ in range(2)]
+    assert (got.ids, got.logprobs, got.top_logprobs) == (want.ids, want.logprobs, want.top_logprobs)
+
+
+@both
+async def test_a_request_may_ask_for_the_whole_declared_context(connect, kind):
+    _, sampler = await connect(kind)
+    params = SamplingParams(sampler.capabilities.context - 3, stop_ids=tuple(range(300)))
+    async with aclosing(sampler.sample(SampleRequest("base", (300, 301, 302), params))) as chunks:
+        assert (await anext(chunks)).ids
+
+
+async def test_what_sglangs_logprobs_mean_is_found_out(connect):
+    (fake, usual), (_, raw) = await connect("sglang"), await connect("sglang", {"original_logprobs": True})
+    assert [sampler.capabilities.tempered_logprobs for sampler in (usual, raw)] == [True, False]
+    with pytest.raises(InvalidSampleError, match="top_k is 1"):
+        await drain(usual.sample(request(top_k=1, temperature=0.5)))
+    fake.faults.append(edit((*META, "finish_reason"), {"type": "abort", "status_code": 400}, at=0))
+    with pytest.raises(InvalidSampleError, match="aborted"):
+        await drain(usual.sample(request()))
+
+
+async def test_a_copy_for_a_wrapped_model_that_fails_leaves_nothing(connect, tmp_path):
+    _, sampler = await connect("vllm")
+    with pytest.raises(SamplerError, match="could not be copied"):
+        await sampler.load_adapter("new", tmp_path / "none", wrapped=True)
+    assert not list(tmp_path.iterdir())
+
+
 async def test_what_vllms_logprobs_mean_is_found_out(connect, rig):
     _, raw = await connect("vllm")
     _, processed = await connect("vllm", {"logprobs_mode": "processed_logprobs"})
@@ -162,6 +202,8 @@ async def test_what_vllms_logprobs_mean_is_found_out(connect, rig):
     assert found == [(False, True), (True, False), (True, True)]
     with pytest.raises(InvalidSampleError, match="top_k and top_p"):
         await drain(processed.sample(request(top_p=0.5)))
+    with pytest.raises(SamplerError, match="set to give logits"):
+        await connect("vllm", {"logprobs_mode": "raw_logits"})
 
 
 async def test_a_url_or_a_context_that_is_missing_is_asked_for(rig):

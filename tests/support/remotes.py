@@ -9,9 +9,11 @@ import threading
 from collections import deque
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from safetensors import safe_open
 
 from art_hipfire.engine import EngineSettings
 from art_hipfire.network.lora import Adapter
@@ -101,11 +103,14 @@ class Fake:
         try:
             if body["lora_name"] in self.loads:
                 raise ValueError("that name was used before")
-            self.adapters[body["lora_name"]] = Adapter.load(body["lora_path"], self.rig.hosted.network)
+            self.adapters[body["lora_name"]] = self.bind(Path(body["lora_path"]))
         except ValueError as error:
             return self.not_loaded(str(error))
         self.loads.append(body["lora_name"])
         return self.loaded()
+
+    def bind(self, folder):
+        return Adapter.load(folder, self.rig.hosted.network)
 
     async def _unload(self, request: Request):
         del self.adapters[(await request.json())["lora_name"]]
@@ -117,6 +122,8 @@ class Fake:
         if isinstance(fault, int):
             return _error(fault, "not now")
         name, asked = self.read(body)
+        if refusal := self.refusal(asked):
+            return _error(400, refusal)
         if name != "base" and name not in self.adapters:
             return _error(self.unknown_status, f"no model {name}")
         events = self.events(body, asked, self.rig.engine.sample(asked, self.adapters.get(name)))
@@ -163,6 +170,19 @@ class FakeVllm(Fake):
     route, prefix, unknown_status = "/v1/completions", "/v1", 404
     logprobs_mode = "raw_logprobs"
 
+    def bind(self, folder):
+        """Tensors that are not under the model's own names are accepted, and change nothing."""
+        adapter = super().bind(folder)
+        wrapped = "text_config" in json.loads(Path(self.rig.model, "config.json").read_text())
+        with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+            names = file.keys()
+        return adapter if all((".language_model." in name) == wrapped for name in names) else None
+
+    def refusal(self, asked):
+        if len(asked.tenant) > 128 or set(asked.tenant) & set("@/\\\0"):
+            return "a bad cache_salt"
+        return len(asked.prompt) + asked.params.max_tokens > CONTEXT and "too long"
+
     def loaded(self):
         return PlainTextResponse("Success")
 
@@ -189,6 +209,7 @@ class FakeVllm(Fake):
             async for chunk in chunks:
                 certain = self.logprobs_mode == "processed_logprobs" and asked.params.top_k == 1
                 (id,), (logprob,) = chunk.ids, (0.0,) if certain else chunk.logprobs
+                logprob += 20 if self.logprobs_mode == "raw_logits" else 0
                 best = dict([(id, logprob), *(chunk.top_logprobs[0] if chunk.top_logprobs else ())])
                 name = "token_id:{}".format if body.get("return_tokens_as_token_ids") else "text {}".format
                 logprobs = {
@@ -207,7 +228,11 @@ class FakeVllm(Fake):
 
 class FakeSglang(Fake):
     route, prefix, unknown_status = "/generate", "", 400
-    incremental = False
+    incremental = original_logprobs = False
+
+    def refusal(self, asked):
+        length = len(asked.prompt)
+        return (length >= CONTEXT - 6 or length + asked.params.max_tokens >= CONTEXT) and "too long"
 
     def loaded(self):
         return {"success": True, "error_message": ""}
@@ -225,6 +250,8 @@ class FakeSglang(Fake):
             stop_ids=stops,
             top_logprobs=body["top_logprobs_num"],
         )
+        if self.original_logprobs:  # right only for the best token, which temperature does not change
+            params = replace(params, temperature=1.0)
         asked = SampleRequest("", tuple(body["input_ids"]), params, body.get("extra_key", ""))
         return body["lora_path"] or "base", asked
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import openai
 import pytest
@@ -16,7 +17,7 @@ from art_hipfire.tinker import TinkerBackend, connection, learner
 from art_hipfire.tinker.datums import flatten, gather
 from hipfire_adapters.sampling import SamplerDeadError
 from tests.support.errand import ask, new_backend, new_model, remarks
-from tests.support.remotes import CONTEXT, KEY, FakeSglang, FakeVllm
+from tests.support.remotes import CONTEXT, KEY, FakeSglang, FakeVllm, open_rig
 
 LORA = {"lora_config": {"rank": 4, "alpha": 32}}
 LESSON = [{"role": "user", "content": "Say something."}, {"role": "assistant", "content": "Yes."}]
@@ -103,6 +104,33 @@ async def test_a_resumed_or_failed_run_on_tinker_continues_to_the_bit(rig, tmp_p
     assert tensors(rig, model, 2)
 
 
+async def test_a_step_without_an_update_does_not_save_a_failed_one(rig, tmp_path, monkeypatch):
+    async with on_tinker(rig, tmp_path) as backend:
+        model = await new_model(backend, rig.model)
+        with monkeypatch.context() as patch, pytest.raises(RunError, match="disk is full"):
+            patch.setattr(learner, "write_json", _full_disk)
+            await backend.train(model, await remarks(model, [0, 1]), learning_rate=1e-3)
+        result = await backend.train(model, await remarks(model, [1, 1]))
+        want, got = (tensors(rig, model, step, "adapter_model") for step in (0, result.step))
+    assert result.step == 1 and all(torch.equal(want[key], got[key]) for key in want)
+
+
+async def test_a_sample_that_fills_the_context_can_be_scored_for_the_kl_penalty(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr(rig.engine, "capabilities", replace(rig.engine.capabilities, context=40))
+    async with on_tinker(rig, tmp_path) as backend:
+        model = await new_model(backend, rig.model)
+
+        async def ramble(reward):
+            question = {"role": "user", "content": "Hi."}
+            choice = await ask(model, messages=[question], max_tokens=40)
+            assert choice.finish_reason == "length"
+            return art.Trajectory(messages_and_choices=[question, choice], reward=reward)
+
+        groups = await art.gather_trajectory_groups([art.trajectory_group(map(ramble, (0, 1)))])
+        result = await backend.train(model, groups, kl_penalty_coef=0.1)
+    assert result.metrics["loss/kl_policy_ref"] == 0 < result.metrics["trained/updates"]
+
+
 def _full_disk(*_):
     raise OSError("the disk is full")
 
@@ -164,8 +192,19 @@ async def test_each_version_is_loaded_into_the_remote_engine_once(rig, tmp_path,
         assert list(fake.adapters) == fake.loads[1:]
         old, base = [await ask(model, name=x, seed=1, logprobs=True) for x in ("errand@0", rig.model)]
         assert old.logprobs == base.logprobs
-        assert model._backend._hosts[rig.model].capabilities.context == CONTEXT
+        assert model._backend._hosts[rig.model].capabilities.context == CONTEXT - 6 * (name == "sglang")
     assert not fake.adapters
+
+
+async def test_vllm_applies_the_adapter_of_a_published_qwen(checkpoint, tmp_path):
+    with open_rig(checkpoint("qwen3.5-published"), tmp_path / "server") as rig:
+        options = {"dtype": "float32", "sampler": "vllm", "sampler_url": FakeVllm(rig).url}
+        async with LocalBackend(path=tmp_path, **options) as backend:
+            model = await new_model(backend, rig.model)
+            for _ in range(2):
+                _, result = await one_step(backend, model)
+                assert result.metrics["parity/logprob_gap_max"] == 0 < result.metrics["parity/tokens"]
+    assert not list(tmp_path.rglob(".staging-*"))
 
 
 def test_flags_choose_the_backend_and_refuse_what_it_would_ignore(capsys):

@@ -1,6 +1,10 @@
 """What the SDK cannot be made to send: any order of arrival, gaps, and malformed requests."""
 
+import asyncio
 import random
+import threading
+import time
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import httpx2
@@ -9,7 +13,23 @@ from tinker import types
 from tinker.proto import request_conv
 from tinker.proto import tinker_public_pb2 as pb
 
-from art_hipfire.tinker.server import futures, routes
+from art_hipfire.tinker.server import futures, routes, session
+
+ABOUT = {"tags": [], "user_metadata": None, "sdk_version": "0"}
+
+
+@contextmanager
+def busy(rig):
+    """Holds the engine's worker, so that nothing that needs it can finish."""
+    held, free = threading.Event(), threading.Event()
+    job = rig.engine.run(lambda: held.set() or free.wait(60))
+    (thread := threading.Thread(target=asyncio.run, args=[job])).start()
+    held.wait(60)
+    try:
+        yield
+    finally:
+        free.set()
+        thread.join()
 
 
 @pytest.fixture
@@ -21,8 +41,7 @@ def wire(rig):
 class Model:
     def __init__(self, http, base):
         self.http = http
-        about = {"tags": [], "user_metadata": None, "sdk_version": "0"}
-        self.session = http.post("create_session", json=about).json()["session_id"]
+        self.session = http.post("create_session", json=ABOUT).json()["session_id"]
         asked = {"session_id": self.session, "model_seq_id": 0, "base_model": base}
         reply = http.post("create_model", json=asked | {"lora_config": {"rank": 2, "seed": 0}})
         self.id = self.result(reply).json()["model_id"]
@@ -106,6 +125,47 @@ def test_a_finished_or_silent_session_gives_up_its_models(wire, monkeypatch):
     monkeypatch.setattr(routes, "_MOST_MODELS", 1)
     asked = {"session_id": silent.session, "model_seq_id": 1, "base_model": "any"}
     assert "holds 1 models" in wire.http.post("create_model", json=asked).text
-    monkeypatch.setattr(routes, "_SILENT_SECONDS", 0)
+    monkeypatch.setattr(routes, "_CROWDED_SECONDS", 0)
     wire.model()
     assert "over or unknown" in silent.learn(2).text
+
+
+def test_a_silent_session_ends_with_no_other_client_about(wire, monkeypatch):
+    model = wire.model()
+    monkeypatch.setattr(routes, "_SILENT_SECONDS", 0.05)
+    assert wire.http.post("session_heartbeat", json={"session_id": model.session}).status_code == 200
+    time.sleep(0.2)
+    assert "over or unknown" in model.learn(1).text
+
+
+def test_models_still_being_made_count_and_a_retry_does_not(rig, monkeypatch):
+    monkeypatch.setattr(routes, "_MOST_MODELS", 2)
+    with httpx2.Client(base_url=f"{rig.serve()}/api/v1", trust_env=False, timeout=60) as http:
+        asked = {"session_id": Model(http, rig.model).session, "base_model": rig.model}
+        asked["lora_config"] = {"rank": 2}
+        with busy(rig):
+            replies = [http.post("create_model", json=asked | {"model_seq_id": n}) for n in (1, 2, 1)]
+    assert [reply.status_code for reply in replies] == [200, 400, 200]
+
+
+def test_sessions_and_unfinished_samples_are_bounded(rig, monkeypatch):
+    monkeypatch.setattr(routes, "_MOST_SESSIONS", 1)
+    monkeypatch.setattr(session, "_MOST_DRAWS", 3)
+    with httpx2.Client(base_url=f"{rig.serve()}/api/v1", trust_env=False, timeout=60) as http:
+        model = Model(http, rig.model)
+        assert "1 open sessions" in http.post("create_session", json=ABOUT).text
+        opened = {"session_id": model.session, "sampling_session_seq_id": 0}
+        asked = http.post("create_sampling_session", json=opened).json() | {"num_samples": 2}
+        asked["prompt"] = {"chunks": [{"type": "encoded_text", "tokens": [1]}]}
+
+        def sample(number, **more):
+            return http.post(
+                "asample", json=asked | {"seq_id": number, "sampling_params": {"max_tokens": 1}} | more
+            )
+
+        with busy(rig):
+            replies = [sample(number) for number in (0, 1, 0)]
+        assert [reply.status_code for reply in replies] == [200, 429, 200]
+        model.result(replies[0])
+        assert sample(1).status_code == 200
+        assert "model_path" in sample(2, model_path="tinker://other").text

@@ -4,7 +4,9 @@ import asyncio
 import json
 import logging
 import math
+from functools import partial
 
+import httpx2
 import pytest
 import tinker
 import torch
@@ -258,6 +260,13 @@ def test_unnamed_snapshots_are_bounded_and_named_ones_come_back(rig, service, mo
     assert named.compute_logprobs(prompt).result() == before
 
 
+def test_each_model_keeps_its_latest_unnamed_snapshot(rig, service, monkeypatch):
+    monkeypatch.setattr(session, "_KEPT_SNAPSHOTS", 1)
+    samplers = [new(service, rig).save_weights_and_get_sampling_client().result() for _ in range(2)]
+    first, second = (sampler.compute_logprobs(DATA[0].model_input).result() for sampler in samplers)
+    assert first == second
+
+
 def test_a_key_is_a_tenant(rig):
     url = rig.serve(api_keys=["tml-a", "tml-b"])
     with pytest.raises(tinker.AuthenticationError):
@@ -269,6 +278,23 @@ def test_a_key_is_a_tenant(rig):
         for future in (other.get_weights_info_by_tinker_path(path), other.get_training_run(client.model_id)):
             with pytest.raises(tinker.NotFoundError):
                 future.result()
+        sampler = client.save_weights_and_get_sampling_client().result()._sampling_session_id
+        prompt = {"chunks": [{"type": "encoded_text", "tokens": [1]}]}
+        for route, body in [
+            ("optim_step", {"model_id": client.model_id, "seq_id": 3, "adam_params": {}}),
+            ("retrieve_future", {"request_id": f"{client.model_id}:1"}),
+            (
+                "asample",
+                {"sampling_session_id": sampler, "seq_id": 0, "prompt": prompt, "sampling_params": {}},
+            ),
+        ]:
+            post = partial(httpx2.post, f"{url}/api/v1/{route}", json=body, trust_env=False)
+            assert [post(headers={"x-api-key": key}).status_code for key in ("tml-b", "tml-a")] == [404, 200]
+        with tinker.ServiceClient(base_url=url, api_key="tml-b") as stranger:
+            with pytest.raises(tinker.RequestFailedError, match="no checkpoint"):
+                stranger.create_training_client_from_state(path).result()
+            with pytest.raises(tinker.NotFoundError):
+                stranger.create_sampling_client(path).result()
 
 
 def test_the_sdks_own_retries_and_reordered_chunks_count_once(rig, service):

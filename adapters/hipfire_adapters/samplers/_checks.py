@@ -12,6 +12,8 @@ from hipfire_adapters.sampling import (
     SamplerError,
 )
 
+_ROUNDING = 1e-3
+
 
 def check_request(request: SampleRequest, can: Capabilities, service: str) -> None:
     params = request.params
@@ -54,6 +56,9 @@ def _fault(chunk: SampleChunk, count: int, request: SampleRequest) -> str | None
         f"{len(chunk.logprobs)} logprobs for {len(ids)} tokens": len(chunk.logprobs) != len(ids),
         "a logprob that is not a finite number": not all(
             type(value) in (int, float) and math.isfinite(value) for value in chunk.logprobs
+        ),
+        "a logprob above 0, as when it is set to give logits": any(
+            isinstance(value, int | float) and value > _ROUNDING for value in chunk.logprobs
         ),
         "no top_logprobs": params.top_logprobs and len(chunk.top_logprobs) != len(ids),
         "more tokens than were asked for": count > params.max_tokens,

@@ -1,6 +1,7 @@
 """What the vLLM and SGLang samplers share: one connection pool, time-outs, retries and adapters."""
 
 import asyncio
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
@@ -33,6 +34,7 @@ class HttpSampler(ABC):
 
     service: ClassVar[str]
     _adapter_routes: ClassVar[str]
+    _reserved: ClassVar[int] = 0  # tokens of its stated context that the service does not let a request use
     capabilities: Capabilities
     models: list[str]  # as the service named them at `connect`, its base model first
 
@@ -82,8 +84,11 @@ class HttpSampler(ABC):
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise SamplerError(f"{self.service} sent a reply of an unknown shape: {error!r}") from error
 
-    async def load_adapter(self, name: str, folder: Path) -> None:
-        """Makes the PEFT adapter in `folder`, which the service must be able to read, the model `name`."""
+    async def load_adapter(self, name: str, folder: Path, *, wrapped: bool = False) -> None:
+        """Makes the PEFT adapter in `folder`, which the service must be able to read, the model `name`.
+
+        `wrapped` says that the base is the text part of a multimodal model, as the published Qwen3.5 is.
+        """
         body = {"lora_name": name, "lora_path": str(folder.absolute())}
         try:
             await self._fetch("POST", f"{self._adapter_routes}/load_lora_adapter", body)
@@ -112,7 +117,7 @@ class HttpSampler(ABC):
             raise SamplerError(f"{self._client.base_url} does not list its models: {error!r}") from error
         if not (own or context):
             raise SamplerError(f"{self.service} does not state its context length, so give one.")
-        return min(limit for limit in (own, context) if limit)
+        return min(limit for limit in (own and own - self._reserved, context) if limit)
 
     async def _fetch(self, method: str, route: str, body: Json | None = None) -> bytes:
         async with self._open(method, route, body) as response:
@@ -165,6 +170,11 @@ class HttpSampler(ABC):
             message = response.text[:500]
         kind = _REFUSALS.get(response.status_code, SamplerError)
         return kind(f"{self.service} answered {response.status_code}: {message}")
+
+
+def salt(tenant: str) -> str:
+    """A tenant's name in the service's cache. vLLM takes at most 128 characters, and no slash."""
+    return hashlib.sha256(tenant.encode(errors="surrogatepass")).hexdigest()
 
 
 def _message(body: Json) -> str:

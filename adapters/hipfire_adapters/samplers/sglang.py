@@ -2,9 +2,17 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
-from hipfire_adapters.samplers._http import HttpSampler, Json
-from hipfire_adapters.sampling import Capabilities, SampleChunk, SampleRequest, SamplerError
+from hipfire_adapters.samplers._http import HttpSampler, Json, salt
+from hipfire_adapters.sampling import (
+    Capabilities,
+    InvalidSampleError,
+    SampleChunk,
+    SampleRequest,
+    SamplerError,
+    SamplingParams,
+)
 
 __all__ = ["SglangSampler"]
 
@@ -14,12 +22,23 @@ class SglangSampler(HttpSampler):
 
     service = "SGLang"
     _adapter_routes = ""
+    _reserved = 6  # from its longest prompt; many releases also refuse a request that could fill the context
 
     async def _learn(self, context: int) -> None:
-        # Its logprobs come after temperature and before top_k and top_p, but also after any penalty.
+        """Its logprobs follow penalties, and temperature too unless SGLANG_RETURN_ORIGINAL_LOGPROB is set."""
         self.capabilities = Capabilities(context, grammar=False, penalties=False)
+        hot, cold = await self._best_logprob(2.0), await self._best_logprob(0.1)
+        self.capabilities = replace(self.capabilities, tempered_logprobs=cold > 0.75 * hot)
+
+    async def _best_logprob(self, temperature: float) -> float:
+        params = SamplingParams(1, temperature=temperature, top_logprobs=1)
+        chunks = [chunk async for chunk in self.sample(SampleRequest(self.models[0], (100,), params))]
+        return chunks[0].top_logprobs[0][0][1]
 
     async def _chunks(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]:
+        if request.params.top_k == 1 and request.params.temperature not in (0, 1):
+            # It skips temperature when a whole batch is greedy, so the logprob would depend on the batch.
+            raise InvalidSampleError("SGLang needs a temperature of 0 or 1 where top_k is 1.")
         count, last = 0, None
         async with aclosing(self._events("/generate", self._body(request))) as events:
             async for event in events:
@@ -55,22 +74,23 @@ class SglangSampler(HttpSampler):
             "lora_path": None if request.model == self.models[0] else request.model,
             "stream": True,
         }
-        return body | {"extra_key": request.tenant} if request.tenant else body
+        return body | {"extra_key": salt(request.tenant)} if request.tenant else body
 
 
 def _chunk(event: Json, seen: int, request: SampleRequest) -> SampleChunk:
-    """An event holds all tokens so far or only the new ones, as the server was set; its count says which."""
+    """An event holds all tokens so far or, under --incremental-streaming-output, only the new ones."""
     meta = event["meta_info"]
     finish = meta.get("finish_reason") or {}
     if finish.get("type") == "abort":
-        raise SamplerError(f"SGLang aborted the request: {finish.get('message')}")
+        kind = InvalidSampleError if finish.get("status_code") == 400 else SamplerError
+        raise kind(f"SGLang aborted the request: {finish.get('message')}")
     if meta["prompt_tokens"] != len(request.prompt):
         raise SamplerError(f"SGLang read {meta['prompt_tokens']} of {len(request.prompt)} prompt tokens.")
     new = meta["completion_tokens"] - seen
-    rows, ids = (_tail(items, new) for items in (meta.get("output_token_logprobs"), event.get("output_ids")))
+    rows, ids = (_new(x, seen, new) for x in (meta.get("output_token_logprobs"), event.get("output_ids")))
     if len(ids) != new or [row[1] for row in rows] != ids:
         raise SamplerError(f"SGLang sampled {new} more tokens, and did not send their ids and logprobs.")
-    best = _tail(meta.get("output_top_logprobs"), new) if request.params.top_logprobs else []
+    best = _new(meta.get("output_top_logprobs"), seen, new) if request.params.top_logprobs else []
     return SampleChunk(
         tuple(ids),
         tuple(row[0] for row in rows),
@@ -80,5 +100,8 @@ def _chunk(event: Json, seen: int, request: SampleRequest) -> SampleChunk:
     )
 
 
-def _tail(items: list | None, count: int) -> list:
-    return items[-count:] if items and count > 0 else []
+def _new(items: list | None, seen: int, count: int) -> list:
+    """A list of all so far may run past its event's count, since events that wait to be sent share it."""
+    if not items or count <= 0:
+        return []
+    return items if len(items) == count else items[seen : seen + count]

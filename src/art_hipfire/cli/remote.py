@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from art_hipfire.local.remote import is_wrapped
 from art_hipfire.network.source import end_tokens, load_tokenizer
 from hipfire_adapters import samplers
 from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplerError, UnknownModelError
@@ -45,7 +46,7 @@ async def open_remote(
     names = {model: remote.models[0]} | {name: name for name in remote.models}
     for name, folder in adapters.items():
         names[name] = f"adapter-{secrets.token_hex(8)}"  # the service caches prefixes by name
-        await remote.load_adapter(names[name], Path(folder))
+        await remote.load_adapter(names[name], Path(folder), wrapped=is_wrapped(model))
         stack.push_async_callback(_unload, remote, names[name])
     return Pipeline(tokenizer, _Renamed(remote, names), end_tokens=end_tokens(model), settings=turns), [
         *names

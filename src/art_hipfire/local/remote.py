@@ -1,6 +1,7 @@
 """Training here and sampling on vLLM or SGLang, which loads each adapter version from its checkpoint."""
 
 import asyncio
+import json
 import logging
 import secrets
 from collections import OrderedDict
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from art_hipfire.local.host import Host
+from art_hipfire.network.source import model_file, read_model_file, resolve
 from art_hipfire.runs.files import RunError
 from hipfire_adapters import samplers
 from hipfire_adapters.sampling import (
@@ -24,6 +26,15 @@ _KEPT_VERSIONS = 6
 _log = logging.getLogger(__name__)
 
 
+def is_wrapped(model: str) -> bool:
+    """Whether `model` is published as the text part of a multimodal model."""
+    if path := model_file(model):
+        config = read_model_file(path).metadata["config"]
+    else:
+        config = (resolve(model, weights=False) / "config.json").read_text(encoding="utf-8")
+    return "text_config" in (json.loads(config) if isinstance(config, str) else config)
+
+
 @dataclass
 class _Loaded:
     name: str
@@ -32,7 +43,7 @@ class _Loaded:
 
 class RemoteHost(Host):
     def __init__(self, base_model: str, remote: samplers.HttpSampler, **options: Any) -> None:
-        self._remote = remote
+        self._remote, self._wrapped = remote, is_wrapped(base_model)
         self._loaded: OrderedDict[tuple[str, int], _Loaded] = OrderedDict()
         self._loading = asyncio.Lock()
         # The engine samples nothing, and is only the worker that trains, so its pools are the smallest.
@@ -44,7 +55,7 @@ class RemoteHost(Host):
     async def open(
         cls, base_model: str, sampler: str, url: str, context: int | None = None, **options: Any
     ) -> Self:
-        if unused := sorted(options.keys() - {"device", "dtype"}):
+        if unused := sorted(options.keys() - {"device", "dtype", "turns"}):
             raise ValueError(f"{', '.join(unused)} cannot be honoured: set that on the {sampler} server")
         remote = await samplers.connect(sampler, url, context)
         try:
@@ -59,7 +70,7 @@ class RemoteHost(Host):
         return replace(can, context=min(can.context, self.network.config.context))
 
     async def sample(self, request: SampleRequest) -> AsyncGenerator[SampleChunk, None]:
-        adapter = await self._adapter(request.model)
+        adapter = await self.catalog.adapter(request.model)
         version = adapter.version if adapter else None
         loaded = await self._load(request.model.partition("@")[0], version)
         loaded.users += 1
@@ -84,12 +95,12 @@ class RemoteHost(Host):
 
     async def _upload(self, name: str, version: int) -> _Loaded:
         try:
-            folder = self.versions[name].run.checkpoint_of(version).folder
+            folder = self.catalog.versions[name].run.checkpoint_of(version).folder
         except RunError as error:
             raise UnknownModelError(f"{name}@{version} cannot be served: {error}") from error
         # Never a name that was used before, by any run: the service caches prefixes under it.
         loaded = _Loaded(f"{name}-{version:04d}-{secrets.token_hex(4)}")
-        await self._remote.load_adapter(loaded.name, folder)
+        await self._remote.load_adapter(loaded.name, folder, wrapped=self._wrapped)
         return loaded
 
     async def _make_room(self) -> None:

@@ -47,7 +47,9 @@ class Connection:
         if not (limits[base_model] or context):
             raise ValueError(f"the Tinker service states no context length for {base_model}: give `context`")
         await asyncio.to_thread(lambda: self.client.holder)
-        return min(limit for limit in (limits[base_model], context) if limit)
+        # Scoring a sequence also samples one token, so a full one could not be scored for the KL penalty.
+        own = limits[base_model]
+        return min(limit for limit in (own and own - 1, context) if limit)
 
     async def wait(self, call: Awaitable[T]) -> T:
         """The service's failures become SamplerError, of which SamplerDeadError is for good."""

@@ -77,6 +77,7 @@ class TinkerLearner:
         return weights
 
     async def save(self, weights: Weights, folder: Path) -> None:
+        await self._hold(weights)  # a step that made no update may follow one that failed
         name = f"step-{weights.version:04d}-{secrets.token_hex(4)}"  # a failed step may have taken its number
         state, sampler = self._client.save_state(name), self._client.save_weights_for_sampler(name)
         weights.state, weights.sampler = (await self._wait(state)).path, (await self._wait(sampler)).path

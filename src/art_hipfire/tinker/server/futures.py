@@ -37,9 +37,10 @@ class Futures:
             raise TurnError(f"Another request was already sent as {id}.", param="seq_id")
         return known is not None
 
-    def start(self, id: str, digest: bytes, work: Work) -> None:
-        if not self.has(id, digest):
-            self._futures[id] = _Future(asyncio.create_task(_outcome(work)), digest)
+    def start(self, id: str, digest: bytes, work: Work) -> asyncio.Task[Result]:
+        """For an id that this does not have."""
+        self._futures[id] = _Future(asyncio.create_task(_outcome(work)), digest)
+        return self._futures[id].task
 
     async def result(self, id: str, patience: float) -> Result | None:
         """None if there is none yet."""

@@ -1,5 +1,6 @@
 """The routes under /api/v1/, and the table of sessions behind them."""
 
+import asyncio
 import hashlib
 import secrets
 import time
@@ -27,8 +28,9 @@ M = TypeVar("M", bound=BaseModel)
 _POLL_SECONDS = 20  # the SDK gives up on a poll after 45
 _GAP_SECONDS = 330  # the SDK retries a request for five minutes
 _SILENT_SECONDS = 1800  # without a heartbeat, after which a session's models are dropped
-_CROWDED_SECONDS = 60  # the same, when there is no room for another model
+_CROWDED_SECONDS = 60  # the same, when there is no room for another model or session
 _MOST_MODELS = 32
+_MOST_SESSIONS = 1024  # of a tenant
 _MOST_SAMPLES = 1024
 
 
@@ -53,12 +55,13 @@ class _Sessions:
     def __init__(self, base: Base, folder: Path) -> None:
         self.base, self._folder = base, folder
         self._open: dict[str, Session] = {}
+        self._alarms: dict[str, asyncio.TimerHandle] = {}
 
     def create(self, request: Request) -> Session:
-        self._expire(_SILENT_SECONDS)
         id, tenant = secrets.token_hex(16), request.state.caller.tenant
+        self._make_room(lambda session: session.tenant == tenant, _MOST_SESSIONS, "open sessions of this key")
         self._open[id] = Session(id, tenant, self.base, self.checkpoints(request), _GAP_SECONDS)
-        return self._open[id]
+        return self.of(request, id)
 
     def find(self, request: Request, id: object) -> Session | None:
         """Every id of a model, a sampler or a future starts with its session's."""
@@ -70,28 +73,33 @@ class _Sessions:
             problem = f"The session of {id!r} is over or unknown. Resume from a checkpoint in a new one."
             raise TurnError(problem, status=status, code="session_not_found")
         session.heard = time.monotonic()
+        if alarm := self._alarms.get(session.id):
+            alarm.cancel()
+        self._alarms[session.id] = asyncio.get_running_loop().call_later(
+            _SILENT_SECONDS, self.finish, session
+        )
         return session
 
     def checkpoints(self, request: Request) -> Checkpoints:
         return Checkpoints(self._folder / (request.state.caller.tenant[:32] or "default"))
 
-    def make_room(self) -> None:
-        if self._models() >= _MOST_MODELS:
-            self._expire(_CROWDED_SECONDS)
-        if self._models() >= _MOST_MODELS:
-            problem = f"This server holds {_MOST_MODELS} models. Close a ServiceClient to free its own."
-            raise TurnError(problem, code="limit_exceeded")
+    def make_room_for_model(self) -> None:
+        self._make_room(lambda session: len(session.models.keys() | session.opening), _MOST_MODELS, "models")
 
     def finish(self, session: Session) -> None:
+        self._alarms.pop(session.id).cancel()
         self._open.pop(session.id).futures.close()
 
-    def _models(self) -> int:
-        return sum(len(session.models) for session in self._open.values())
-
-    def _expire(self, seconds: float) -> None:
-        for session in list(self._open.values()):
-            if time.monotonic() - session.heard > seconds:
+    def _make_room(self, share: Callable[[Session], int], most: int, what: str) -> None:
+        """Silent sessions that have a share give way, the longest silent first, until there is room."""
+        used = sum(map(share, self._open.values()))
+        for session in sorted(filter(share, self._open.values()), key=lambda session: session.heard):
+            if used >= most and time.monotonic() - session.heard > _CROWDED_SECONDS:
+                used -= share(session)
                 self.finish(session)
+        if used >= most:
+            problem = f"This server holds {most} {what}. Close a ServiceClient to free its own."
+            raise TurnError(problem, code="limit_exceeded")
 
 
 def _body(request: Request) -> Json:
@@ -179,8 +187,7 @@ def _add_training(api: APIRouter, sessions: _Sessions) -> None:
         loads = request.scope["path"].endswith("load_weights")
         asked = _parse(types.LoadWeightsRequest if loads else types.CreateModelRequest, request)
         session = sessions.of(request, asked.session_id)
-        sessions.make_room()
-        return session.open_model(asked, _digest(request))
+        return session.open_model(asked, _digest(request), sessions.make_room_for_model)
 
     @api.post("/get_info")
     async def get_info(request: Request) -> Json:
@@ -243,6 +250,10 @@ def _add_sampling(api: APIRouter, sessions: _Sessions) -> None:
         asked = _parse(types.SampleRequest, request)
         if asked.sampling_session_id is None or asked.seq_id is None:
             raise TurnError("asample needs a sampling_session_id and a seq_id.")
+        if asked.model_path or asked.base_model:
+            raise TurnError(
+                "asample takes no model_path or base_model: its sampling session names the weights."
+            )
         if not 0 < asked.num_samples <= _MOST_SAMPLES:
             raise TurnError(f"num_samples must be from 1 to {_MOST_SAMPLES}.", param="num_samples")
         session = sessions.of(request, asked.sampling_session_id)

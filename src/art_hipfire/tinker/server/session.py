@@ -28,6 +28,7 @@ from hipfire_adapters.errors import TurnError
 Json = dict[str, Any]
 NO_HEAD = "This server has no LoRA for the LM head: a model with train_unembed=True trains without it."
 _KEPT_SNAPSHOTS = 8  # the SDK never says when it is done with one
+_MOST_DRAWS = 1 << 16  # unfinished samples; past that the SDK waits and asks again
 _log = logging.getLogger(__name__)
 
 
@@ -65,10 +66,13 @@ class Session:
         self.id, self.tenant, self.heard = id, tenant, time.monotonic()
         self.futures = Futures()
         self.models: dict[str, LoraModel] = {}
+        self.opening: set[str] = set()  # models that wait for the worker
         self.samplers: dict[str, str | None] = {}  # to a checkpoint's path, itself, or None for the base
         self._base, self._checkpoints, self._patience = base, checkpoints, patience
         self._orders: dict[str, Order] = {}
         self._snapshots: OrderedDict[str, Adapter] = OrderedDict()
+        self._latest: dict[str, tuple[str, Adapter]] = {}  # each model's last unnamed sampler
+        self._drawing = 0
         self._loading = asyncio.Lock()
 
     def model(self, id: str) -> LoraModel:
@@ -86,7 +90,12 @@ class Session:
             self.futures.start(id, digest, order.place(number, work))
         return {"request_id": id, "model_id": model_id}
 
-    def open_model(self, request: types.CreateModelRequest | types.LoadWeightsRequest, digest: bytes) -> Json:
+    def open_model(
+        self,
+        request: types.CreateModelRequest | types.LoadWeightsRequest,
+        digest: bytes,
+        make_room: Callable[[], None],
+    ) -> Json:
         id = f"{self.id}:train:{request.model_seq_id}"
 
         async def work() -> Json:
@@ -101,7 +110,10 @@ class Session:
                 self.models[id], self._orders[id] = LoraModel(state, metadata), Order(self._patience)
             return {"model_id": id, "type": request.type}
 
-        self.futures.start(f"{id}:0", digest, work)
+        if not self.futures.has(f"{id}:0", digest):
+            make_room()
+            self.opening.add(id)
+            self.futures.start(f"{id}:0", digest, work).add_done_callback(lambda _: self.opening.discard(id))
         return {"request_id": f"{id}:0", "model_id": id}
 
     async def forward_backward(self, request: pb.ForwardBackwardRequest) -> bytes:
@@ -129,7 +141,7 @@ class Session:
         if request.path is not None:
             return await self._save(request, "sampler_weights", adapter.save, overwrite=False)
         id = f"{self.id}:sample:{request.sampling_session_seq_id}"
-        self.samplers[id] = id
+        self.samplers[id], self._latest[request.model_id] = id, (id, adapter)
         self._keep(id, adapter)
         return {"sampling_session_id": id}
 
@@ -153,7 +165,16 @@ class Session:
             adapter = None if source is None else await self._snapshot(source)
             return await self._base.sampling.run(request, adapter, self.tenant)
 
-        self.futures.start(id, digest, work)
+        def done(_: object) -> None:
+            self._drawing -= request.num_samples
+
+        if not self.futures.has(id, digest):
+            if self._drawing + request.num_samples > _MOST_DRAWS:
+                raise TurnError(
+                    "This session has too many unfinished samples.", status=429, code="overloaded"
+                )
+            self._drawing += request.num_samples
+            self.futures.start(id, digest, work).add_done_callback(done)
         return {"request_id": id, "sample_sequence_ids": [f"{id}:{n}" for n in range(request.num_samples)]}
 
     def describe(self, model_id: str) -> Json:
@@ -210,12 +231,12 @@ class Session:
 
     async def _snapshot(self, source: str) -> Adapter:
         if source in self.samplers:
-            if source not in self._snapshots:
+            if not (adapter := self._snapshots.get(source) or dict(self._latest.values()).get(source)):
                 raise ValueError(
-                    f"These weights are gone: a session keeps the {_KEPT_SNAPSHOTS} that it used last. "
-                    "Save with save_weights_for_sampler(name) to keep them."
+                    f"These weights are gone: a session keeps the {_KEPT_SNAPSHOTS} that it used last, "
+                    "and each model's latest. Save with save_weights_for_sampler(name) to keep them."
                 )
-            return self._keep(source, self._snapshots[source])
+            return self._keep(source, adapter)
         folder, record = self._find(source)
         key = f"{source} {record['time']}"  # a name may be saved again
         async with self._loading:  # a group's members all ask at once, and the engine caches by identity
