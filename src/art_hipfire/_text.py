@@ -1,4 +1,4 @@
-"""Reading text files as editors and shells really save them."""
+"""Text at the edges: files as editors really save them, and output that a terminal will not obey."""
 
 import codecs
 import re
@@ -6,6 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+# Controls, line separators, the marks that reorder text, and surrogates, which cannot be encoded.
+_OBEYED = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """One line in which whatever would move the cursor, recolour or reorder is spelled as an escape."""
+    return _OBEYED.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -88,6 +88,15 @@ def number(value: Any) -> float | None:
         return None
 
 
+def unusable(turn: Observation, name: str) -> str | None:
+    """Why the model of that name cannot train on a turn, as a key of SKIPS."""
+    if turn.version is None or turn.model.partition("@")[0] != name:
+        return "turns_other_model"
+    if turn.finish_reason == "aborted":
+        return "turns_aborted"
+    return "turns_greedy" if turn.params.temperature == 0 else None
+
+
 def flags(turn: Observation) -> list[str]:
     """Signs that a policy is collapsing. They change nothing in training."""
     said = turn.message.content.strip() or turn.message.calls
@@ -152,12 +161,8 @@ def _usable_turns(trajectory: Trajectory, name: str, skipped: Counter[str]) -> t
     for turn in trajectory._turns():
         if turn is None:
             skipped["turns_unrecorded"] += 1
-        elif turn.version is None or turn.model.partition("@")[0] != name:
-            skipped["turns_other_model"] += 1
-        elif turn.finish_reason == "aborted":
-            skipped["turns_aborted"] += 1
-        elif turn.params.temperature == 0:
-            skipped["turns_greedy"] += 1
+        elif reason := unusable(turn, name):
+            skipped[reason] += 1
         elif turn.ids:
             usable.append(turn)
     return tuple(usable)

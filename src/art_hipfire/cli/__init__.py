@@ -7,6 +7,7 @@ from art_hipfire.cli.gate import gate
 from art_hipfire.cli.quantize import quantize
 from art_hipfire.cli.replay import replay
 from art_hipfire.cli.serve import serve
+from art_hipfire.cli.view import view
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -17,6 +18,7 @@ def main() -> None:
 
 
 app.command()(serve)
+app.command()(view)
 app.command()(gate)
 app.command()(replay)
 app.command()(quantize)

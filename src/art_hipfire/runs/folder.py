@@ -1,11 +1,14 @@
 """A run's folder. Anyone may read it at any time; `writer` is for the one process that holds its lock."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from art_hipfire.runs.files import RunError, check_version, read_json, safe_name
+
+_RECENT_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -76,14 +79,42 @@ class Run:
     def trajectory_files(self, step: int) -> list[Path]:
         return sorted(self.folder.glob(f"trajectories/*/{step:04d}.parquet"))
 
-    def history(self) -> list[dict[str, Any]]:
-        """The logged rows in order. A last line without its end is still being written, or never was."""
-        data = self.history_file.read_bytes() if self.history_file.exists() else b""
+    def logged_steps(self) -> set[int]:
+        """The steps that have trajectories, in any split."""
+        names = (path.stem for path in self.folder.glob("trajectories/*/*.parquet"))
+        return {int(name) for name in names if name.isdecimal()}
+
+    def history(self, damaged: list[str] | None = None) -> list[dict[str, Any]]:
+        """The logged rows in order. A last line without its end is still being written, or never was.
+
+        A line that cannot be read is an error, unless there is a list `damaged` to note it in.
+        """
         rows = []
-        for number, line in enumerate(data.split(b"\n")[:-1], start=1):
-            if line.strip():
-                rows.append(_row(line, f"{self.history_file}:{number}"))
+        for number, line in enumerate(self._history_lines(), start=1):
+            try:
+                if line.strip():
+                    rows.append(_row(line, f"{self.history_file}:{number}"))
+            except RunError as error:
+                if damaged is None:
+                    raise
+                damaged.append(str(error))
         return rows
+
+    def recent_history(self) -> list[dict[str, Any]]:
+        """The last rows that can be read, at a cost that does not grow with the run."""
+        rows = []
+        for line in self._history_lines(_RECENT_BYTES):
+            with suppress(RunError):
+                rows.append(_row(line, ""))
+        return rows
+
+    def _history_lines(self, last_bytes: int | None = None) -> list[bytes]:
+        if not self.history_file.exists():
+            return []
+        with self.history_file.open("rb") as file:
+            if last_bytes:
+                file.seek(max(0, self.history_file.stat().st_size - last_bytes))
+            return file.read().split(b"\n")[:-1]
 
 
 def _row(line: bytes, place: str) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Stored trajectories: a parquet row for each rollout, with the observations of its turns."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -64,19 +66,34 @@ def write_groups(path: Path, groups: Sequence[StoredGroup]) -> None:
         pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
 
-def read_groups(path: Path) -> list[StoredGroup]:
+def read_groups(path: Path, *, prompts: bool = True) -> list[StoredGroup]:
+    """Without `prompts`, every turn's `prompt_ids` is empty. They are most of a file."""
     groups: dict[int, StoredGroup] = {}
+    with _reading(path) as file:
+        columns = [column.path for column in file.schema if prompts or ".prompt_ids." not in column.path]
+        for row in file.read(columns, use_threads=False).to_pylist():
+            group = groups.setdefault(row["group"], StoredGroup([], json.loads(row["group_details"])))
+            group.members.append(_member(row))
+    return list(groups.values())
+
+
+def read_member(path: Path, row: int) -> StoredTrajectory:
+    """One whole rollout, counted through all the groups, without holding the others in memory."""
+    with _reading(path) as file:
+        for batch in islice(file.iter_batches(batch_size=1, use_threads=False), row, None):
+            return _member(batch.to_pylist()[0])
+    raise RunError(f"{path} has no rollout {row}")
+
+
+@contextmanager
+def _reading(path: Path) -> Generator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             version = (file.schema_arrow.metadata or {}).get(b"format_version")
             check_version(int(version) if version else None, path)
-            rows = file.read(use_threads=False).to_pylist()
-        for row in rows:
-            group = groups.setdefault(row["group"], StoredGroup([], json.loads(row["group_details"])))
-            group.members.append(_member(row))
+            yield file
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise RunError(f"could not read {path}: {error}") from error
-    return list(groups.values())
 
 
 def _row(member: StoredTrajectory) -> dict[str, Any]:
@@ -91,7 +108,7 @@ def _row(member: StoredTrajectory) -> dict[str, Any]:
 
 def _member(row: dict[str, Any]) -> StoredTrajectory:
     turns = tuple(
-        Observation.from_dict(json.loads(turn["record"]) | {name: turn[name] for name in _ARRAYS})
+        Observation.from_dict(json.loads(turn["record"]) | {name: turn.get(name, ()) for name in _ARRAYS})
         for turn in row["observations"]
     )
     fields = {name: row[name] for name in _PLAIN} | {name: json.loads(row[name]) for name in _JSON}

@@ -1,0 +1,215 @@
+// Line charts over steps. Those on a page share a cursor and a zoom.
+
+import { fill, h, hideTip, showTip, svg } from "./dom.js";
+import { extent, number } from "./format.js";
+import { colour, swatch } from "./parts.js";
+import { go } from "./route.js";
+
+const [HEIGHT, TOP, RIGHT, BOTTOM] = [156, 8, 12, 22];
+const DOTS = 40; // a line of fewer points shows each of them
+
+const charts = new Map();
+const sizes = new ResizeObserver((entries) => entries.forEach((entry) => charts.get(entry.target)?.draw()));
+let drag = null;
+
+export const isDragging = () => drag !== null;
+
+export function dropOldCharts() {
+  for (const node of [...charts.keys()].filter((node) => !node.isConnected)) {
+    sizes.unobserve(node);
+    charts.delete(node);
+  }
+}
+
+// Each of `lines` is { index, run, name, steps, values }, and `view` is { range, smooth }.
+export function chart(key, lines, view, format = number) {
+  const made = new Chart(key, lines, view, format);
+  charts.set(made.node, made);
+  sizes.observe(made.node);
+  return made.node;
+}
+
+class Chart {
+  constructor(key, lines, view, format) {
+    Object.assign(this, { view, format, step: null });
+    this.lines = lines.map((line) => ({ ...line, points: points(line, view) }));
+    this.steps = [...new Set(this.lines.flatMap((line) => line.points.map((point) => point.step)))];
+    this.steps.sort((a, b) => a - b);
+    this.node = h("div.plot", {
+      id: `plot-${key}`,
+      tabindex: 0,
+      role: "img",
+      "aria-label": `${key} by step. Arrow keys read the values, and Enter opens a step.`,
+      onpointerdown: (event) => this.press(event),
+      onpointermove: (event) => this.move(event),
+      onpointerup: (event) => this.release(event),
+      onpointercancel: () => this.endDrag(),
+      onpointerleave: () => this.point(null),
+      onblur: () => this.point(null),
+      onkeydown: (event) => this.key(event),
+    });
+  }
+
+  draw() {
+    const width = this.node.clientWidth;
+    if (!width) return;
+    if (!this.steps.length) return fill(this.node, h("p.muted", "No value in this range"));
+    const all = this.lines.flatMap((line) => line.points.map((point) => point.value));
+    const levels = ticks(...padded(extent(all)), 4, true);
+    const labels = tickLabels(levels, this.format);
+    const [from, to] = this.view.range;
+    const [low, high, floor] = [levels[0], levels.at(-1), HEIGHT - BOTTOM];
+    this.left = 12 + 6.6 * Math.max(4, ...labels.map((label) => label.length));
+    this.x = (step) => this.left + ((step - from) / (to - from)) * (width - RIGHT - this.left);
+    this.y = (value) => floor - ((value - low) / (high - low)) * (floor - TOP);
+    const grid = levels.map((level, index) => [
+      svg("line.grid", { x1: this.left, x2: width - RIGHT, y1: this.y(level), y2: this.y(level) }),
+      svg("text", { x: this.left - 7, y: this.y(level) + 3.5, "text-anchor": "end" }, labels[index]),
+    ]);
+    const axis = ticks(from, to, width / 80, false)
+      .filter(Number.isInteger)
+      .map((step) => svg("text", { x: this.x(step), y: HEIGHT - 5, "text-anchor": "middle" }, step));
+    this.band = svg("rect.band", { y: TOP, height: floor - TOP, width: 0 });
+    this.cursor = svg("g");
+    const lines = this.lines.map((line) => this.trace(line)).reverse();
+    fill(this.node, svg("svg", { width, height: HEIGHT }, grid, axis, this.band, lines, this.cursor));
+  }
+
+  trace({ points, index }) {
+    const path = (field) =>
+      points
+        .map((point, at) => {
+          if (point.value === null) return "";
+          const pen = at && points[at - 1].value !== null ? "L" : "M";
+          return `${pen}${this.x(point.step).toFixed(1)} ${this.y(point[field]).toFixed(1)}h0`;
+        })
+        .join("");
+    const known = points.filter((point) => point.value !== null);
+    const lost = points.filter((point) => point.value === null);
+    return svg(
+      "g",
+      { style: { "--colour": colour(index) } },
+      this.view.smooth > 0 && svg("path.raw", { d: path("value") }),
+      svg("path.line", { d: path("smooth") }),
+      known.length < DOTS && known.map((point) => this.dot(point, 2.4)),
+      lost.map((point) => svg("text.lost", { x: this.x(point.step), y: TOP + 8, "text-anchor": "middle" }, "×")),
+    );
+  }
+
+  dot(point, r, style = {}) {
+    return svg("circle", { cx: this.x(point.step), cy: this.y(point.smooth), r, style });
+  }
+
+  at(step) {
+    const pairs = this.lines.map((line) => [line, line.points.find((point) => point.step === step)]);
+    return pairs.filter(([, point]) => point);
+  }
+
+  mark(step) {
+    if (!this.cursor) return;
+    if (step === null) return fill(this.cursor);
+    const known = this.at(step).filter(([, point]) => point.value !== null);
+    fill(
+      this.cursor,
+      svg("line.cursor", { x1: this.x(step), x2: this.x(step), y1: TOP, y2: HEIGHT - BOTTOM }),
+      known.map(([line, point]) => this.dot(point, 4, { "--colour": colour(line.index) })),
+    );
+  }
+
+  point(step) {
+    if (step === this.step) return;
+    this.step = step;
+    for (const other of charts.values()) other.mark(step);
+    if (step === null) return hideTip();
+    const box = this.node.getBoundingClientRect();
+    const x = box.left + this.x(step);
+    const rows = this.at(step).map(([line, { value }]) =>
+      h("div.tip-row", swatch(line.index), h("span", line.name), h("b", value === null ? "not finite" : this.format(value))),
+    );
+    showTip({ left: x, right: x, top: box.top, bottom: box.top }, h("b", `Step ${step}`), rows);
+  }
+
+  nearest(event) {
+    const x = event.clientX - this.node.getBoundingClientRect().left;
+    return this.steps.reduce((a, b) => (Math.abs(this.x(b) - x) < Math.abs(this.x(a) - x) ? b : a));
+  }
+
+  press(event) {
+    if (event.button !== 0 || !this.cursor) return;
+    drag = { x: event.clientX, step: this.nearest(event) };
+    this.node.setPointerCapture(event.pointerId);
+  }
+
+  move(event) {
+    if (!this.cursor) return;
+    this.point(this.nearest(event));
+    if (!drag) return;
+    const [from, to] = extent([this.x(drag.step), this.x(this.step)]);
+    this.band.setAttribute("x", from);
+    this.band.setAttribute("width", to - from);
+  }
+
+  release(event) {
+    if (!drag) return;
+    const [start, step] = [drag, this.nearest(event)];
+    this.endDrag();
+    if (Math.abs(event.clientX - start.x) < 5) this.open(step);
+    else if (step !== start.step) go({ from: Math.min(step, start.step), to: Math.max(step, start.step), page: undefined });
+  }
+
+  endDrag() {
+    drag = null;
+    this.band?.setAttribute("width", 0);
+  }
+
+  key(event) {
+    if (!this.cursor || event.altKey || event.metaKey) return;
+    const [at, last, stride] = [this.steps.indexOf(this.step), this.steps.length - 1, event.shiftKey ? 10 : 1];
+    const to = { ArrowLeft: at < 0 ? last : at - stride, ArrowRight: at + stride, Home: 0, End: last }[event.key];
+    if (to !== undefined) {
+      event.preventDefault();
+      this.point(this.steps[Math.min(Math.max(to, 0), last)]);
+    } else if (event.key === "Enter" && this.step !== null) this.open(this.step);
+  }
+
+  // In the first run that has the step, which need not be the one that the page is about.
+  open(step) {
+    const [[{ run, split }]] = this.at(step);
+    go({ run, vs: this.view.runs.filter((other) => other !== run), step, split });
+  }
+}
+
+// An exponential mean, corrected for its empty start. It runs from the first step, whatever the zoom.
+function points({ steps, values }, { range, smooth }) {
+  let [sum, weight, last] = [0, 0, steps[0]];
+  const all = steps.map((step, index) => {
+    const value = values[index];
+    if (value === null) return { step, value };
+    const decay = smooth ** (step - last); // by steps, so that a rare validation is hardly smoothed
+    [sum, weight, last] = [sum * decay + value, weight * decay + 1, step];
+    return { step, value, smooth: sum / weight };
+  });
+  return all.filter((point) => point.step >= range[0] && point.step <= range[1]);
+}
+
+function padded([low, high]) {
+  if (low > high) return [0, 1];
+  if (high - low > 1e-9 * Math.abs(high)) return [low, high];
+  const margin = Math.abs(high) / 2 || 1;
+  return [high - margin, high + margin];
+}
+
+// Round numbers within the range, or with `cover`, around it.
+function ticks(low, high, wanted, cover) {
+  const rough = (high - low) / wanted;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.8);
+  const first = cover ? Math.floor(low / gap + 1e-9) : Math.ceil(low / gap);
+  const last = cover ? Math.ceil(high / gap - 1e-9) : Math.floor(high / gap);
+  return Array.from({ length: last - first + 1 }, (_, index) => Number(((first + index) * gap).toPrecision(12)));
+}
+
+function tickLabels(levels, format) {
+  const labels = levels.map((level) => format(level));
+  return new Set(labels).size === labels.length ? labels : levels.map(String);
+}

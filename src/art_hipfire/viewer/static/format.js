@@ -1,0 +1,38 @@
+// Numbers, times and stored values as short text.
+
+export function number(value) {
+  if (typeof value !== "number") return "–";
+  const size = Math.abs(value);
+  if (size >= 1e12 || (size > 0 && size < 1e-3)) return value.toExponential(1).replace(".0e", "e");
+  const digits = size >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
+  return value.toLocaleString("en-US", digits);
+}
+
+export const signed = (value) => (value > 0 ? "+" : "") + number(value);
+export const percent = (value) => (typeof value === "number" ? `${number(value * 100)}%` : "–");
+export const count = (n, noun) => `${n.toLocaleString("en-US")} ${noun}${n === 1 ? "" : "s"}`;
+export const capital = (text) => text[0].toUpperCase() + text.slice(1);
+
+export function ago(seconds) {
+  const past = Date.now() / 1000 - seconds;
+  const unit = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([size]) => past >= size);
+  return unit ? `${count(Math.floor(past / unit[0]), unit[1])} ago` : "just now";
+}
+
+export function stored(value) {
+  if (typeof value === "number" && !Number.isInteger(value)) return String(Number(value.toPrecision(6)));
+  return typeof value === "string" ? value : JSON.stringify(value);
+}
+
+export function mean(values) {
+  const known = values.filter((value) => typeof value === "number");
+  return known.length ? known.reduce((sum, value) => sum + value) / known.length : null;
+}
+
+export function extent(values) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const value of values) {
+    if (typeof value === "number") [low, high] = [Math.min(low, value), Math.max(high, value)];
+  }
+  return [low, high];
+}

@@ -1,0 +1,141 @@
+// Draws the page that the address names, and draws it again when its runs change on disk.
+
+import { dropOldCharts, isDragging } from "./chart.js";
+import { byId, fill, h, hideTip, visible } from "./dom.js";
+import { groupPage } from "./group.js";
+import { onKey } from "./keys.js";
+import { empty } from "./parts.js";
+import { rolloutPage } from "./rollout.js";
+import { api, current, level, linkUp, note, Refusal } from "./route.js";
+import { runPage } from "./run.js";
+import { drawSidebar } from "./sidebar.js";
+import { stepPage } from "./step.js";
+
+const PAGES = { run: runPage, step: stepPage, group: groupPage, rollout: rolloutPage };
+const POLL_MS = 2000;
+
+let listing = null;
+let newest = 0; // a page that loads slowly must not replace one that was asked for after it
+let drawn = { place: null, stamps: null, failed: false };
+const visited = new Map(); // where each page was scrolled to, and what had the focus
+
+const placeOf = (route) => JSON.stringify([route.run, route.step, route.group, route.rollout]);
+
+function stampsOf(route) {
+  const shown = listing.runs.filter((run) => run.id === route.run || route.vs.includes(run.id));
+  return JSON.stringify(route.run === undefined ? listing.runs.length : shown.map((run) => run.stamp));
+}
+
+async function draw() {
+  if (!listing) return;
+  if (current().run === undefined && listing.runs.length) {
+    const rank = (run) => (run.error ? 0 : run.updated);
+    note({ run: listing.runs.reduce((a, b) => (rank(b) > rank(a) ? b : a)).id });
+  }
+  const [route, ticket, page] = [current(), ++newest, byId("page")];
+  const next = { place: placeOf(route), stamps: stampsOf(route), failed: false };
+  page.ariaBusy = "true";
+  let content;
+  try {
+    content = route.run === undefined ? noRuns() : await PAGES[level(route)](route, listing.runs);
+  } catch (error) {
+    next.failed = true;
+    content = failure(error, route);
+  }
+  if (ticket !== newest) return;
+  const state = { top: page.scrollTop, focus: document.activeElement.id, open: [...page.querySelectorAll("details[id][open]")] };
+  const caret = document.activeElement.selectionStart;
+  visited.set(drawn.place, state);
+  fill(page, content);
+  drawTrail(route);
+  drawSidebar(listing);
+  dropOldCharts();
+  hideTip();
+  for (const { id } of state.open) byId(id)?.setAttribute("open", "");
+  const then = visited.get(next.place) ?? { ...state, top: 0 };
+  const focus = byId(then.focus) ?? page;
+  focus.focus({ preventScroll: true });
+  if (focus.type === "search" && caret) focus.setSelectionRange(caret, caret);
+  page.scrollTop = then.top;
+  page.ariaBusy = "false";
+  drawn = next;
+}
+
+function drawTrail(route) {
+  const names = {
+    run: listing.runs.find((run) => run.id === route.run)?.name ?? route.run,
+    step: `Step ${route.step}`,
+    group: `${route.split} group ${route.group}`,
+    rollout: `Rollout ${route.rollout}`,
+  };
+  const levels = Object.keys(names).filter((name) => route[name] !== undefined);
+  const links = levels.map((name, index) =>
+    index === levels.length - 1
+      ? h("b", { "aria-current": "page" }, names[name])
+      : h("a", { href: linkUp(name), "data-key": index === levels.length - 2 && "u" }, names[name]),
+  );
+  fill(byId("trail"), links);
+  document.title = visible([...levels.map((name) => names[name]).reverse(), "art-hipfire"].join(" · "));
+}
+
+function noRuns() {
+  return empty(
+    "No runs here yet",
+    h("p", "Watching ", h("code", listing.root), ". A run appears as soon as a script registers its model."),
+    h("p", "To look elsewhere, run ", h("code", "art-hipfire view PATH"), "."),
+  );
+}
+
+function failure(error, route) {
+  const back = level(route) === "run" ? ["#", "Open the latest run"] : [linkUp("run"), "Back to the run"];
+  const reason = error instanceof Refusal ? error.message : `It did not load: ${error.message}. It will be tried again.`;
+  return empty("This page cannot be shown", h("p", { role: "alert" }, reason), h("a.button", { href: back[0] }, back[1]));
+}
+
+function setStatus(kind, text) {
+  if (byId("status").className !== kind) fill(byId("status"), text).className = kind;
+}
+
+async function refresh() {
+  const before = JSON.stringify(listing);
+  try {
+    listing = await api("runs");
+  } catch {
+    return setStatus("offline", "Not connected, retrying");
+  }
+  setStatus("live", "Live");
+  const route = current();
+  // A group or a rollout is being read, and does not change as the run goes on.
+  const moved = stampsOf(route) !== drawn.stamps && route.group === undefined;
+  const busy = isDragging() || byId("page").ariaBusy === "true";
+  if (!busy && (drawn.place === null || drawn.failed || moved)) await draw();
+  else if (JSON.stringify(listing) !== before) {
+    const focus = byId("runs").contains(document.activeElement) && document.activeElement.id;
+    drawSidebar(listing);
+    if (focus) byId(focus)?.focus();
+  }
+}
+
+async function poll() {
+  try {
+    if (!document.hidden || !listing) await refresh();
+  } finally {
+    setTimeout(poll, POLL_MS);
+  }
+}
+
+function switchTheme() {
+  const { dataset } = document.documentElement;
+  const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  dataset.theme = dark ? "light" : "dark";
+  localStorage.setItem("theme", dataset.theme);
+}
+
+addEventListener("hashchange", draw);
+addEventListener("keydown", onKey);
+byId("theme").onclick = switchTheme;
+byId("help-button").onclick = () => byId("help").showModal();
+byId("help-close").onclick = () => byId("help").close();
+byId("run-filter").oninput = () => listing && drawSidebar(listing);
+poll();
+document.documentElement.dataset.theme = localStorage.getItem("theme") ?? "";

@@ -1,0 +1,125 @@
+// The tokens of each turn as they were served and sampled, coloured by logprob.
+
+import { h, hideTip, showTip } from "./dom.js";
+import { capital, count, number, percent } from "./format.js";
+import { empty, notice } from "./parts.js";
+import { badges, rebuilt, summary } from "./turn.js";
+
+const KINDS = {
+  trained: "trained",
+  sampled: "sampled, not trained",
+  forced: "forced by the grammar, no loss",
+  context: "context, no logprob",
+};
+const FOLDS = { context: [16, 64], sample: [1500, 500] }; // tokens shown at each end of a long stretch
+const DARKEST = 6; // nats
+
+export function tokenView(facts, { turns, problem }) {
+  if (!turns.length) return empty("No tokens are stored", h("p", "This rollout has no turn that the backend sampled."));
+  return [
+    problem &&
+      notice(`${capital(problem)}, so tokens are shown as ids. To see their text, start the viewer with `, h("code", "--model"), " and the base model's folder."),
+    turns.some((turn) => turn.forced_is_guess) && notice("The grammar cannot be replayed here, so any token with a logprob of 0 under it is shown as forced."),
+    legend(),
+    turns.map((turn, index) => turnCard(index, facts[index], turn)),
+  ];
+}
+
+function legend() {
+  const shade = (logprob) => ({ style: { "--surprise": surprise(logprob) } });
+  return h(
+    "div.legend",
+    h("span", "Logprob ", [0, -0.5, -2, -4, -DARKEST].map((value) => h("span.token.trained", shade(value), value))),
+    h("span.token.trained", shade(0), "trained"),
+    h("span.token.sampled", shade(0), "not trained"),
+    h("span.token.forced", "forced"),
+    h("span.token.context", "context"),
+    h("span.hidden-call", "hidden call"),
+  );
+}
+
+const surprise = (logprob) => `${Math.round(100 * Math.min(1, Math.abs(logprob) / DARKEST) ** 0.6)}%`;
+
+function turnCard(index, facts, turn) {
+  const records = new WeakMap();
+  const token = (part, at, kind, start) => {
+    const [id, text, logprob] = [part.ids[at], part.texts?.[at], part.logprobs?.[at]];
+    const node = h(`span.token.${kind}`, part.texts ? text.replaceAll("\n", "↵\n") : id);
+    if (logprob !== undefined) node.style.setProperty("--surprise", surprise(logprob));
+    records.set(node, { id, text, logprob, kind, position: start + at });
+    return node;
+  };
+  const context = (at) => token(turn.context, at, "context", turn.kept);
+  const sampled = (at) => {
+    const kind = turn.forced[at] ? "forced" : turn.trained ? "trained" : "sampled";
+    const node = token(turn.sample, at, kind, facts.prompt_tokens);
+    const call = turn.hidden.find(([start, end]) => at >= start && at < end);
+    if (call) node.classList.add("hidden-call", ...(at === call[0] ? ["opens"] : []));
+    return node;
+  };
+  const forced = turn.forced.filter(Boolean).length;
+  const tally = `${number(facts.tokens - forced)} ${turn.trained ? "trained" : "not trained"}, ${number(forced)} forced`;
+  const kept = `It shares ${count(turn.kept, "token")} with the turn above, and drops the other ${number(turn.dropped)}.`;
+  const stream = h(
+    `div.tokens${turn.sample.texts ? "" : ".ids"}`,
+    { tabindex: 0, "data-item": "", "aria-label": `Tokens of turn ${index}. Arrow keys move through them.` },
+    turn.kept > 0 && h("span.kept", `${count(turn.kept, "token")} as above`),
+    folded(turn.context.ids.length, FOLDS.context, context),
+    folded(turn.sample.ids.length, FOLDS.sample, sampled),
+  );
+  inspect(stream, records);
+  return h(
+    "section.card.turn",
+    h("header", h("h3", `Turn ${index}`), badges(facts), h("span.muted.tally", tally)),
+    rebuilt(facts, index > 0 && kept) || (turn.dropped > 0 && h("p.muted", `This turn branches off. ${kept}`)),
+    turn.left_out && h("p.muted", `Left out with the ${turn.left_out}.`),
+    stream,
+    h("span.muted.small", summary(facts)),
+  );
+}
+
+function folded(total, [head, tail], draw) {
+  const span = (from, to) => Array.from({ length: to - from }, (_, at) => draw(from + at));
+  if (total <= (head + tail) * 1.5) return span(0, total);
+  const onclick = () => {
+    button.parentNode.focus({ preventScroll: true });
+    for (const node of span(head, total - tail)) button.before(node);
+    button.remove();
+  };
+  const button = h("button.more", { onclick }, `Show ${count(total - head - tail, "more token")}`);
+  return [span(0, head), button, span(total - tail, total)];
+}
+
+// The pointer and the arrow keys both pick a token to describe.
+function inspect(stream, records) {
+  let picked = null;
+  const pick = (node) => {
+    picked?.classList.remove("picked");
+    picked = records.has(node) ? node : null;
+    if (!picked) return hideTip();
+    picked.classList.add("picked");
+    showTip(picked.getClientRects()[0], describe(records.get(picked), picked.matches(".hidden-call")));
+  };
+  stream.onpointermove = (event) => event.target !== picked && pick(event.target);
+  stream.onpointerleave = stream.onblur = () => pick(null);
+  stream.onkeydown = (event) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!move || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    const all = [...stream.querySelectorAll(".token")];
+    const node = picked ? (all[all.indexOf(picked) + move] ?? picked) : (all.find((one) => !one.matches(".context")) ?? all[0]);
+    node?.scrollIntoView({ block: "nearest" });
+    pick(node);
+  };
+}
+
+function describe({ id, text, logprob, kind, position }, hidden) {
+  const row = (label, value) => h("div.tip-row", h("span.muted", label), h("b", value));
+  return [
+    h("b.code", text === undefined ? `id ${id}` : text ? JSON.stringify(text) : "(no whole character)"),
+    h("div.muted", KINDS[kind], hidden && "; hidden from the client"),
+    logprob !== undefined && [row("logprob", Number(logprob.toPrecision(7))), row("probability", percent(Math.exp(logprob)))],
+    row("id", id),
+    row("position", position),
+  ];
+}
