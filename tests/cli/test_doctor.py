@@ -1,3 +1,6 @@
+import re
+
+import pytest
 from typer.testing import CliRunner
 
 from art_hipfire.cli import app
@@ -14,6 +17,17 @@ def test_a_model_is_described_and_checked(checkpoint, device):
     labels = [line.split()[0] for line in result.output.splitlines()]
     assert labels == ["software", "device", "model", "memory", *["logprobs"] * 3, "template"]
     assert "3 slots" in result.output and "2 of them DeltaNet" in result.output
+
+
+@pytest.mark.slow
+def test_it_shows_what_the_smaller_formats_save(quantized):
+    folder, options = str(quantized("qwen3.5-moe")[0]), ("--device", "cpu", "--dtype", "float32")
+    plain, small = (doctor(folder, *options, *more) for more in ((), ("--weights", "mq4", "--kv", "q8")))
+    assert plain.exit_code == small.exit_code == 0, plain.output + small.output
+    large, packed = (
+        float(re.search(r"7 experts, (\S+) MiB of weights", x.output)[1]) for x in (plain, small)
+    )
+    assert 4 < large / packed < 32 / 4.25 and "Q8 KV" in small.output and "float32 KV" in plain.output
 
 
 def test_it_needs_no_model(device):

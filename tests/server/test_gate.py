@@ -22,6 +22,7 @@ def test_the_gate_passes(taught, device):
 def test_the_gate_passes_with_q8_kv(taught, device):
     result = CliRunner().invoke(app, ["gate", taught, "--device", device, "--kv", "q8"])
     assert result.exit_code == 0 and result.output.count("pass  ") == 10, result.output
+    assert "Q8 KV" in result.output
 
 
 @pytest.mark.slow

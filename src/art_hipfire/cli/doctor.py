@@ -57,8 +57,7 @@ async def _examine(
     )
     tokenizer, config = load_tokenizer(model) if model else None, network.config
     _show("device", ", ".join(describe_device(network).values()))
-    layers = f"{len(config.recurrent)} layers, {sum(config.recurrent)} of them DeltaNet"
-    _show("model", f"{model or 'random weights'}: {layers}")
+    _show("model", f"{model or 'random weights'}: {network.describe()}")
     pools = plan(network, EngineSettings(slots=slots, context=context))
     _show(
         "memory",

@@ -32,6 +32,7 @@ def gate(
     typer.echo(f"{model}: two slots, one weight load, {len(TOOLS)} schemas, two conversations at once")
     run = partial(_in_fresh_process, model, device, dtype, max_tokens, kv=kv, weights=weights)
     first = run()
+    typer.echo(first.loaded)
     passed = _report(verdicts(first))
     passed &= _report([repeats(first, run())])
     typer.echo("The gate passed." if passed else "The gate failed.")

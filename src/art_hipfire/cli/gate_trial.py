@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -39,18 +39,20 @@ class Trial:
     resent: tuple[str | None, ...] = ()  # error codes, for the aborted requests sent again
     afterwards: tuple[Exchange, ...] = ()
     leak: str | None = None
+    loaded: str = ""  # `Network.describe()`
 
 
-def run_trial(model: str, device: str | None, dtype: str | None, max_tokens: int) -> Trial:
+def run_trial(model: str, device: str | None, dtype: str | None, max_tokens: int, **formats: Any) -> Trial:
     from art_hipfire.engine import EngineSettings
     from art_hipfire.server.hosting import HostedModel
 
     engine = EngineSettings(slots=SLOTS, training=False)
-    with closing(HostedModel(model, device=device, dtype=dtype, engine=engine)) as hosted:
+    with closing(HostedModel(model, device=device, dtype=dtype, engine=engine, **formats)) as hosted:
         try:
-            return asyncio.run(_Runner(hosted, model, max_tokens).run())
+            trial = asyncio.run(_Runner(hosted, model, max_tokens).run())
         except openai.APIError as error:  # which cannot be pickled
             raise ValueError(error.message) from None
+    return replace(trial, loaded=hosted.network.describe())
 
 
 class _Runner:

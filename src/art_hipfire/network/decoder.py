@@ -175,6 +175,21 @@ class Network:
     def logits(self, hidden: Tensor) -> Tensor:
         return ops.logits(hidden, self.head)
 
+    def describe(self) -> str:
+        config = self.config
+        layers = f"{len(config.recurrent)} layers, {sum(config.recurrent)} of them DeltaNet"
+        experts = f", {config.experts.count} experts" if config.experts else ""
+        kv = "Q8" if config.kv_q8 else str(self.dtype).removeprefix("torch.")
+        return f"{layers}{experts}, {self._weight_bytes() / 2**20:,.1f} MiB of weights, {kv} KV"
+
+    def _weight_bytes(self) -> int:
+        """Of the matrices. A tied head counts once."""
+        experts = [
+            x for layer in self.layers if layer.experts for x in (layer.experts.up, layer.experts.down)
+        ]
+        weights = (self.embedding, self.head, *experts, *(x.weight for x in self.projections))
+        return sum({id(x): x.nbytes for x in weights}.values())
+
     def activation_bytes(self) -> int:
         """About what one layer keeps of one token for its backward pass."""
         widths = sum(sum(projection.weight.shape) for projection in self.projections)
@@ -191,11 +206,7 @@ class Network:
         """How many tokens to train at once. It follows the card's size, not its load, so gradients repeat."""
         if self.device.type == "cpu":
             return 4096
-        experts = [
-            x for layer in self.layers if layer.experts for x in (layer.experts.up, layer.experts.down)
-        ]
-        weights = {id(x): x.nbytes for x in (self.embedding, self.head, *experts)}
-        room = self._capacity() - sum(weights.values()) - sum(x.weight.nbytes for x in self.projections)
+        room = self._capacity() - self._weight_bytes()
         return next((n for n in (32768, 16384, 8192) if self.training_bytes(n) <= 0.6 * room), 4096)
 
     def free_bytes(self) -> int:
