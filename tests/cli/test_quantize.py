@@ -25,13 +25,14 @@ def test_it_writes_a_file_once(quantized, tmp_path):
     assert out.read_bytes() == file.read_bytes()
 
 
-def test_a_failure_leaves_nothing(quantized, tmp_path):
+@pytest.mark.parametrize("name", ["layers.1.mlp.up_proj.weight", "norm.weight"])
+def test_a_failure_leaves_nothing(quantized, tmp_path, name):
     folder = shutil.copytree(quantized("qwen2.5")[0], tmp_path / "model")
     tensors = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
-    tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = torch.nan
+    tensors[f"model.{name}"].view(-1)[3] = torch.nan
     save_file(tensors, folder / "model.safetensors")
     result = run("quantize", folder, tmp_path / "model.mq4")
-    assert result.exit_code == 2 and "layers.1.mlp.up_proj.weight cannot be quantised" in result.output
+    assert result.exit_code == 2 and f"{name} cannot be quantised" in result.output
     assert list(tmp_path.iterdir()) == [folder]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
@@ -68,6 +69,18 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
             {"layer_types": None, "use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
             "sliding",
         ),
+        ("llama", {"num_hidden_layers": 10**12}, "num_hidden_layers must be from 1"),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads must be from 1"),
+        ("llama", {"num_key_value_heads": 2}, "multiple of num_key_value_heads"),
+        ("qwen3.5", {"linear_num_key_heads": 3}, "multiple of linear_num_key_heads"),
+        ("qwen3.5-moe", {"num_experts": 10**12}, "num_experts must be from 1"),
+        ("llama", {"max_position_embeddings": 0}, "max_position_embeddings"),
+        ("llama", {"rms_norm_eps": -1.0}, "rms_norm_eps"),
+        ("llama", {"text_config": "none"}, "text_config"),
+        ("llama", {"rope_parameters": {"rope_theta": 0.0}}, "RoPE's parameters"),
+        ("llama", {"rope_parameters": {"rope_theta": "big"}}, "invalid config.json"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 2.0}}, "partial_rotary_factor"),
+        ("llama", {"head_dim": 33}, "33"),
         ("llama", {"num_hidden_layers": 3}, "model.layers.2."),
         ("llama", {"num_hidden_layers": 1}, "model.layers.1."),
         ("llama", {"intermediate_size": 128}, "gate_proj"),
@@ -169,3 +182,19 @@ def test_end_tokens_join_the_config_and_the_generation_config(copy_of):
     folder = copy_of("llama", eos_token_id=5)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 5, 0]}))
     assert sorted(end_tokens(str(folder))) == [0, 5, 7]
+
+
+@pytest.mark.parametrize("value", ["</s>", 2.5, -1, True, [3, None], {"id": 3}])
+def test_an_end_token_that_is_no_id_is_refused(copy_of, value):
+    with pytest.raises(ModelError, match="eos_token_id"):
+        end_tokens(str(copy_of("llama", eos_token_id=value)))
+
+
+def test_a_tokenizer_that_needs_its_own_code_asks_no_question(copy_of, monkeypatch):
+    folder, asked = copy_of("llama", model_type="own"), []
+    wish = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(wish))
+    monkeypatch.setattr("builtins.input", lambda question: asked.append(question) or "n")
+    with suppress(ModelError):
+        load_tokenizer(str(folder))
+    assert not asked

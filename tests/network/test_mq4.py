@@ -94,9 +94,8 @@ def test_in_bfloat16_they_are_about_as_near_as_plain_weights_come(quantized, tmp
     assert (packed < 2.5 * plain).all() and packed.max() < 0.05
 
 
-@pytest.mark.parametrize("name", MODELS[:2])
-def test_a_file_with_every_type_and_awq_scales(quantized, name, tmp_path):
-    architecture, metadata, tensors = second.read(quantized(name)[1])
+def with_every_type_and_awq_scales(file):
+    architecture, metadata, tensors = second.read(file)
     rng = np.random.default_rng(0)
     for key, stored in list(tensors.items()):
         value = second.decode(stored)
@@ -108,6 +107,12 @@ def test_a_file_with_every_type_and_awq_scales(quantized, name, tmp_path):
             tensors[key.removesuffix("weight") + "awq_scale.weight"] = second.encode(awq, 1)
         elif stored.type != 3:
             tensors[key] = second.encode(value, 44 if "conv1d" in key else 1)
+    return architecture, metadata, tensors
+
+
+@pytest.mark.parametrize("name", MODELS[:2])
+def test_a_file_with_every_type_and_awq_scales(quantized, name, tmp_path):
+    architecture, metadata, tensors = with_every_type_and_awq_scales(quantized(name)[1])
     file = second.write(tmp_path / "other.mq4", architecture, metadata, tensors)
     wanted = scored(unpacked(file, tmp_path))
     second.write(file, architecture, metadata, {"model.visual.x": second.Stored(99, (3,), b"abc")} | tensors)
@@ -120,6 +125,13 @@ def test_a_file_with_every_type_and_awq_scales(quantized, name, tmp_path):
 async def test_nothing_but_the_tokens_changes_a_bit(quantized, dtype, device):
     size = Size(prompt=400) if device == "cuda" else Size(prompt=40, reply=7, result=3, waves=3)
     await assert_invariant(str(quantized("qwen3.5-published-tied")[1]), device, dtype, (0,), size)
+
+
+@pytest.mark.slow
+async def test_nor_with_every_type_and_awq_scales(quantized, device, tmp_path):
+    """Projections then cannot share a product, and each expert scales its input in its own way."""
+    file = second.write(tmp_path / "other.mq4", *with_every_type_and_awq_scales(quantized(MODELS[1])[1]))
+    await assert_invariant(str(file), device, "bfloat16", (0,), Size(prompt=40, reply=7, result=3, waves=3))
 
 
 def test_the_file_carries_the_tokenizer_and_template(quantized):
@@ -152,6 +164,7 @@ TENSOR_FAULTS = {
     "does not fit type 44": _with(DOWN, shape=(256, 256)),
     r"has shape \[512, 256\]": _with(DOWN, shape=(512, 256)),
     "not a finite float16": _with(DOWN, data=b"\xff" * (512 * 136)),
+    "value that is not finite": _with(f"{LAYER}.input_layernorm.weight", data=b"\xff" * 512),
     "lacks the tensor": lambda tensors: {key: x for key, x in tensors.items() if key != DOWN},
     "does not use": lambda tensors: tensors | {"model.extra.awq_scale.weight": tensors[DOWN]},
     "not a positive": lambda tensors: (

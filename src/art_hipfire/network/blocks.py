@@ -42,7 +42,10 @@ def read_tensor(file: BinaryIO, entry: Entry, dtype: torch.dtype, device: torch.
     """Packed for `dtype` on `device`, if its rows are whole blocks."""
     file.seek(entry.offset)
     if entry.type in _PLAIN:
-        return _read(file, entry.type.size(entry.shape)).view(_PLAIN[entry.type]).view(entry.shape)
+        plain = _read(file, entry.type.size(entry.shape)).view(_PLAIN[entry.type]).view(entry.shape)
+        if not plain.isfinite().all():
+            raise ModelError(f"{entry.name} has a value that is not finite")
+        return plain
     (values, size), q8 = entry.type.block, entry.type == Type.Q8
     count = entry.type.size(entry.shape) // size
     codes = torch.empty(count, 32 if q8 else 64, dtype=torch.int8 if q8 else torch.int16, device=device)

@@ -17,6 +17,12 @@ _FAMILIES = (
     | dict.fromkeys(_QWEN35, "qwen3_5_text")
     | dict.fromkeys(_QWEN35_MOE, "qwen3_5_moe_text")
 )
+_LARGEST = 1 << 18  # far beyond any model, and small enough that a damaged config fails quickly
+_SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "shared_expert_intermediate_size"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "num_experts", "moe_intermediate_size"),
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+)
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,31 @@ class Config:
             )
         if raw.get("quantization_config"):
             raise ModelError("unsupported quantization_config: load the unquantised checkpoint")
-        text = _text_config(family, raw)
+        try:
+            config = cls._of(family, _text_config(family, raw), raw)
+        except (ArithmeticError, AttributeError, KeyError, RuntimeError, TypeError) as error:
+            raise ModelError(f"invalid config.json: {error!r}") from error
+        config._check()
+        return config
+
+    def _check(self) -> None:
+        """What the tensors' shapes would not show."""
+        delta, rotated = self.delta, 2 * len(self.frequencies)
+        rules = {
+            "max_position_embeddings must be positive": self.context > 0,
+            "rms_norm_eps must be a positive number": 0 < self.eps < math.inf,
+            "num_attention_heads must be a multiple of num_key_value_heads": self.heads % self.kv_heads == 0,
+            "linear_num_value_heads must be a multiple of linear_num_key_heads": (
+                delta is None or delta.heads % delta.key_heads == 0
+            ),
+            f"RoPE cannot rotate {rotated} of a head's {self.head_dim} dims": 0 < rotated <= self.head_dim,
+            "RoPE's parameters must be positive numbers": all(0 < x < math.inf for x in self.frequencies),
+        }
+        if broken := [rule for rule, kept in rules.items() if not kept]:
+            raise ModelError(f"invalid config.json: {broken[0]}")
+
+    @classmethod
+    def _of(cls, family: str, text: Any, raw: dict[str, Any]) -> "Config":
         kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
         hybrid, sparse = family.startswith("qwen3_5"), family == "qwen3_5_moe_text"
         if unknown := set(kinds) - {"full_attention", "linear_attention" if hybrid else ""}:
@@ -110,7 +140,12 @@ def _text_config(family: str, raw: dict[str, Any]) -> Any:
     """transformers fills in the defaults and the older spellings."""
     from transformers import AutoConfig
 
-    fields = {key: value for key, value in (raw.get("text_config") or raw).items() if key != "model_type"}
+    if not isinstance(text := raw.get("text_config") or raw, dict):
+        raise ModelError("invalid config.json: text_config is not an object")
+    fields = {key: value for key, value in text.items() if key != "model_type"}
+    for name in _SIZES:
+        if isinstance(size := fields.get(name), int) and not 0 < size <= _LARGEST:
+            raise ModelError(f"invalid config.json: {name} must be from 1 to {_LARGEST:,}, not {size}")
     try:
         return AutoConfig.for_model(family, **fields)
     except Exception as error:  # its validators raise several unrelated kinds
@@ -144,7 +179,9 @@ def _experts(text: Any) -> ExpertsConfig:
 
 
 def _frequencies(rope: dict[str, Any], head_dim: int) -> Tensor:
-    dims = int(head_dim * rope.get("partial_rotary_factor", 1.0))
+    if not 0 < (share := rope.get("partial_rotary_factor", 1.0)) <= 1:
+        raise ModelError(f"invalid config.json: partial_rotary_factor must be in (0, 1], not {share}")
+    dims = int(head_dim * share)
     base = 1.0 / rope["rope_theta"] ** (torch.arange(0, dims, 2).float() / dims)
     kind = rope.get("rope_type", "default")
     if kind == "default":

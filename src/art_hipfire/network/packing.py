@@ -23,12 +23,11 @@ def pack(name: str, tensor: Tensor | Packed, dtype: torch.dtype, device: torch.d
         return tensor
     experts, width = ".experts." in name, tensor.shape[-1]
     mq4 = width % GROUP == 0 and name != EMBEDDING and not name.endswith(_ROUTERS)
-    if not (mq4 if experts else tensor.ndim == 2 and width % Q8_GROUP == 0):
-        return tensor
-    packed = quantize(tensor, "mq4" if mq4 else "q8", dtype, device)
-    if not packed.scales.isfinite().all():
+    fits = mq4 if experts else tensor.ndim == 2 and width % Q8_GROUP == 0
+    held = quantize(tensor, "mq4" if mq4 else "q8", dtype, device) if fits else tensor
+    if not (held.scales if isinstance(held, Packed) else held).isfinite().all():
         raise ModelError(f"{name} cannot be quantised: it has values that are too large or not finite")
-    return packed
+    return held
 
 
 def usable(name: str, weight: Tensor | Packed, dtype: torch.dtype, device: torch.device) -> Tensor | Packed:

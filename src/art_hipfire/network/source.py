@@ -90,7 +90,7 @@ def load_tokenizer(model: str) -> "PreTrainedTokenizerBase":
         if not (folder / "tokenizer.json").is_file():
             raise ModelError(f"{model} has no tokenizer.json")
         try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+            tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # tokenizers raises the base class
             raise ModelError(f"cannot read the tokenizer of {model}: {error}") from error
     return tokenizer
@@ -106,6 +106,11 @@ def end_tokens(model: str) -> tuple[int, ...]:
         ]
     ids: list[int] = []
     for config in (*configs, configs[-1].get("text_config") or {}):
-        value = config.get("eos_token_id")
-        ids += [value] if isinstance(value, int) else value or []
+        value = config.get("eos_token_id") if isinstance(config, dict) else None
+        listed = value if isinstance(value, list) else [] if value is None else [value]
+        if not all(type(each) is int and each >= 0 for each in listed):
+            raise ModelError(
+                f"{model} has the eos_token_id {value!r}, which is neither an id nor a list of ids"
+            )
+        ids += listed
     return tuple(dict.fromkeys(ids))
