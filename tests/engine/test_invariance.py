@@ -175,6 +175,14 @@ async def test_nor_with_q8_kv_and_spilling(checkpoint, device):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "spilled"), [("bfloat16 kv=q8", 0), ("bfloat16", 3)], ids=["q8", "spill"]
+)
+async def test_nor_with_either_alone(checkpoint, options, spilled, device):
+    await assert_invariant(checkpoint("qwen3.5"), device, options, seeds=(0, 1), size=Size(spilled=spilled))
+
+
 async def test_nor_at_a_pretrained_models_shapes(smollm2, device):
     await assert_invariant(
         smollm2, device, None, seeds=(0,), size=Size(prompt=30, reply=7, result=3, waves=2)
