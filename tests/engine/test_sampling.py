@@ -35,7 +35,7 @@ def known(tmp_path_factory):
 
     Any token that LOGITS does not name is followed by the logits of SHARES.
     """
-    model, folder = random_model("llama", rms_norm_eps=0.0), tmp_path_factory.mktemp("known")
+    model, folder = random_model("llama", rms_norm_eps=1e-30), tmp_path_factory.mktemp("known")
     embedding, head = model.model.embed_tokens.weight.data.zero_(), model.lm_head.weight.data.fill_(-60)
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.data.zero_()

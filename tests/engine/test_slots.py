@@ -4,7 +4,9 @@ import asyncio
 import math
 import threading
 from contextlib import aclosing
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -67,6 +69,20 @@ async def test_requests_beyond_the_slots_queue_and_beyond_the_queue_are_refused(
         assert [type(result) for result in results[5:]] == [OverloadedError] * 2
         assert results[:5] == [await cold(engine, asked) for asked in requests[:5]]
         assert (await sample(engine, requests[6])).finish == "length"
+
+
+async def test_a_tenant_with_a_full_queue_neither_shuts_out_nor_holds_up_another(folder, device):
+    async def note(tenant):
+        await sample(engine, request(PROMPT[:5], tenant=tenant))
+        order.append(tenant)
+
+    order, loud = [], [f"loud/salt {number}" for number in range(7)]
+    with engine_of(folder, device, slots=1, queue=5) as engine:
+        async with paused(engine):
+            tasks = [asyncio.create_task(note(tenant)) for tenant in (*loud, "quiet", "quiet")]
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+    assert [isinstance(result, OverloadedError) for result in results] == [False] * 6 + [True, False, False]
+    assert order == [loud[0], "quiet", loud[1], "quiet", *loud[2:6]]
 
 
 async def test_sequences_decode_together_and_a_freed_slot_is_refilled_at_once(folder, device):
@@ -138,12 +154,38 @@ def fail_once(monkeypatch, error):
     monkeypatch.setattr(ops, "paged_attention", failing)
 
 
-async def test_running_out_of_memory_fails_the_largest_request_only(folder, device, monkeypatch):
+def failure_of(allocate):
+    with pytest.raises((RuntimeError, MemoryError)) as caught:
+        allocate()
+    return caught.value
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+async def test_running_out_of_memory_fails_the_largest_request_only(folder, device, library, monkeypatch):
+    allocate = {"torch": partial(torch.empty, device=device), "numpy": np.empty}[library]
     small, large = request(PROMPT[:20], 60), request(random_tokens(300, 1))
     with engine_of(folder, device, graphs=False) as engine:
         expected = await cold(engine, small)
-        fail_once(monkeypatch, torch.OutOfMemoryError("no room"))
+        fail_once(monkeypatch, failure_of(lambda: allocate(2**56)))
         served, failure = await together(engine, small, large, return_exceptions=True)
+        assert served == expected
+        assert type(failure) is SamplerError and "out of memory" in str(failure)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_running_out_of_memory_for_top_logprobs_fails_that_request_only(
+    folder, device, overlap, monkeypatch
+):
+    def fail(*_):
+        raise torch.OutOfMemoryError("no room to sort")
+
+    plain = request(PROMPT[:20], 12)
+    with engine_of(folder, device, overlap=overlap) as engine:
+        expected = await cold(engine, plain)
+        monkeypatch.setattr(torch.Tensor, "topk", fail)
+        failure, served = await together(
+            engine, request(PROMPT[:20], top_logprobs=2), plain, return_exceptions=True
+        )
         assert served == expected
         assert type(failure) is SamplerError and "out of memory" in str(failure)
 

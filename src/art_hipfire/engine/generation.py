@@ -19,6 +19,7 @@ class Generation:
         self, request: SampleRequest, adapter: Adapter | None, context: int, deliver: Deliver
     ) -> None:
         self.request, self.params, self.adapter, self.deliver = request, request.params, adapter, deliver
+        self.tenant = request.tenant.partition("/")[0]  # what follows is a salt, which only parts the cache
         self.prompt_length = self.length = len(request.prompt)
         self._buffer = np.empty(min(context, self.length + self.params.max_tokens), np.int32)
         self._buffer[: self.length] = request.prompt

@@ -63,7 +63,7 @@ class Loop:
         except SamplerError as error:
             self._fail(generation, error)
         else:
-            self.scheduler.waiting.append(generation)
+            self.scheduler.waiting.add(generation)
 
     def abort(self, generation: Generation) -> None:
         self.counts["aborted"] += generation in self.scheduler.running or generation in self.scheduler.waiting
@@ -79,11 +79,11 @@ class Loop:
         self.counts["steps"] += bool(works)
         try:
             draws = self._run(works)
-        except torch.OutOfMemoryError as error:
+        except Exception as error:
+            fault = _out_of_memory(error)
             self._collect()
             self.scheduler.abandon(works)
-            largest = max(works, key=lambda work: work.end - work.start).slot.generation
-            self._faults[largest] = SamplerError(f"out of memory in a step: {error}")
+            self._faults[max(works, key=lambda work: work.end - work.start).slot.generation] = fault
         else:
             self.scheduler.commit(works, unsound=self._faults)
         if draws:
@@ -111,18 +111,22 @@ class Loop:
     def _collect(self) -> None:
         """Wait for the tokens that were drawn last, and deliver them."""
         draws, self._draws = self._draws, None
-        for generation, (token, logprob, top) in draws.read() if draws else ():
+        if draws is None:
+            return
+        for row, (generation, token, logprob) in enumerate(draws.read()):
             try:
                 if generation.awaits and not math.isfinite(logprob):
                     raise SamplerError(
                         f"the model's logits at position {generation.length - 1} are not finite"
                     )
                 if generation.awaits:
-                    generation.extend(token, logprob, top)
+                    generation.extend(token, logprob, draws.top(row))
                     if not generation.finish:
                         self._send(generation, last=False)
             except SamplerError as error:
                 self._faults[generation] = error
+            except Exception as error:
+                self._faults[generation] = _out_of_memory(error)
 
     def _finish(self, generation: Generation) -> None:
         self.scheduler.remove(generation)
@@ -139,3 +143,11 @@ class Loop:
         self.scheduler.remove(generation, keep=False)
         self.counts["failed"] += 1
         generation.deliver(error)
+
+
+def _out_of_memory(error: Exception) -> SamplerError:
+    """Raises any other error, after which the device cannot be trusted."""
+    # torch's CPU allocator has no class of its own.
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+        return SamplerError(f"out of memory in a step: {error}")
+    raise error

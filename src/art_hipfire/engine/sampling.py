@@ -30,13 +30,14 @@ class Draws:
         self._host = [x.to("cpu", non_blocking=True) for x in drawn]
         self._ready = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
 
-    def read(self) -> list[tuple[Generation, tuple[int, float, Top]]]:
+    def read(self) -> list[tuple[Generation, int, float]]:
+        """Each row, its token and that token's logprob. Takes no memory on the device."""
         if self._ready:
             self._ready.synchronize()
         tokens, logprobs = (x.tolist() for x in self._host)
-        return [(row, (tokens[i], logprobs[i], self._top(i))) for i, row in enumerate(self.rows)]
+        return list(zip(self.rows, tokens, logprobs, strict=True))
 
-    def _top(self, i: int) -> Top:
+    def top(self, i: int) -> Top:
         if not (count := self.rows[i].params.top_logprobs):
             return ()
         values, tokens = self._logprobs[i].topk(min(count, self._logprobs.shape[1]))

@@ -1,6 +1,6 @@
 """Which sequences advance in a step, and by how many tokens. No tensors."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from art_hipfire.engine.cache import Cache, Node
 from art_hipfire.engine.generation import Generation
 from art_hipfire.engine.memory import Plan
+from art_hipfire.engine.waiting import Waiting
 from art_hipfire.network.tokens import Tokens, common_prefix
 
 _NEAR_END = 8  # a snapshot this close to the end of a prompt serves its repeats too
@@ -51,15 +52,15 @@ class Scheduler:
     def __init__(self, plan: Plan, counts: Counter[str]) -> None:
         self._plan, self._counts = plan, counts
         self.cache = Cache(plan, counts)
-        self.waiting: deque[Generation] = deque()
+        self.waiting = Waiting()
         self.running: dict[Generation, Slot] = {}  # oldest first
         self._numbers = list(range(plan.slots, 0, -1))
         self._bank: dict[int, int] = {}  # adapter key -> place, least recent first
 
     def schedule(self) -> list[Work]:
         """Reserve pages and states for one step. Follow it with `commit` or `abandon`."""
-        while self.waiting and self._admit(self.waiting[0]):
-            self.waiting.popleft()
+        while self.waiting and self._admit(self.waiting.next):
+            self.waiting.remove(self.waiting.next)
         works, budget = [], self._plan.chunk
         followers = self._followers()
         for slot in list(self.running.values()):
@@ -96,7 +97,7 @@ class Scheduler:
         for slot, _, end, _, target in reversed(works):
             slot.computed, slot.state, slot.owns_state = end, target, bool(target)
             self.remove(slot.generation, keep=False)
-            self.waiting.appendleft(slot.generation)
+            self.waiting.add(slot.generation, first=True)
 
     def remove(self, generation: Generation, *, keep: bool = True) -> None:
         """Free what it holds. With `keep`, the cache gets what was computed."""
@@ -208,7 +209,7 @@ class Scheduler:
             if youngest is slot.generation:
                 return False
             self.remove(youngest)
-            self.waiting.appendleft(youngest)
+            self.waiting.add(youngest, first=True)
             self._counts["preemptions"] += 1
         return True
 

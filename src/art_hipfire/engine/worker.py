@@ -55,7 +55,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._outbox: dict[asyncio.AbstractEventLoop, _Mail] = defaultdict(list)
         self._lock = threading.Lock()  # for the next three
-        self._open: set[Generation] = set()
+        self._open: dict[str, set[Generation]] = {}  # by tenant
         self._jobs: set[Future[Any]] = set()
         self._death: str | None = None
         self._watched: weakref.WeakSet[Adapter] = weakref.WeakSet()
@@ -84,7 +84,9 @@ class Engine:
                 yield item
         finally:
             with self._lock:
-                self._open.discard(generation)
+                self._open[generation.tenant].remove(generation)
+                if not self._open[generation.tenant]:
+                    del self._open[generation.tenant]
             if not finished:
                 self._inbox.put(partial(self._loop.abort, generation))
 
@@ -121,9 +123,9 @@ class Engine:
         with self._lock:
             if self._death:
                 raise SamplerDeadError(self._death)
-            if len(self._open) >= self._most:
+            if len(own := self._open.setdefault(generation.tenant, set())) >= self._most:
                 raise OverloadedError(f"all {self.plan.slots} slots and the queue are full")
-            self._open.add(generation)
+            own.add(generation)
             if (adapter := generation.adapter) and adapter not in self._watched:
                 self._watched.add(adapter)
                 forget = partial(self._loop.scheduler.cache.forget, adapter.key)
@@ -159,7 +161,9 @@ class Engine:
         except BaseException as error:
             logging.getLogger(__name__).exception("The engine died")
             self._die(f"the engine died: {error!r}")
-        for generation in list(self._open):
+        with self._lock:
+            unanswered = set().union(*self._open.values())
+        for generation in unanswered:
             generation.deliver(SamplerDeadError(self._death))
         for future in self._jobs:
             if future.set_running_or_notify_cancel():
