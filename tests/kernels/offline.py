@@ -5,6 +5,7 @@ python -m tests.kernels.offline sm_90
 
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -60,7 +61,8 @@ def floats(*shape):
 
 
 def linear():
-    for rows in tiles.distinct_heights():
+    *heights, tallest = tiles.distinct_heights()  # which adds no tile, only another way to sum LoRA's pieces
+    for rows in heights:
         for sizes in ((4096,), (8192, 4096, 32, 32)):
             x, weight, width = empty(rows, 4096), empty(sum(sizes), 4096), 16 * len(sizes)
             lora = Lora(
@@ -69,7 +71,7 @@ def linear():
             gpu.linear(x, weight, None, lora, empty(rows, 4096) if len(sizes) == 1 else None)
     gpu.logits(empty(2, 4096), empty(248320, 4096))
     widest = Lora(empty(1, 128, 4096), empty(1, 4096, 128), (4096,))  # the highest rank
-    gpu.linear(empty(1025, 4096), empty(4096, 4096), None, widest, None)
+    gpu.linear(empty(tallest, 4096), empty(4096, 4096), None, widest, None)
 
 
 def packed():
@@ -81,10 +83,12 @@ def packed():
     for rows in tiles.distinct_heights():
         for weight in (mq4(4096), mq4(12288), q8):
             gpu.linear(empty(rows, 4096), weight, None, None, None)
+    type_13 = replace(mq4(4096), scales=floats(4096, 32))
+    gpu.logits(empty(2, 4096), type_13)
     gpu.rms_norm(empty(2, 4096), floats(4096), 1e-6, None, mq4(16))
     gpu.swiglu(empty(2, 8192), mq4(16))
-    gpu.values(mq4(16), torch.bfloat16)
-    gpu.values(q8, torch.bfloat16)
+    for weight in (mq4(16), type_13, q8):
+        gpu.values(weight, torch.bfloat16)
 
 
 def rows():

@@ -28,10 +28,8 @@ def kernels():
 @pytest.mark.slow
 @pytest.mark.parametrize("target", SHARED_KIB)
 def test_every_kernel_compiles_and_fits(target):
-    command, env = (
-        [sys.executable, "-m", "tests.kernels.offline", target],
-        os.environ | {"TRITON_INTERPRET": "0"},
-    )
+    command = [sys.executable, "-m", "tests.kernels.offline", target]
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
     compiled = re.findall(r"^(\S+) +(\d+) bytes of shared memory$", done.stdout, re.MULTILINE)

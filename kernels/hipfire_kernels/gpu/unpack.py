@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from hipfire_kernels.gpu import tiles
 from hipfire_kernels.gpu.common import cdiv, dot, in_turn, take_turn
 from hipfire_kernels.packed import GROUP, Packed, Weight, rotation
 
@@ -152,7 +153,9 @@ def rotate(x: Tensor, awq: Tensor | None) -> Tensor:
     if awq is None and "rotated" in vars(x):
         return vars(x)["rotated"]
     (rows, inputs), wide, out = x.shape, x.dtype == torch.float32, _for_products(x)
-    tile = (16, 64, 64) if wide else (16, 32, GROUP) if rows <= 64 else (64, 128, 64)
+    # With AWQ's division, the large tile takes twenty times as long to compile for gfx1100.
+    small = rows <= 64 or (awq is not None and not tiles.roomy(x.device))
+    tile = (16, 64, 64) if wide else (16, 32, GROUP) if small else (64, 128, 64)
     _rotate[(inputs // tile[1], cdiv(rows, tile[0]))](
         x, rotation(x.device, x.dtype), awq, out, rows, inputs, x.stride(0), *tile, **in_turn(x)
     )
