@@ -8,6 +8,8 @@ from typing import ClassVar, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from art_hipfire._text import printable
+
 
 class Bar:
     """One line of a display that all open bars share. With no label it shows nothing."""
@@ -35,7 +37,7 @@ class Bar:
             self._shown = None
 
     def advance(self, note: str | None = None) -> None:
-        self._note = note or self._note
+        self._note = printable(note or self._note)  # a metric may be named after a call
         if self._shown:
             self._shown.update(self._task, advance=1, note=self._note)
 

@@ -15,6 +15,10 @@ def printable(text: object) -> str:
     return _OBEYED.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
+def printable_lines(text: object) -> str:
+    return "\n".join(map(printable, str(text).split("\n")))
+
+
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Lines of a UTF-8 or UTF-16 file, counted from 1, without byte order marks or line ends."""
     with path.open("rb") as file:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from art_hipfire import capture
 from art_hipfire._progress import Bar
+from art_hipfire._text import printable
 from art_hipfire.trajectories import PydanticException, Trajectory, TrajectoryGroup
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class _Tally:
             self._failures += 1
             if self._failures > (self._allowed * self.bar.total if self._allowed < 1 else self._allowed):
                 raise error
-        _log.warning("A rollout failed and is left out: %r", error)
+        _log.warning("A rollout failed and is left out: %s", printable(repr(error)))
         self.bar.advance()
 
 

@@ -1,7 +1,10 @@
 """The `art-hipfire` command. Each command imports torch only once it runs, so that `--help` is quick."""
 
+import logging
+
 import typer
 
+from art_hipfire._text import printable_lines
 from art_hipfire.cli.doctor import doctor
 from art_hipfire.cli.gate import gate
 from art_hipfire.cli.quantize import quantize
@@ -12,9 +15,18 @@ from art_hipfire.cli.view import view
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+class _Printable(logging.Formatter):
+    """A logged traceback may quote a request or a sample."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable_lines(super().format(record))
+
+
 @app.callback()
 def main() -> None:
     """Serve, inspect and replay tool-using agents."""
+    if logging.lastResort:  # which prints all logs, as no command sets up a handler
+        logging.lastResort.setFormatter(_Printable())
 
 
 app.command()(serve)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from art_hipfire._text import printable, printable_lines
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Run
 
@@ -30,15 +31,15 @@ def replay(
 
         result = asyncio.run(sample_again(found[0], step, device, model))
     except (RunError, ValueError) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {printable_lines(error)}", err=True)
         raise typer.Exit(2) from None
     for line in result.mismatches[:_SHOWN]:
-        typer.echo(line)
+        typer.echo(printable(line))
     if result.foreign:
         typer.echo(f"{result.foreign} turns of other models were not replayed")
     if result.mismatches:
         if result.changes:
-            typer.echo(f"this may be why: {'; '.join(result.changes)}")
+            typer.echo(f"this may be why: {printable('; '.join(result.changes))}")
         typer.echo(f"step {step}: {len(result.mismatches)} of {result.turns} turns differ")
         raise typer.Exit(1)
     typer.echo(f"step {step}: all {result.turns} turns ({result.tokens} tokens) and their logprobs are equal")

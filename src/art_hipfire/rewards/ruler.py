@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import to_jsonable_python
 
 from art_hipfire import capture
+from art_hipfire._text import printable
 from art_hipfire.model import Model
 from art_hipfire.rewards._judge import Ask, open_judge
 from art_hipfire.trajectories import Messages, Tools, Trajectory, TrajectoryGroup
@@ -82,7 +83,7 @@ async def ruler_score_group(
         except Exception as error:
             if not swallow_exceptions or capture.is_fatal(error):
                 raise
-            _log.warning("The judge failed, and its group is left out: %r", error)
+            _log.warning("The judge failed, and its group is left out: %s", printable(repr(error)))
             return None
     return group.model_copy(update={"trajectories": list(map(_scored, group, scores))})
 
@@ -141,7 +142,7 @@ async def _score(ask: Ask, attempts: list[Json], rubric: str, debug: bool) -> li
         for place, text in enumerate(texts, start=1)
     ]
     for score in scores if debug else ():
-        print(f"{score.trajectory_id}: {score.score:g} {score.explanation}", file=sys.stderr)
+        print(f"{score.trajectory_id}: {score.score:g} {printable(score.explanation)}", file=sys.stderr)
     return scores
 
 
@@ -161,9 +162,9 @@ async def _judge(ask: Ask, texts: list[str], rubric: str) -> dict[str, Trajector
         try:
             return dict(zip(order, _read(completion, numbers), strict=True))
         except ValueError as error:
-            problem = error
-            _log.warning("The judge's reply is unusable: %s", error)
-    raise ValueError(f"the judge gave no usable scores in {_TRIES} tries: {problem}") from problem
+            problem = printable(error)
+            _log.warning("The judge's reply is unusable: %s", problem)
+    raise ValueError(f"the judge gave no usable scores in {_TRIES} tries: {problem}")
 
 
 def _case(attempts: dict[str, Json]) -> Json:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any, ParamSpec, TypeVar, cast
 
+from art_hipfire._text import printable
 from art_hipfire.capture import attempt, is_fatal
 
 P = ParamSpec("P")
@@ -37,7 +38,7 @@ def retry(
         if on_retry:
             on_retry(error, number)
         else:
-            _log.warning("Attempt %d of %d failed: %r", number, max_attempts, error)
+            _log.warning("Attempt %d of %d failed: %s", number, max_attempts, printable(repr(error)))
         return delay * backoff_factor ** (number - 1)
 
     def decorate(function: Callable[P, Any]) -> Callable[P, T]:
