@@ -19,10 +19,12 @@ def test_it_writes_a_file_once(quantized, tmp_path):
     (folder, file), out = quantized(), tmp_path / "new" / "model.mq4"
     result = run("quantize", folder, out)
     assert result.exit_code == 0 and "% MQ4" in result.output, result.output
-    for source, message in ((folder, "already exists"), (file, "already a model file")):
+    for source, message in ((folder, "already exists"), (file, "names a file")):
         result = run("quantize", source, out)
         assert result.exit_code == 2 and message in result.output
     assert out.read_bytes() == file.read_bytes()
+    (link := tmp_path / "link.mq4").symlink_to("nowhere")
+    assert run("quantize", folder, link).exit_code == 2 and link.is_symlink()
 
 
 @pytest.mark.parametrize("name", ["layers.1.mlp.up_proj.weight", "norm.weight"])

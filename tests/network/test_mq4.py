@@ -142,6 +142,21 @@ def test_the_file_carries_the_tokenizer_and_template(quantized):
     assert (ours.eos_token_id, end_tokens(file)) == (theirs.eos_token_id, end_tokens(folder))
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tokenizer": None}, "has no tokenizer"),
+        ({"tokenizer": "{}"}, "cannot read the tokenizer"),
+        ({"generation_config": "x"}, r"generation_config in .*odd\.mq4 is not a JSON object"),
+        ({"tokenizer_config": {"chat_template": "\n{% if"}}, r"chat template of .*odd\.mq4 fails at line"),
+    ],
+)
+def test_odd_text_in_a_file_is_refused(quantized, tmp_path, fields, message):
+    architecture, metadata, _ = second.read(quantized()[1])
+    with pytest.raises(ModelError, match=message):
+        load_tokenizer(str(second.write(tmp_path / "odd.mq4", architecture, metadata | fields, {})))
+
+
 def test_other_widths_fall_back_to_q8_and_then_to_none(checkpoint):
     layer = load_network(checkpoint("llama"), device="cpu", weights="mq4").layers[0]
     assert isinstance(layer.up.weight, Packed) and not layer.up.weight.rotated  # 96 inputs

@@ -1,5 +1,6 @@
 """Writing hipfire's model file, a tensor at a time."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ Shapes = dict[str, tuple[int, ...]]
 def write_model_file(model: str, target: Path, device: str | None = None) -> list[Entry]:
     """The file holds the very weights that `weights="mq4"` loads. It appears whole or not at all."""
     if model_file(model):
-        raise ModelError(f"{model} is already a model file: give a Hub name or a folder")
-    if target.exists():
+        raise ModelError(f"{model} names a file, and only a Hub name or a folder can be quantised")
+    if os.path.lexists(target):
         raise FileExistsError(f"{target} already exists")
     where, config, metadata = pick_device(device), read_config(model), _metadata(model)
     with ExitStack() as files, staged(target) as stage, stage.open("wb") as out:

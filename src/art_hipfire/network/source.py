@@ -47,6 +47,8 @@ def _text_files(model: str) -> Generator[Path]:
     with TemporaryDirectory() as folder:
         for name in ("config", "generation_config", "tokenizer", "tokenizer_config"):
             if value := metadata.get(name):
+                if not isinstance(value, (dict, str) if name == "tokenizer" else dict):
+                    raise ModelError(f"the {name} in {model} is not a JSON object")
                 text = value if isinstance(value, str) else json.dumps(value)
                 Path(folder, f"{name}.json").write_text(text, encoding="utf-8", errors="replace")
         yield Path(folder)
@@ -93,7 +95,19 @@ def load_tokenizer(model: str) -> "PreTrainedTokenizerBase":
             tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # tokenizers raises the base class
             raise ModelError(f"cannot read the tokenizer of {model}: {error}") from error
+    _check_template(model, tokenizer)
     return tokenizer
+
+
+def _check_template(model: str, tokenizer: Any) -> None:
+    """Only that it parses. A model may have no template, and a template may refuse any conversation."""
+    from jinja2 import TemplateSyntaxError
+
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+    except Exception as error:
+        if isinstance(error, TemplateSyntaxError):
+            raise ModelError(f"the chat template of {model} fails at line {error.lineno}: {error}") from error
 
 
 def end_tokens(model: str) -> tuple[int, ...]:
