@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from hipfire_adapters.digests import digest
@@ -56,35 +56,15 @@ class Broker:
 
     def session_of(self, turn: Turn) -> str | None:
         """The session of the calls that a reentry answers."""
-        known = (self._calls.get((turn.caller.tenant, id)) for id in _named_ids(turn.messages))
+        known = (self._calls.get((turn.caller.tenant, id)) for id in named_ids(turn.messages))
         return next((tool_turn.session for tool_turn in known if tool_turn), None)
 
     def claim(self, turn: Turn, session: str | None) -> ToolTurn | None:
         """Check a reentry and take its turn, if there is one to take. A refusal changes nothing."""
         self._expire(turn.caller.tenant)
-        ours = {id: self._calls.get((turn.caller.tenant, id)) for id in _named_ids(turn.messages)}
-        known = list(dict.fromkeys(filter(None, ours.values())))
-        if not known:
-            if ours and not turn.fork:
-                raise _stale(next(iter(ours)), "was never issued here, or has been forgotten")
-            return None
-        if len(known) > 1:
-            raise _refusal("mixed_tool_turns", "The tool results and calls belong to more than one turn.")
-        tool_turn = known[0]
-        if turn.fork:
-            _check_results(tool_turn, turn.messages)
-            return None
-        sibling = turn.parent == tool_turn.id and tool_turn.state in ("claimed", "consumed", "superseded")
-        if tool_turn.state != "pending" and not sibling:
-            raise _stale(next(iter(tool_turn.names)), f"is {tool_turn.state}")
-        if session not in (None, tool_turn.session):
-            raise _refusal("session_mismatch", f"The calls were made in another session than {session!r}.")
-        _check_results(tool_turn, turn.messages)
-        if question(turn.messages) not in (None, tool_turn.question):
-            raise _refusal("conversation_mismatch", "The calls answered a different user message.")
-        if sibling:
-            return None
-        tool_turn.state = "claimed"
+        known = {id: self._calls.get((turn.caller.tenant, id)) for id in named_ids(turn.messages)}
+        if tool_turn := claimable(turn, session, known):
+            tool_turn.state = "claimed"
         return tool_turn
 
     def release(self, claim: ToolTurn | None) -> None:
@@ -111,11 +91,21 @@ class Broker:
         """Make one choice's staged calls pending."""
         tenant, names = turn.caller.tenant, {call.id: call.name for call in calls}
         deadline = self._clock() + self._settings.pending_seconds
-        tool_turn = ToolTurn(id, tenant, session, names, question(turn.messages), deadline)
-        self._calls.update({(tenant, call_id): tool_turn for call_id in names})
-        self._sessions.setdefault((tenant, session), set()).add(tool_turn)
-        self._open[tenant][tool_turn] = None
-        self._expire(tenant)
+        self._insert(ToolTurn(id, tenant, session, names, question(turn.messages), deadline))
+
+    def of_session(self, tenant: str, session: str) -> list[ToolTurn]:
+        return sorted(self._sessions.get((tenant, session), ()), key=lambda tool_turn: tool_turn.deadline)
+
+    def adopt(self, other: ToolTurn) -> bool:
+        """Take over another process's turn, and say whether it is new here. Its claim does not come along."""
+        own = self._calls.get((other.tenant, next(iter(other.names))))
+        new = own is None and not any(self.issued(other.tenant, id) for id in other.names)
+        if new:
+            deadline = self._clock() + self._settings.pending_seconds  # the clocks are not comparable
+            self._insert(own := replace(other, state="pending", deadline=deadline))
+        if own and own.id == other.id and other.state not in ("pending", "claimed"):
+            self._close(own, other.state)
+        return new
 
     def abandon_session(self, tenant: str, session: str) -> bool:
         """False if the session has made no calls."""
@@ -127,6 +117,13 @@ class Broker:
         self.abandon_session(tenant, session)
         for tool_turn in list(self._sessions.get((tenant, session), ())):
             self._forget(tool_turn)
+
+    def _insert(self, tool_turn: ToolTurn) -> None:
+        tenant = tool_turn.tenant
+        self._calls.update({(tenant, call_id): tool_turn for call_id in tool_turn.names})
+        self._sessions.setdefault((tenant, tool_turn.session), set()).add(tool_turn)
+        self._open[tenant][tool_turn] = None
+        self._expire(tenant)
 
     def _expire(self, tenant: str) -> None:
         now, excess, due = self._clock(), len(self._open[tenant]) - self._settings.max_pending, []
@@ -158,6 +155,30 @@ class Broker:
             del self._sessions[tool_turn.tenant, tool_turn.session]
 
 
+def claimable(turn: Turn, session: str | None, named: Mapping[str, ToolTurn | None]) -> ToolTurn | None:
+    """The turn that a reentry must take, if any. `named` has what is known of each of its `named_ids`."""
+    known = list(dict.fromkeys(filter(None, named.values())))
+    if not known:
+        if named and not turn.fork:
+            raise stale(next(iter(named)), "was never issued here, or has been forgotten")
+        return None
+    if len(known) > 1:
+        raise _refusal("mixed_tool_turns", "The tool results and calls belong to more than one turn.")
+    tool_turn = known[0]
+    if turn.fork:
+        _check_results(tool_turn, turn.messages)
+        return None
+    sibling = turn.parent == tool_turn.id and tool_turn.state in ("claimed", "consumed", "superseded")
+    if tool_turn.state != "pending" and not sibling:
+        raise stale(next(iter(tool_turn.names)), f"is {tool_turn.state}")
+    if session not in (None, tool_turn.session):
+        raise _refusal("session_mismatch", f"The calls were made in another session than {session!r}.")
+    _check_results(tool_turn, turn.messages)
+    if question(turn.messages) not in (None, tool_turn.question):
+        raise _refusal("conversation_mismatch", "The calls answered a different user message.")
+    return None if sibling else tool_turn
+
+
 def question(messages: Sequence[Message]) -> str | None:
     return next((digest(m.content.strip()) for m in reversed(messages) if m.role == "user"), None)
 
@@ -170,7 +191,7 @@ def reentry(messages: Sequence[Message]) -> tuple[tuple[ToolCall, ...], Sequence
     return messages[start - 1].calls if 0 < start < len(messages) else (), messages[start:]
 
 
-def _named_ids(messages: Sequence[Message]) -> list[str]:
+def named_ids(messages: Sequence[Message]) -> list[str]:
     calls, results = reentry(messages)
     ids = [result.call_id or "" for result in results] + [call.id for call in calls]
     return [id for id in ids if id.startswith(CALL_PREFIX)]
@@ -200,6 +221,6 @@ def _refusal(code: str, message: str) -> TurnError:
     return TurnError(message, code=code, param="messages")
 
 
-def _stale(call_id: str, why: str) -> TurnError:
+def stale(call_id: str, why: str) -> TurnError:
     advice = 'To continue from it anyway, send "hipfire": {"fork": true}.'
     return _refusal("stale_tool_call", f"The tool call {call_id!r} {why}. {advice}")

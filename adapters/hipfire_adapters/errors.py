@@ -47,6 +47,14 @@ class TurnError(Exception):
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
 
+class StoreDownError(TurnError):
+    """The shared store gave no answer, and this request cannot do without it."""
+
+    def __init__(self) -> None:
+        message = "The shared store is unavailable, or has yet to catch up. Send the same request again."
+        super().__init__(message, code="store_unavailable", status=503)
+
+
 def too_long(tokens: int | None, context: int, param: str = "messages") -> TurnError:
     """`tokens` is None where counting stopped early."""
     size = f"more than {context}" if tokens is None else tokens

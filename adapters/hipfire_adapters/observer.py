@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -20,7 +20,7 @@ from hipfire_adapters.events import Event, Reply, Started
 from hipfire_adapters.history import splice
 from hipfire_adapters.history.certificate_policy import POLICY, Facts, Policy
 from hipfire_adapters.history.observation import Certificate, FinishReason, Observation
-from hipfire_adapters.history.prefix_store import Entry, PrefixStore, ScopedStore
+from hipfire_adapters.history.prefix_store import Entry, PrefixStore, ScopedStore, Storage
 from hipfire_adapters.history.splice import opted_out
 from hipfire_adapters.records import Message, ToolCall, Turn
 from hipfire_adapters.sampling import Capabilities, SampleRequest, SamplingParams
@@ -29,6 +29,10 @@ from hipfire_adapters.settings import Settings
 from hipfire_adapters.validation import sampling_params, validate
 
 _log = logging.getLogger("hipfire_adapters")
+_UNCERTIFIED = "A turn could not be certified, so the next prompt will render it afresh."
+_FAILED = Certificate(complete=False, reasoning=False, reason="certification_failed")
+
+Issue = Callable[[str], str | None]  # the call ID to give out for a derived one, or None if that is taken
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +67,28 @@ class Accepted:
         return Started(self.id, self.session.id, observations, self.plan.ids, prompt.history, prompt.reason)
 
 
+@dataclass(frozen=True, slots=True)
+class Staged:
+    """A choice that is ready to be committed."""
+
+    observation: Observation
+    entry: Entry | None
+
+
+def ticketed(turn: Turn) -> str | None:
+    """The session that a routed request opens: its router's workers count arrivals apart."""
+    caller = turn.caller
+    return caller.ticket and f"sess_{digest(caller.tenant, caller.ticket)[:24]}"
+
+
 def observation_id(turn_id: str, index: int) -> str:
     return f"obs_{turn_id}_{index}"
+
+
+def _call_id(accepted: Accepted, index: int, position: int, issue: Issue) -> str:
+    """The first in its sequence that is free: two sessions may have been given one key."""
+    source = (accepted.session.key, accepted.plan.digest, accepted.repeat, index, position)
+    return next(filter(None, (issue(CALL_PREFIX + digest(*source, attempt)[:24]) for attempt in count())))
 
 
 class Observer:
@@ -82,7 +106,7 @@ class Observer:
         self.stop_ids = tuple(dict.fromkeys(id for id in ends if id is not None))
         self.store = PrefixStore(settings.store_tokens) if store is None else store
         self.sessions = Sessions(settings)
-        self.broker = Broker(settings, lambda closed: self._scoped(closed.tenant).unpin(closed.id))
+        self.broker = Broker(settings, lambda closed: self.scoped(closed.tenant).unpin(closed.id))
         self.counters: Counter[str] = Counter()
         self._settings = settings
         self._policy = policy
@@ -91,10 +115,42 @@ class Observer:
 
     def plan(self, turn: Turn, can: Capabilities) -> Plan:
         """Validate, render and splice."""
+        turn, frame = self.check(turn, can)
+        session = turn.session or self.broker.session_of(turn)
+        known = self.sessions.get(turn.caller.tenant, session)
+        prompt = self.stock(turn, frame, can)
+        if prompt is None:
+            prompt = self.splicer(turn, frame, can, session, bool(known and known.records)).prompt()
+        return self.plan_with(turn, frame, can, session, prompt)
+
+    def check(self, turn: Turn, can: Capabilities) -> tuple[Turn, Frame]:
         turn, frame = validate(turn, self.dialect, can, self._settings)
         self._require_room(turn, can.context)
-        session = turn.session or self.broker.session_of(turn)
-        prompt = self._prompt(turn, frame, session, can.context)
+        return turn, frame
+
+    def stock(self, turn: Turn, frame: Frame, can: Capabilities) -> splice.Prompt | None:
+        """The prompt, if nothing is to be looked up for it."""
+        if self.dialect.splices and not opted_out(turn):
+            return None
+        reason = "opted_out" if opted_out(turn) else "template"
+        return splice.stock(self.dialect, turn.messages, frame, reason, can.context)
+
+    def splicer(
+        self,
+        turn: Turn,
+        frame: Frame,
+        can: Capabilities,
+        session: str | None,
+        has_turns: bool,
+        storage: Storage | None = None,
+    ) -> splice.Splicer:
+        lineage = splice.Lineage(session, turn.session is not None, has_turns, turn.parent)
+        store = self.scoped(turn.caller.tenant, storage)
+        return splice.Splicer(self.dialect, store, lineage, turn.messages, frame, can.context)
+
+    def plan_with(
+        self, turn: Turn, frame: Frame, can: Capabilities, session: str | None, prompt: splice.Prompt
+    ) -> Plan:
         ids = prompt.ids()
         if len(ids) >= can.context:
             raise too_long(len(ids), can.context)
@@ -123,17 +179,23 @@ class Observer:
     def accept(self, plan: Plan) -> Accepted:
         """Claim the calls that the turn answers, and derive its id and seeds."""
         turn = plan.turn
-        self.sessions.require_room(turn.caller.tenant, plan.session)
-        self.dialect.thinking(plan.frame)  # the template may refuse, and must do so before the claim
+        self.admit(plan)
         claim = self.broker.claim(turn, turn.session)
-        session = self.sessions.enter(turn.caller.tenant, plan.session, plan.digest)
+        session = self.sessions.enter(turn.caller.tenant, plan.session or ticketed(turn), plan.digest)
         repeat = session.next_repeat(plan.digest)
         id = digest(session.tenant, session.id, session.life, session.key, plan.digest, repeat)[:24]
+        return self.start(id, plan, session, claim, repeat)
+
+    def admit(self, plan: Plan) -> None:
+        """The last refusals, which must come before the claim."""
+        self.sessions.require_room(plan.turn.caller.tenant, plan.session)
+        self.dialect.thinking(plan.frame)
+
+    def start(self, id: str, plan: Plan, session: Session, claim: ToolTurn | None, repeat: int) -> Accepted:
         session.answers[plan.identity] = id
-        drafts = (
-            self._draft(plan, index, digest(session.key, plan.digest, repeat)) for index in range(turn.n)
-        )
-        return Accepted(id, plan, session, claim, repeat, tuple(drafts))
+        root = digest(session.key, plan.digest, repeat)
+        drafts = tuple(self._draft(plan, index, root) for index in range(plan.turn.n))
+        return Accepted(id, plan, session, claim, repeat, drafts)
 
     def fail(self, accepted: Accepted) -> None:
         """Undo `accept`, so that the same request sent again is sampled as this one would have been."""
@@ -147,48 +209,77 @@ class Observer:
 
     def commit(self, accepted: Accepted, aborted: bool) -> tuple[list[Event], Reply]:
         """Parse and stage every choice, then make the turn so. Also gives the text that was held back."""
-        closed = [draft.close(aborted) for draft in accepted.drafts]
-        staged = [
-            self._observe(accepted, draft, parsed, aborted)
-            for draft, (_, parsed) in zip(accepted.drafts, closed, strict=True)
-        ]
         turn, session = accepted.plan.turn, accepted.session
+        held, parsed = self.close(accepted, aborted)
+        staged = self.stage(
+            accepted, parsed, aborted, lambda id: None if self.broker.issued(session.tenant, id) else id
+        )
         if aborted:
             self.broker.abandon(accepted.claim)
         else:
             self.broker.commit(turn, session.id, accepted.claim, named=turn.session is not None)
-        choices = tuple(
-            self._keep(accepted, seen, parsed) for seen, (_, parsed) in zip(staged, closed, strict=True)
-        )
+        for seen in (choice.observation for choice in staged):
+            if seen.message.calls and not session.released:
+                self.scoped(session.tenant).pin(seen.id)
+                self.broker.open(seen.id, turn, session.id, seen.message.calls)
+        return held, self.keep(accepted, staged)
+
+    def close(self, accepted: Accepted, aborted: bool) -> tuple[list[Event], list[Parsed]]:
+        closed = [draft.close(aborted) for draft in accepted.drafts]
+        return [event for events, _ in closed for event in events], [parsed for _, parsed in closed]
+
+    def stage(self, accepted: Accepted, parsed: list[Parsed], aborted: bool, issue: Issue) -> list[Staged]:
+        """Changes nothing, so it can be done again with other call IDs."""
+        return [
+            self._certify(accepted, self._observe(accepted, draft, choice, aborted, issue), choice)
+            for draft, choice in zip(accepted.drafts, parsed, strict=True)
+        ]
+
+    def file(self, session: Session, staged: Sequence[Staged], storage: Storage | None = None) -> None:
+        store = self.scoped(session.tenant, storage)
+        for entry in filter(None, (choice.entry for choice in staged)):
+            rivalled = session.rivalled(entry.context + entry.action, entry.whole.digest)
+            store.add(entry, shared=not session.held, rivalled=rivalled)
+
+    def keep(self, accepted: Accepted, staged: Sequence[Staged]) -> Reply:
+        """End a turn with its entries and records."""
+        session, reply = accepted.session, Reply(tuple(choice.observation for choice in staged))
+        if not session.released:
+            try:
+                self.file(session, staged)
+            except Exception:
+                _log.exception(_UNCERTIFIED)
+                reply = Reply(tuple(replace(choice, certificate=_FAILED) for choice in reply.choices))
+            for choice in reply.choices:
+                self.sessions.record(session, choice, accepted.plan.prompt.pieces)
         self.sessions.leave(session)
-        self._count(Reply(choices))
-        return [event for events, _ in closed for event in events], Reply(choices)
+        self._count(reply)
+        return reply
+
+    def adopt(self, plan: Plan, reply: Reply) -> bool:
+        """Record a reply that was committed unseen, if a rollout here has to train on it."""
+        session = self.sessions.get(plan.turn.caller.tenant, reply.session)
+        if not (session and session.held) or any(seen.turn == reply.id for seen, _ in session.records):
+            return False
+        for choice in reply.choices:
+            self.sessions.record(session, choice, plan.prompt.pieces)
+        return True
 
     def forget(self, session: Session) -> None:
-        store = self._scoped(session.tenant)
+        store = self.scoped(session.tenant)
         self.broker.forget_session(session.tenant, session.id)
         for observation, _ in session.records:
             store.forget(observation.id)
         self.sessions.drop(session)
 
-    def _scoped(self, tenant: str) -> ScopedStore:
-        return ScopedStore(self.store, self._policy, self._model, tenant)
+    def scoped(self, tenant: str, storage: Storage | None = None) -> ScopedStore:
+        return ScopedStore(self.store if storage is None else storage, self._policy, self._model, tenant)
 
     def _require_room(self, turn: Turn, context: int) -> None:
         """Before anything is parsed or rendered. Reasoning is left out, as a template may drop it."""
         texts = [message.content for message in turn.messages]
         texts += (call.arguments for message in turn.messages for call in message.calls)
         self.codec.require_room("".join(texts), context)
-
-    def _prompt(self, turn: Turn, frame: Frame, session_id: str | None, limit: int) -> splice.Prompt:
-        if opted_out(turn) or not self.dialect.splices:
-            reason = "opted_out" if opted_out(turn) else "template"
-            return splice.stock(self.dialect, turn.messages, frame, reason, limit)
-        session = self.sessions.get(turn.caller.tenant, session_id)
-        has_turns = bool(session and session.records)
-        lineage = splice.Lineage(session_id, turn.session is not None, has_turns, turn.parent)
-        store = self._scoped(turn.caller.tenant)
-        return splice.Splicer(self.dialect, store, lineage, turn.messages, frame, limit).prompt()
 
     def _draft(self, plan: Plan, index: int, root: str) -> Draft:
         turn, dialect = plan.turn, self.dialect
@@ -213,11 +304,13 @@ class Observer:
         tools = {} if turn.tool_choice == "none" else {tool.name: tool for tool in turn.tools}
         return Draft(index, request, Parser(dialect, thinking, tools, turn.stop))
 
-    def _observe(self, accepted: Accepted, draft: Draft, parsed: Parsed, aborted: bool) -> Observation:
+    def _observe(
+        self, accepted: Accepted, draft: Draft, parsed: Parsed, aborted: bool, issue: Issue
+    ) -> Observation:
         plan, turn = accepted.plan, accepted.plan.turn
         visible = parsed.calls[:1] if turn.parallel_tool_calls is False else parsed.calls
         calls = tuple(
-            ToolCall(self._call_id(accepted, draft.index, position), call.name, write_json(call.arguments))
+            ToolCall(_call_id(accepted, draft.index, position, issue), call.name, write_json(call.arguments))
             for position, call in enumerate(visible)
         )
         finish: FinishReason = "length" if draft.finish == "length" else "tool_calls" if calls else "stop"
@@ -234,7 +327,7 @@ class Observer:
             version=draft.version,
             finish_reason="aborted" if aborted else finish,
             message=Message("assistant", parsed.content, parsed.reasoning, calls),
-            certificate=Certificate(complete=False, reasoning=False, reason="certification_failed"),
+            certificate=_FAILED,
             history=plan.prompt.history,
             history_reason=plan.prompt.reason,
             parallel_tool_calls=turn.parallel_tool_calls,
@@ -245,31 +338,16 @@ class Observer:
             top_logprobs=tuple(draft.top_logprobs),
         )
 
-    def _call_id(self, accepted: Accepted, index: int, position: int) -> str:
-        """The first in its sequence that is free: two sessions may have been given one key."""
-        session = accepted.session
-        source = (session.key, accepted.plan.digest, accepted.repeat, index, position)
-        candidates = (CALL_PREFIX + digest(*source, attempt)[:24] for attempt in count())
-        return next(id for id in candidates if not self.broker.issued(session.tenant, id))
-
-    def _keep(self, accepted: Accepted, observation: Observation, parsed: Parsed) -> Observation:
-        turn, session = accepted.plan.turn, accepted.session
-        store = self._scoped(session.tenant)
+    def _certify(self, accepted: Accepted, observation: Observation, parsed: Parsed) -> Staged:
+        turn, entry = accepted.plan.turn, None
         try:
             certificate = self._policy.decide(self._facts(turn, observation, parsed))
-            if self.dialect.splices and not opted_out(turn) and not session.released:
+            if self.dialect.splices and not opted_out(turn):
                 entry = self._entry(accepted.plan.prompt, observation, certificate)
-                rivalled = session.rivalled(entry.context + entry.action, entry.whole.digest)
-                store.add(entry, shared=not session.held, rivalled=rivalled)
-            observation = replace(observation, certificate=certificate)
+            return Staged(replace(observation, certificate=certificate), entry)
         except Exception:
-            _log.exception("A turn could not be certified, so the next prompt will render it afresh.")
-        if not session.released:
-            self.sessions.record(session, observation, accepted.plan.prompt.pieces)
-        if observation.message.calls and not session.released:
-            store.pin(observation.id)
-            self.broker.open(observation.id, turn, session.id, observation.message.calls)
-        return observation
+            _log.exception(_UNCERTIFIED)
+            return Staged(observation, None)
 
     def _facts(self, turn: Turn, observation: Observation, parsed: Parsed) -> Facts:
         return Facts(

@@ -47,6 +47,7 @@ class Caller:
     tenant: str = ""
     session: str | None = None  # from the gathering context or the URL
     retry: bool = False  # x-stainless-retry-count is above 0
+    ticket: str | None = None  # from a router: unique to a request, and the same if it must be sent again
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

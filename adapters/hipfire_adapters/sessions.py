@@ -21,6 +21,7 @@ class Session:
     life: int = 0  # how many sessions had this name before it; turn IDs must not repeat theirs
     held: bool = False  # opened, and so kept until it is released
     released: bool = False
+    adopted: int = 0  # the age of the handover whose counters it has
     running: int = 0
     tokens: int = 0
     repeats: Counter[str] = field(default_factory=Counter)  # by request digest

@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass, field
 
+from hipfire_adapters.shared.address import Address
+
 _SWITCH = {"": False, "0": False, "false": False, "off": False, "1": True, "true": True, "on": True}
 
 
@@ -17,6 +19,7 @@ def _tool_grammar() -> bool:
 class Settings:
     tool_grammar: bool = field(default_factory=_tool_grammar)  # constrain calls under `auto` too
     pending_seconds: float = 3600.0  # how long a tool turn waits for its results
+    store: str | None = field(default=None, repr=False)  # a shared store's URL, which may hold a password
 
     # Past these, the least recently used goes. A session that was opened stays until it is released.
     store_tokens: int = 4_000_000  # over all tenants; the others are for each
@@ -33,3 +36,7 @@ class Settings:
     max_stops: int = 16
     max_depth: int = 64  # of a schema or a template argument
     max_nodes: int = 100_000  # in all of a request's schemas and template arguments
+
+    def __post_init__(self) -> None:
+        if self.store is not None:
+            Address.parse(self.store)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hipfire_adapters.draft import Draft
 from hipfire_adapters.errors import TurnError
@@ -17,7 +17,12 @@ from hipfire_adapters.observer import Accepted, Observer, Plan
 from hipfire_adapters.records import Turn
 from hipfire_adapters.sampling import Sampler, SamplerError
 from hipfire_adapters.settings import Settings
+from hipfire_adapters.tasks import uninterrupted
 from hipfire_adapters.validation import validate
+
+if TYPE_CHECKING:
+    from hipfire_adapters.shared.link import Link
+    from hipfire_adapters.shared.replica import Replica
 
 _log = logging.getLogger("hipfire_adapters")
 
@@ -28,6 +33,7 @@ class _Run:
     def __init__(self, accepted: Accepted, sampler: Sampler) -> None:
         self.accepted = accepted
         self.aborted = False
+        self.ending = False  # too late for an abort
         self.over = asyncio.Event()
         self._queue: asyncio.Queue[Event | asyncio.Task[None]] = asyncio.Queue()
         self._tasks = [asyncio.create_task(self._sample(draft, sampler)) for draft in accepted.drafts]
@@ -97,38 +103,49 @@ class Pipeline:
         self.stop_ids = self._observer.stop_ids
         self._runs: dict[str, _Run] = {}
         self._listeners: list[Callable[[Turn, Reply], None]] = []
+        self._replica: Replica | None = None
+        self.shared: Link | None = None
+        if self.settings.store is not None:
+            from hipfire_adapters.shared import replica  # needs an extra
+
+            self._replica = replica.Replica(
+                self._observer, self.settings, lambda id, tenant: self.cancel(id, tenant=tenant)
+            )
+            self.shared = self._replica.link
+
+    async def connect(self) -> None:
+        """Raise ConnectionError if there is a shared store and it cannot be used."""
+        if self.shared:
+            await self.shared.connect()
+
+    async def close(self) -> None:
+        """Send what a shared store is still owed, and let go of it."""
+        if self._replica:
+            await self._replica.close()
 
     async def stream(self, turn: Turn) -> AsyncGenerator[Event, None]:
         """Raises only TurnError. Closing or cancelling before the commit frees the slots and the claim."""
         try:
-            plan = self._observer.plan(turn, self.sampler.capabilities)
-            earlier = await self._earlier_reply(plan) if turn.caller.retry else None
-            accepted = None if earlier else self._observer.accept(plan)
+            begun = await self._begin(turn)
         except TurnError as error:
             self._observer.counters[f"refused/{error.code}"] += 1
             raise
-        if accepted is None:
-            assert earlier is not None
+        if isinstance(begun, Reply):
             self._observer.counters["retried_turns"] += 1
-            for event in _replay(earlier):
+            for event in _replay(begun):
                 yield event
             return
 
-        run = self._runs[accepted.id] = _Run(accepted, self.sampler)
+        run = self._runs[begun.id] = _Run(begun, self.sampler)
         try:
             async with aclosing(run.events()) as events:
                 async for event in events:
                     yield event
-            held, reply = self._observer.commit(accepted, run.aborted)
         except BaseException:
-            # Before any await, which a cancelled scope would interrupt.
-            run.cancel()
-            self._observer.fail(accepted)
-            self._end(run)
-            await run.stopped()
+            await self._fail(run)
             raise
-        self._end(run)
-        self._tell(plan.turn, reply)
+        run.ending = True
+        held, reply = await (uninterrupted(self._commit(run)) if self._replica else self._commit(run))
         for event in (*held, *_calls(reply), reply):
             yield event
 
@@ -159,6 +176,8 @@ class Pipeline:
         if not (known := self._observer.sessions.get(tenant, session)):
             return ()
         self.abort(session, tenant=tenant)
+        if self._replica:
+            self._replica.forget(known)
         self._observer.forget(known)
         return tuple(known.observations())
 
@@ -167,13 +186,29 @@ class Pipeline:
         known = self._observer.sessions.get(tenant, session)
         if not self._observer.broker.abandon_session(tenant, session) and not known:
             raise _no_session(session)
+        if self._replica:
+            self._replica.link.post(self._replica.abort(tenant, session))
         runs = [id for id, run in self._runs.items() if run.accepted.session is known]
         return sum(self.cancel(id, tenant=tenant) for id in runs)
+
+    async def abort_everywhere(self, session: str, *, tenant: str = "") -> int:
+        """`abort`, also on the replicas that share a store. Only the turns that ended here are counted."""
+        if not self._replica:
+            return self.abort(session, tenant=tenant)
+        try:
+            aborted = self.abort(session, tenant=tenant)
+        except TurnError:
+            if not await self._replica.knows(tenant, session):
+                raise
+            await self._replica.link.run(self._replica.abort(tenant, session))
+            return 0
+        await self._replica.link.flush()
+        return aborted
 
     def cancel(self, turn_id: str, *, tenant: str = "") -> bool:
         """Abort one turn. False if it is not running."""
         run = self._runs.get(turn_id)
-        if run is None or run.aborted or run.accepted.session.tenant != tenant:
+        if run is None or run.aborted or run.ending or run.accepted.session.tenant != tenant:
             return False
         run.aborted = True
         run.cancel()
@@ -205,13 +240,45 @@ class Pipeline:
         observer = self._observer
         return {
             **observer.counters,
+            **(self.shared.stats() if self.shared else {"pending_turns": len(observer.broker)}),
             "store_evictions": observer.store.evictions,
             "running_turns": len(self._runs),
-            "pending_turns": len(observer.broker),
             "sessions": len(observer.sessions),
             "store_entries": len(observer.store),
             "store_tokens": observer.store.tokens,
         }
+
+    async def _begin(self, turn: Turn) -> Accepted | Reply:
+        if self._replica:
+            plan, begun = await self._replica.begin(turn, self.sampler.capabilities)
+            if isinstance(begun, Reply) and begun.id not in self._runs and self._observer.adopt(plan, begun):
+                self._tell(plan.turn, begun)
+            return begun
+        plan = self._observer.plan(turn, self.sampler.capabilities)
+        earlier = await self._earlier_reply(plan) if turn.caller.retry else None
+        return earlier or self._observer.accept(plan)
+
+    async def _commit(self, run: _Run) -> tuple[list[Event], Reply]:
+        try:
+            if self._replica:
+                held, reply = await self._replica.commit(run.accepted, run.aborted)
+            else:
+                held, reply = self._observer.commit(run.accepted, run.aborted)
+        except BaseException:
+            await self._fail(run)
+            raise
+        self._end(run)
+        self._tell(run.accepted.plan.turn, reply)
+        return held, reply
+
+    async def _fail(self, run: _Run) -> None:
+        # Before any await, which a cancelled scope would interrupt.
+        run.cancel()
+        self._observer.fail(run.accepted)
+        self._end(run)
+        if self._replica:
+            await self._replica.fail(run.accepted, run.aborted)
+        await run.stopped()
 
     async def _earlier_reply(self, plan: Plan) -> Reply | None:
         """What the request that this one retries was answered, waiting if that is still being sampled."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -46,6 +47,8 @@ class Service:
         self.on_close: list[Callable[[], Awaitable[None]]] = []  # run once, the latest first
         self._listener: Listener | None = None
         self._remote: dict[str, capture.Context] = {}  # a context does not cross a socket; its session does
+        # Two runs with one name and seed may share a store. Seeds follow the key, and not the session.
+        self._suffix = f"-{secrets.token_hex(4)}" if pipeline.settings.store else ""
         pipeline.listen(self._record)
 
     def client(self, keys: Callable[[], Keys]) -> AsyncOpenAI:
@@ -80,6 +83,7 @@ class Service:
         if listener := self._listener:
             self._listener = None
             await listener.close()
+        await self.pipeline.close()
         while self.on_close:
             await self.on_close.pop()()
 
@@ -89,6 +93,7 @@ class Service:
             return None
         if self not in rollout.sessions:
             session, key = keys.take(rollout.place, _opening(body))
+            session += self._suffix
             self.pipeline.open_session(session, key=key)
             rollout.sessions[self] = session
             rollout.on_close.append(lambda: self._release(session))

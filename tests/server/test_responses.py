@@ -394,12 +394,12 @@ async def test_the_store_drops_the_least_recently_used(bound):
         return (await service.complete(responses.parse({"model": "m", "input": "Hi"})))["id"]
 
     oldest, unused = await create(), await create()
-    service.get(oldest, "")
+    await service.get(oldest, "")
     await create()
     assert service.stats() == {"stored": 2, "stored_tokens": 2 * size, "evicted": 1}
-    assert service.get(oldest, "")["status"] == "completed"
+    assert (await service.get(oldest, ""))["status"] == "completed"
     with pytest.raises(TurnError, match="evicted"):
-        service.get(unused, "")
+        await service.get(unused, "")
 
 
 async def test_what_is_kept_but_not_rendered_counts_towards_the_bound():

@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Protocol
 
 from hipfire_adapters.codec import Piece
 from hipfire_adapters.digests import digest
@@ -59,7 +60,18 @@ class Filing:
     tokens: str  # their digest
 
 
-_NEITHER = Filing(None, "")
+NEITHER = Filing(None, "")
+
+
+class Storage(Protocol):
+    """What a `ScopedStore` needs, whether it is in this process or shared."""
+
+    def get(self, scope: str, id: str) -> Entry | None: ...
+    def put(self, scope: str, entry: Entry) -> None: ...
+    def remove(self, scope: str, id: str) -> None: ...
+    def find(self, scope: str, key: str) -> Filing | None: ...
+    def file(self, scope: str, key: str, filing: Filing) -> None: ...
+    def unfile(self, scope: str, key: str) -> None: ...
 
 
 class PrefixStore:
@@ -99,7 +111,7 @@ class PrefixStore:
 
     def file(self, scope: str, key: str, filing: Filing) -> None:
         known = self.find(scope, key)
-        self._keys[scope, key] = filing if not known or known.tokens == filing.tokens else _NEITHER
+        self._keys[scope, key] = filing if not known or known.tokens == filing.tokens else NEITHER
         if len(self._keys) > max(self._budget // _TOKENS_PER_KEY, 4096):
             self._keys.popitem(last=False)
 
@@ -145,39 +157,42 @@ def _size(entry: Entry) -> int:
 class ScopedStore:
     """One producer's view of a store. It derives its own scope, and checks whatever it reads."""
 
-    def __init__(self, store: PrefixStore, policy: Policy, model: str, tenant: str) -> None:
+    def __init__(self, store: Storage, policy: Policy, model: str, tenant: str) -> None:
         """`model` is the digest of the tokenizer, the template and the dialect."""
         self._store = store
         self._policy = policy.label
-        self._scope = digest(policy.name, policy.version, model, tenant)
+        self.scope = digest(policy.name, policy.version, model, tenant)
 
     def add(self, entry: Entry, shared: bool = True, rivalled: bool = False) -> None:
         """Seal and keep an entry that this producer made. Unless `shared`, only its lineage can find it.
 
         `rivalled` says that its session gave the same answer from other tokens, which the keys may have lost.
         """
-        self.admit(entry.sealed(self._scope, self._policy), shared)
+        self.admit(entry.sealed(self.scope, self._policy), shared)
         if rivalled:
-            self._store.file(self._scope, digest(entry.context, entry.session, entry.action, None), _NEITHER)
+            self.rival(entry)
+
+    def rival(self, entry: Entry) -> None:
+        self._store.file(self.scope, digest(entry.context, entry.session, entry.action, None), NEITHER)
 
     def admit(self, entry: Entry, shared: bool = True) -> bool:
         """Keep a sealed entry, from here or elsewhere, if it passes the checks."""
-        if not self._valid(entry):
+        if not self.valid(entry):
             return False
         keys = self._lineage_keys(entry)
         if shared:
             keys[digest(entry.context, None, entry.action, entry.reasoning)] = entry.whole.digest
         for key, tokens in keys.items():
-            self._store.file(self._scope, key, Filing(entry.id, tokens))
-        self._store.put(self._scope, entry)
+            self._store.file(self.scope, key, Filing(entry.id, tokens))
+        self._store.put(self.scope, entry)
         return True
 
     def get(self, id: str | None) -> Entry | None:
-        entry = self._store.get(self._scope, id) if id else None
-        return entry if entry and entry.id == id and self._valid(entry) else None
+        entry = self._store.get(self.scope, id) if id else None
+        return entry if entry and entry.id == id and self.valid(entry) else None
 
     def by_call(self, call_id: str) -> Entry | None:
-        filing = self._store.find(self._scope, call_id)
+        filing = self._store.find(self.scope, call_id)
         entry = self.get(filing.id) if filing else None
         return entry if entry and call_id in entry.call_ids else None
 
@@ -185,7 +200,7 @@ class ScopedStore:
         self, context: str, session: str | None, action: str | None, reasoning: str | None
     ) -> Entry | str | None:
         """The one entry that fits, or why there is none to give. In a session, None matches anything."""
-        if not (filing := self._store.find(self._scope, digest(context, session, action, reasoning))):
+        if not (filing := self._store.find(self.scope, digest(context, session, action, reasoning))):
             return None
         if filing.id is None:
             return "ambiguous"
@@ -199,17 +214,19 @@ class ScopedStore:
         """For the end of a session. Outside it, its entries still count as rivals."""
         if entry := self.get(id):
             for key in self._lineage_keys(entry):
-                self._store.unfile(self._scope, key)
-            self._store.remove(self._scope, id)
+                self._store.unfile(self.scope, key)
+            self._store.remove(self.scope, id)
 
     def pin(self, id: str) -> None:
-        self._store.pin(self._scope, id)
+        if isinstance(self._store, PrefixStore):  # a shared store has lifetimes instead
+            self._store.pin(self.scope, id)
 
     def unpin(self, id: str) -> None:
-        self._store.unpin(self._scope, id)
+        if isinstance(self._store, PrefixStore):
+            self._store.unpin(self.scope, id)
 
-    def _valid(self, entry: Entry) -> bool:
-        return entry.scope == self._scope and entry.policy == self._policy and entry.intact
+    def valid(self, entry: Entry) -> bool:
+        return entry.scope == self.scope and entry.policy == self._policy and entry.intact
 
     def _lineage_keys(self, entry: Entry) -> dict[str, str]:
         """Each key, with the digest of the tokens that a hit on it would splice."""

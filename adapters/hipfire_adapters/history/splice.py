@@ -96,7 +96,7 @@ def stock(dialect: Dialect, messages: tuple[Message, ...], frame: Frame, reason:
 
 
 class Splicer:
-    """One request's walk along its conversation."""
+    """One request's walk along its conversation. If a lookup raises, `prompt` can go on from that turn."""
 
     def __init__(
         self,
@@ -114,31 +114,37 @@ class Splicer:
         self._messages = messages
         self._frame = frame
         self._limit = limit
+        head, self._turns = parts(dialect, messages)
+        self._pieces = [self._encode(dialect.head(head, frame))]
+        self._context, self._length = self._pieces[0].digest, len(self._pieces[0].ids)
+        self._parent: str | None = None
+        self._reason: str | None = None
 
     def prompt(self) -> Prompt:
-        dialect, frame, encode = self._dialect, self._frame, self._encode
-        head, turns = parts(dialect, self._messages)
-        pieces = [encode(dialect.head(head, frame))]
-        context, parent, reason = pieces[0].digest, None, None
-        length = len(pieces[0].ids)
-        for echo, following in turns:
-            if length > 2 * self._limit:
-                raise too_long(None, self._limit)
-            found = self._find(echo, context)
-            if isinstance(found, Entry):
-                piece, reason = self._apply(found, echo)
-                parent = found.id
-            else:
-                piece = encode(dialect.turn(echo, frame))
-                # A turn that was lost explains why those after it are not found.
-                reason = found or (reason if reason in ("evicted", "ambiguous") else self._unknown())
-            pieces += [piece, encode(dialect.gap(following, frame))]
-            context = chain(chain(context, piece.digest), pieces[-1].digest)
-            length += len(piece.ids) + len(pieces[-1].ids)
-        pieces.append(encode(dialect.opening(frame)))
-        if not turns or (reason == "unknown_turn" and self._lineage.named and not parent):
-            return Prompt(tuple(pieces), context, parent, "new")  # examples, in a session's first request
-        return Prompt(tuple(pieces), context, parent, "rebuilt" if reason else "appended", reason)
+        for position in range(len(self._pieces) // 2, len(self._turns)):
+            self._step(*self._turns[position])
+        pieces = (*self._pieces, self._encode(self._dialect.opening(self._frame)))
+        context, parent, reason = self._context, self._parent, self._reason
+        if not self._turns or (reason == "unknown_turn" and self._lineage.named and not parent):
+            return Prompt(pieces, context, parent, "new")  # examples, in a session's first request
+        return Prompt(pieces, context, parent, "rebuilt" if reason else "appended", reason)
+
+    def _step(self, echo: Message, following: tuple[Message, ...]) -> None:
+        if self._length > 2 * self._limit:
+            raise too_long(None, self._limit)
+        found = self._find(echo, self._context)
+        if isinstance(found, Entry):
+            piece, self._reason = self._apply(found, echo)
+            self._parent = found.id
+        else:
+            # A turn that was lost explains why those after it are not found.
+            lost = self._reason if self._reason in ("evicted", "ambiguous") else None
+            self._reason = found or lost or self._unknown()
+            piece = self._encode(self._dialect.turn(echo, self._frame))
+        gap = self._encode(self._dialect.gap(following, self._frame))
+        self._pieces += [piece, gap]
+        self._context = chain(chain(self._context, piece.digest), gap.digest)
+        self._length += len(piece.ids) + len(gap.ids)
 
     def _encode(self, text: str) -> Piece:
         self._dialect.codec.require_room(text, self._limit)

@@ -1,7 +1,7 @@
 """Reads input items. Clients echo all kinds of fields in one, so an unknown field is passed over."""
 
 import base64
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
@@ -30,10 +30,21 @@ def seal(reasoning: str) -> str:
     return _SEAL + base64.b64encode(reasoning.encode()).decode()
 
 
+def references(items: Sequence[Any]) -> Iterator[str]:
+    """The ids that `read_items` will ask to have resolved."""
+    for position, item in enumerate(items):
+        if _kind(fields := Fields(item, f"input[{position}]"), item) == "item_reference":
+            yield fields.need("id", str)
+
+
+def _kind(fields: Fields, value: Any) -> str:
+    return fields.take("type", str, "item_reference" if value.keys() - {"type"} == {"id"} else "message")
+
+
 def _item(value: Any, where: str, resolve: Callable[[str], Any]) -> tuple[str, Message]:
     """The item's type, and what it says."""
     fields = Fields(value, where)
-    kind = fields.take("type", str, "item_reference" if value.keys() - {"type"} == {"id"} else "message")
+    kind = _kind(fields, value)
     match kind:
         case "item_reference":
             return _item(resolve(fields.need("id", str)), where, resolve)

@@ -6,17 +6,19 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hipfire_adapters.errors import TurnError
+from hipfire_adapters.errors import StoreDownError, TurnError
 from hipfire_adapters.events import Event, Reply, Started
-from hipfire_adapters.history.observation import Observation
 from hipfire_adapters.records import Message, Turn
-from hipfire_adapters.responses.items import read_items
+from hipfire_adapters.responses.items import read_items, references
 from hipfire_adapters.responses.output import Output, response_of
 from hipfire_adapters.responses.request import ResponsesRequest
-from hipfire_adapters.responses.store import ResponseStore, Stored
+from hipfire_adapters.responses.store import Record, ResponseStore, Said, Stored
 from hipfire_adapters.turn import Pipeline
+
+if TYPE_CHECKING:
+    from hipfire_adapters.shared.responses import SharedResponses
 
 Json = dict[str, Any]
 # The pipeline names a field as Chat does.
@@ -48,21 +50,28 @@ class Responses:
     async def stream(self, request: ResponsesRequest) -> AsyncGenerator[Json, None]:
         """Every refusal is raised before the first event."""
         tenant = request.turn.caller.tenant
-        turn, inputs = self._turn(request, tenant)
+        turn, inputs = await self._turn(request, tenant)
         async with aclosing(self._pipeline.stream(turn)) as events:
             started = await _accepted(events)
             output = Output(request, started, self._pipeline.codec)
             stored = Stored(started.id, inputs, output)
             size = _size_before(request, started, inputs)
+            shared = self._shared(tenant) if request.store else None
             if request.store:
                 self._stores[tenant].put(stored, size)
+            announced = request.stream or request.background  # or else nobody has its id yet
             try:
+                if shared and announced:
+                    await shared.put(stored.record())
                 for told in output.start():
                     yield told
                 async for event in events:
+                    telling = output.feed(event)
                     if request.store and isinstance(event, Reply):
                         self._stores[tenant].put(stored, size + _size_of(request, event))
-                    for told in output.feed(event):
+                        if shared:
+                            await shared.put(stored.record())
+                    for told in telling:
                         yield told
             except TurnError as error:
                 failure = output.fail(error)
@@ -73,20 +82,29 @@ class Responses:
             finally:
                 if output.status == "in_progress":  # the client left
                     output.status = "cancelled"
+                if shared and announced and not output.observation:
+                    await shared.put(stored.record())
 
-    def get(self, response_id: str, tenant: str) -> Json:
-        return self._find(response_id, tenant).output.body()
+    async def get(self, response_id: str, tenant: str) -> Json:
+        if record := await self._record(response_id, tenant):
+            return record.body
+        raise TurnError(f"The response {response_id!r} {_MISSING}", status=404, code="response_not_found")
 
-    def cancel(self, response_id: str, tenant: str) -> Json:
+    async def cancel(self, response_id: str, tenant: str) -> Json:
         """Works on any stored response that is still generating, in the background or not."""
-        stored = self._find(response_id, tenant)
-        if stored.output.status == "in_progress" and self._pipeline.cancel(stored.turn, tenant=tenant):
-            stored.output.status = "cancelled"
-        if stored.output.status != "cancelled":
+        body = await self.get(response_id, tenant)
+        if body["status"] == "in_progress":
+            if stored := self._stores[tenant].get(response_id):
+                if self._pipeline.cancel(stored.turn, tenant=tenant):
+                    stored.output.status = "cancelled"
+            elif shared := self._shared(tenant):
+                await shared.cancel(response_id)
+            body = await self.get(response_id, tenant)
+        if body["status"] != "cancelled":
             raise TurnError(
                 f"The response {response_id!r} has already ended.", code="response_not_cancellable"
             )
-        return stored.output.body()
+        return body
 
     def stats(self) -> dict[str, int]:
         stores = self._stores.values()
@@ -96,40 +114,59 @@ class Responses:
             "evicted": sum(store.evicted for store in stores),
         }
 
-    def _find(self, response_id: str, tenant: str) -> Stored:
-        if stored := self._stores[tenant].get(response_id):
-            return stored
-        raise TurnError(f"The response {response_id!r} {_MISSING}", status=404, code="response_not_found")
+    def _shared(self, tenant: str) -> "SharedResponses | None":
+        if self._pipeline.shared is None:
+            return None
+        from hipfire_adapters.shared.responses import SharedResponses  # needs an extra
 
-    def _turn(self, request: ResponsesRequest, tenant: str) -> tuple[Turn, tuple[Message, ...]]:
+        return SharedResponses(self._pipeline.shared, tenant)
+
+    async def _record(self, response_id: str, tenant: str) -> Record | None:
+        stored, shared = self._stores[tenant].get(response_id), self._shared(tenant)
+        own = stored.record() if stored else None
+        if shared is None or (own and (own.turn or own.body["status"] == "in_progress")):
+            return own
+        try:  # a retry on another replica may have finished what broke off here
+            other = await shared.get(response_id)
+        except StoreDownError:
+            if own is None:
+                raise
+            return own
+        return other if other and (other.turn or own is None) else own
+
+    async def _turn(self, request: ResponsesRequest, tenant: str) -> tuple[Turn, tuple[Message, ...]]:
         """The turn, and its messages but for the instructions, which a later response does not inherit."""
-        turn, inputs = request.turn, tuple(read_items(request.items, partial(self._resolve, tenant, set())))
+        items = await self._referred(request, tenant)
+        turn, inputs = request.turn, tuple(read_items(request.items, items.__getitem__))
         if request.previous is not None:
-            earlier, seen = self._previous(request.previous, tenant)
-            # The message is the one that the client saw, so a call hidden by serial projection stays out.
-            inputs = (*earlier, seen.message, *inputs)
-            turn = replace(turn, parent=seen.id, session=turn.session or turn.caller.session or seen.session)
+            earlier, said = await self._previous(request.previous, tenant)
+            inputs = (*earlier, said.message, *inputs)
+            session = turn.session or turn.caller.session or said.session
+            turn = replace(turn, parent=said.observation, session=session)
         return replace(turn, messages=turn.messages + inputs), inputs
 
-    def _previous(self, response_id: str, tenant: str) -> tuple[tuple[Message, ...], Observation]:
+    async def _previous(self, response_id: str, tenant: str) -> tuple[tuple[Message, ...], Said]:
         refusal = partial(TurnError, param="previous_response_id")
-        if not (stored := self._stores[tenant].get(response_id)):
+        if not (record := await self._record(response_id, tenant)):
             raise refusal(f"The response {response_id!r} {_MISSING}", code="previous_response_not_found")
-        if not (seen := stored.output.observation):
+        if not record.turn:
             raise refusal(
-                f"The response {response_id!r} is {stored.output.status}, with no turn to continue."
+                f"The response {response_id!r} is {record.body['status']}, with no turn to continue."
             )
-        return stored.inputs, seen
+        return record.inputs, record.turn
 
-    def _resolve(self, tenant: str, used: set[str], item_id: str) -> Json:
-        if item_id in used:  # or a small request could expand without bound
-            raise TurnError(f"The item {item_id!r} is referred to twice.", param="input")
-        used.add(item_id)
-        stored = self._stores[tenant].get(response_of(item_id))
-        for item in stored.output.items if stored else ():
-            if item["id"] == item_id:
-                return item
-        raise TurnError(f"The item {item_id!r} {_MISSING}", code="item_not_found", param="input")
+    async def _referred(self, request: ResponsesRequest, tenant: str) -> dict[str, Json]:
+        referred: dict[str, Json] = {}
+        offered: dict[str, Json] = {}
+        for id in references(request.items):
+            if id in referred:  # or a small request could expand without bound
+                raise TurnError(f"The item {id!r} is referred to twice.", param="input")
+            if id not in offered and (record := await self._record(response_of(id), tenant)):
+                offered |= {item["id"]: item for item in record.body["output"]}
+            if id not in offered:
+                raise TurnError(f"The item {id!r} {_MISSING}", code="item_not_found", param="input")
+            referred[id] = offered[id]
+        return referred
 
 
 async def _accepted(events: AsyncGenerator[Event, None]) -> Started:

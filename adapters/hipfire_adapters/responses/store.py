@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import Any
 
 from hipfire_adapters.records import Message
 from hipfire_adapters.responses.output import Output
@@ -9,10 +10,31 @@ from hipfire_adapters.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)
+class Said:
+    observation: str
+    session: str
+    message: Message  # the one that the client saw, so a call hidden by serial projection stays out
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A response as it stands, in plain values."""
+
+    inputs: tuple[Message, ...]
+    body: dict[str, Any]
+    turn: Said | None  # once it has committed
+
+
+@dataclass(frozen=True, slots=True)
 class Stored:
     turn: str
     inputs: tuple[Message, ...]  # the visible conversation before it, without `instructions`
     output: Output
+
+    def record(self) -> Record:
+        seen = self.output.observation
+        said = Said(seen.id, seen.session, seen.message) if seen else None
+        return Record(self.inputs, self.output.body(), said)
 
 
 class ResponseStore:

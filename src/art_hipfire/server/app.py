@@ -80,11 +80,11 @@ def _add_responses(app: FastAPI, stored: responses.Responses, heartbeat: float) 
             if (name, value) != ("stream", "false"):
                 message = f"{name} is not supported: a stored response comes whole, as it was created."
                 raise TurnError(message, code="unsupported", param=name)
-        return json_reply(stored.get(response_id, request.state.caller.tenant))
+        return json_reply(await stored.get(response_id, request.state.caller.tenant))
 
     @app.post("/v1/responses/{response_id}/cancel")
     async def cancel_response(request: Request, response_id: str) -> Response:
-        return json_reply(stored.cancel(response_id, request.state.caller.tenant))
+        return json_reply(await stored.cancel(response_id, request.state.caller.tenant))
 
 
 def _add_sessions(app: FastAPI, pipeline: Pipeline) -> None:
@@ -96,7 +96,7 @@ def _add_sessions(app: FastAPI, pipeline: Pipeline) -> None:
 
     @app.post("/v1/sessions/{session:path}/abort")
     async def abort_session(request: Request, session: str) -> Response:
-        aborted = pipeline.abort(session, tenant=request.state.caller.tenant)
+        aborted = await pipeline.abort_everywhere(session, tenant=request.state.caller.tenant)
         return json_reply({"id": session, "object": "session", "aborted": aborted})
 
 
