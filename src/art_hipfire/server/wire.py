@@ -15,15 +15,17 @@ from hipfire_adapters.errors import TurnError
 
 Json = dict[str, Any]
 _HEARTBEAT = b": heartbeat\n\n"
-_MAX_STRUCTURE = 1_000_000  # parsed, `[],` takes twenty times its size
+# Counted before parsing, after which `[],` takes twenty times its size and `1.5,` eight times.
+_MAX_MARKS = {"opening brackets and colons": (b"[{:", 1_000_000), "commas": (b",", 2_000_000)}
 _log = logging.getLogger(__name__)
 
 
 def read_json(body: bytes) -> Json:
     """Unlike `json.loads`, refuses NaN, lone surrogates and nesting that would exhaust the stack."""
-    if len(body) > _MAX_STRUCTURE and sum(map(body.count, (b"[", b"{", b":"))) > _MAX_STRUCTURE:
-        message = f"The request body has more than {_MAX_STRUCTURE:,} opening brackets and colons."
-        raise TurnError(message, status=413, code="request_too_large")
+    for name, (marks, most) in _MAX_MARKS.items():
+        if len(body) > most and sum(map(body.count, marks)) > most:
+            message = f"The request body has more than {most:,} {name}."
+            raise TurnError(message, status=413, code="request_too_large")
     try:
         value = from_json(body, allow_inf_nan=False)
     except ValueError as error:
