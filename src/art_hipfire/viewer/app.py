@@ -63,8 +63,8 @@ def create_app(root: Path, *, host: str = "127.0.0.1", model: str | None = None)
         return _json({"root": str(root), "runs": catalog.summaries()})
 
     @app.get("/api/curves")
-    def get_curves(run: Annotated[Run, Depends(find)]) -> Response:
-        return _json(curves.read(run))
+    def get_curves(run: Annotated[Run, Depends(find)], only: str = "") -> Response:
+        return _json(curves.read(run, only.split()))
 
     @app.get("/api/step")
     def get_step(run: Annotated[Run, Depends(find)], step: int, split: str | None = None) -> Response:
@@ -90,7 +90,7 @@ def create_app(root: Path, *, host: str = "127.0.0.1", model: str | None = None)
 
     @app.get("/")
     @app.get("/{name}")
-    def get_file(name: str = "index.html") -> Response:
+    async def get_file(name: str = "index.html") -> Response:
         if name not in files:
             raise NotFoundError("There is no such page.")
         return Response(files[name].read_bytes(), media_type=_TYPES[files[name].suffix])

@@ -1,5 +1,6 @@
 """A run's history as one curve for each metric."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -21,15 +22,16 @@ class _History:
     damaged: list[str]
 
 
-def read(run: Run) -> dict[str, Any]:
+def read(run: Run, only: Sequence[str] = ()) -> dict[str, Any]:
+    """The curves that `only` names, or else all of them."""
     about, history = run.description(), _history(run, stamp(run.history_file))
     series: dict[str, tuple[list[int], list[float | None]]] = {}
     for step, metrics in history.steps.items():
-        for key, value in metrics.items():
+        for key in metrics.keys() & only if only else metrics:
             if key not in series:
                 series[key] = [], []
             series[key][0].append(step)
-            series[key][1].append(value)
+            series[key][1].append(metrics[key])
     return {
         "about": plain(about),
         "series": series,
@@ -67,6 +69,8 @@ def _history(run: Run, _: Stamp) -> _History:
             damaged.append(f"{run.history_file}: a row has no step")
             continue
         metrics = {key: episodes.number(value) for key, value in row.items() if key not in _NOT_METRICS}
+        if metrics.get("parity/tokens") == 0:  # a gap over no tokens is stored as 0, and proves nothing
+            metrics.pop("parity/logprob_gap_max", None)
         if "trained/updates" in metrics:
             now = _time(row.get("recorded_at"))
             metrics |= _throughput(metrics, now - last)

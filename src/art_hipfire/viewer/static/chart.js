@@ -5,7 +5,7 @@ import { extent, number } from "./format.js";
 import { colour, swatch } from "./parts.js";
 import { go } from "./route.js";
 
-const [HEIGHT, TOP, RIGHT, BOTTOM] = [156, 8, 12, 22];
+const [HEIGHT, TOP, RIGHT, BOTTOM] = [156, 8, 20, 22];
 const DOTS = 40; // a line of fewer points shows each of them
 
 const charts = new Map();
@@ -80,8 +80,8 @@ class Chart {
       points
         .map((point, at) => {
           if (point.value === null) return "";
-          const pen = at && points[at - 1].value !== null ? "L" : "M";
-          return `${pen}${this.x(point.step).toFixed(1)} ${this.y(point[field]).toFixed(1)}h0`;
+          const place = `${this.x(point.step).toFixed(1)} ${this.y(point[field]).toFixed(1)}`;
+          return at && points[at - 1].value !== null ? `L${place}` : `M${place}h0`; // h0 shows a lone point
         })
         .join("");
     const known = points.filter((point) => point.value !== null);
@@ -92,7 +92,9 @@ class Chart {
       this.view.smooth > 0 && svg("path.raw", { d: path("value") }),
       svg("path.line", { d: path("smooth") }),
       known.length < DOTS && known.map((point) => this.dot(point, 2.4)),
-      lost.map((point) => svg("text.lost", { x: this.x(point.step), y: TOP + 8, "text-anchor": "middle" }, "×")),
+      lost.map((point) =>
+        svg("text.lost", { x: this.x(point.step), y: TOP + 8, "text-anchor": "middle" }, "×"),
+      ),
     );
   }
 
@@ -124,7 +126,12 @@ class Chart {
     const box = this.node.getBoundingClientRect();
     const x = box.left + this.x(step);
     const rows = this.at(step).map(([line, { value }]) =>
-      h("div.tip-row", swatch(line.index), h("span", line.name), h("b", value === null ? "not finite" : this.format(value))),
+      h(
+        "div.tip-row",
+        swatch(line.index),
+        h("span", line.name),
+        h("b", value === null ? "not finite" : this.format(value)),
+      ),
     );
     showTip({ left: x, right: x, top: box.top, bottom: box.top }, h("b", `Step ${step}`), rows);
   }
@@ -154,7 +161,8 @@ class Chart {
     const [start, step] = [drag, this.nearest(event)];
     this.endDrag();
     if (Math.abs(event.clientX - start.x) < 5) this.open(step);
-    else if (step !== start.step) go({ from: Math.min(step, start.step), to: Math.max(step, start.step), page: undefined });
+    else if (step !== start.step)
+      go({ from: Math.min(step, start.step), to: Math.max(step, start.step), page: undefined });
   }
 
   endDrag() {
@@ -164,8 +172,14 @@ class Chart {
 
   key(event) {
     if (!this.cursor || event.altKey || event.metaKey) return;
-    const [at, last, stride] = [this.steps.indexOf(this.step), this.steps.length - 1, event.shiftKey ? 10 : 1];
-    const to = { ArrowLeft: at < 0 ? last : at - stride, ArrowRight: at + stride, Home: 0, End: last }[event.key];
+    const [at, last, stride] = [
+      this.steps.indexOf(this.step),
+      this.steps.length - 1,
+      event.shiftKey ? 10 : 1,
+    ];
+    const to = { ArrowLeft: at < 0 ? last : at - stride, ArrowRight: at + stride, Home: 0, End: last }[
+      event.key
+    ];
     if (to !== undefined) {
       event.preventDefault();
       this.point(this.steps[Math.min(Math.max(to, 0), last)]);
@@ -195,7 +209,8 @@ function points({ steps, values }, { range, smooth }) {
 function padded([low, high]) {
   if (low > high) return [0, 1];
   if (high - low > 1e-9 * Math.abs(high)) return [low, high];
-  const margin = Math.abs(high) / 2 || 1;
+  if (high === 0) return [0, 1];
+  const margin = Math.abs(high) / 2;
   return [high - margin, high + margin];
 }
 
@@ -206,7 +221,9 @@ function ticks(low, high, wanted, cover) {
   const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.8);
   const first = cover ? Math.floor(low / gap + 1e-9) : Math.ceil(low / gap);
   const last = cover ? Math.ceil(high / gap - 1e-9) : Math.floor(high / gap);
-  return Array.from({ length: last - first + 1 }, (_, index) => Number(((first + index) * gap).toPrecision(12)));
+  return Array.from({ length: last - first + 1 }, (_, index) =>
+    Number(((first + index) * gap).toPrecision(12)),
+  );
 }
 
 function tickLabels(levels, format) {

@@ -45,8 +45,10 @@ export const byId = (id) => document.getElementById(id);
 export function showTip(box, ...children) {
   const tip = fill(byId("tip"), children);
   tip.hidden = false;
-  const left = box.right + 12 + tip.offsetWidth < innerWidth ? box.right + 12 : box.left - 12 - tip.offsetWidth;
-  const top = box.bottom + 8 + tip.offsetHeight < innerHeight ? box.bottom + 8 : box.top - 8 - tip.offsetHeight;
+  const left =
+    box.right + 12 + tip.offsetWidth < innerWidth ? box.right + 12 : box.left - 12 - tip.offsetWidth;
+  const top =
+    box.bottom + 8 + tip.offsetHeight < innerHeight ? box.bottom + 8 : box.top - 8 - tip.offsetHeight;
   tip.style.translate = `${Math.max(left, 4)}px ${Math.max(top, 4)}px`;
 }
 

@@ -4,18 +4,22 @@ export function number(value) {
   if (typeof value !== "number") return "–";
   const size = Math.abs(value);
   if (size >= 1e12 || (size > 0 && size < 1e-3)) return value.toExponential(1).replace(".0e", "e");
-  const digits = size >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
-  return value.toLocaleString("en-US", digits);
+  if (size < 100) return String(Number(value.toPrecision(3)));
+  return value.toFixed(0).replace(/\B(?=(\d{3})+$)/g, ",");
 }
 
 export const signed = (value) => (value > 0 ? "+" : "") + number(value);
 export const percent = (value) => (typeof value === "number" ? `${number(value * 100)}%` : "–");
-export const count = (n, noun) => `${n.toLocaleString("en-US")} ${noun}${n === 1 ? "" : "s"}`;
+export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 
 export function ago(seconds) {
   const past = Date.now() / 1000 - seconds;
-  const unit = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([size]) => past >= size);
+  const unit = [
+    [86400, "day"],
+    [3600, "hour"],
+    [60, "minute"],
+  ].find(([size]) => past >= size);
   return unit ? `${count(Math.floor(past / unit[0]), unit[1])} ago` : "just now";
 }
 

@@ -3,7 +3,8 @@
 import { byId } from "./dom.js";
 
 export function onKey(event) {
-  if (event.ctrlKey || event.metaKey || (event.altKey && !"[]".includes(event.key)) || byId("help").open) return;
+  if (event.ctrlKey || event.metaKey || (event.altKey && !"[]".includes(event.key)) || byId("help").open)
+    return;
   if (event.target.matches("input[type=search]")) {
     if (event.key === "Escape") byId("page").focus({ preventScroll: true });
     return;
@@ -11,7 +12,9 @@ export function onKey(event) {
   if (event.key === "j" || event.key === "k") walk(event.key === "j" ? 1 : -1);
   else if (event.key === "/") (byId("find") ?? byId("run-filter")).focus();
   else {
-    const target = [...document.querySelectorAll("[data-key]")].find((node) => node.dataset.key === event.key);
+    const target = [...document.querySelectorAll("[data-key]")].find(
+      (node) => node.dataset.key === event.key,
+    );
     if (!target) return;
     target.click();
   }

@@ -2,6 +2,7 @@
 
 import { dropOldCharts, isDragging } from "./chart.js";
 import { byId, fill, h, hideTip, visible } from "./dom.js";
+import { ago } from "./format.js";
 import { groupPage } from "./group.js";
 import { onKey } from "./keys.js";
 import { empty } from "./parts.js";
@@ -39,12 +40,17 @@ async function draw() {
   try {
     content = route.run === undefined ? noRuns() : await PAGES[level(route)](route, listing.runs);
   } catch (error) {
-    next.failed = true;
+    next.failed = error instanceof Refusal ? "refused" : "lost";
     content = failure(error, route);
   }
   if (ticket !== newest) return;
-  const state = { top: page.scrollTop, focus: document.activeElement.id, open: [...page.querySelectorAll("details[id][open]")] };
+  const state = {
+    top: page.scrollTop,
+    focus: document.activeElement.id,
+    open: [...page.querySelectorAll("details[id][open]")],
+  };
   const caret = document.activeElement.selectionStart;
+  const onItem = document.activeElement.matches("[data-item]");
   visited.set(drawn.place, state);
   fill(page, content);
   drawTrail(route);
@@ -52,7 +58,7 @@ async function draw() {
   dropOldCharts();
   hideTip();
   for (const { id } of state.open) byId(id)?.setAttribute("open", "");
-  const then = visited.get(next.place) ?? { ...state, top: 0 };
+  const then = visited.get(next.place) ?? { top: 0, focus: onItem ? "" : state.focus }; // such as on Next
   const focus = byId(then.focus) ?? page;
   focus.focus({ preventScroll: true });
   if (focus.type === "search" && caret) focus.setSelectionRange(caret, caret);
@@ -88,8 +94,13 @@ function noRuns() {
 
 function failure(error, route) {
   const back = level(route) === "run" ? ["#", "Open the latest run"] : [linkUp("run"), "Back to the run"];
-  const reason = error instanceof Refusal ? error.message : `It did not load: ${error.message}. It will be tried again.`;
-  return empty("This page cannot be shown", h("p", { role: "alert" }, reason), h("a.button", { href: back[0] }, back[1]));
+  const reason =
+    error instanceof Refusal ? error.message : `It did not load: ${error.message}. It will be tried again.`;
+  return empty(
+    "This page cannot be shown",
+    h("p", { role: "alert" }, reason),
+    h("a.button", { href: back[0] }, back[1]),
+  );
 }
 
 function setStatus(kind, text) {
@@ -104,11 +115,12 @@ async function refresh() {
     return setStatus("offline", "Not connected, retrying");
   }
   setStatus("live", "Live");
+  for (const node of document.querySelectorAll("time")) fill(node, ago(node.dataset.at));
   const route = current();
   // A group or a rollout is being read, and does not change as the run goes on.
-  const moved = stampsOf(route) !== drawn.stamps && route.group === undefined;
+  const moved = stampsOf(route) !== drawn.stamps && (route.group === undefined || drawn.failed);
   const busy = isDragging() || byId("page").ariaBusy === "true";
-  if (!busy && (drawn.place === null || drawn.failed || moved)) await draw();
+  if (!busy && (drawn.place === null || drawn.failed === "lost" || moved)) await draw();
   else if (JSON.stringify(listing) !== before) {
     const focus = byId("runs").contains(document.activeElement) && document.activeElement.id;
     drawSidebar(listing);

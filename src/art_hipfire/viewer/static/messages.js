@@ -16,7 +16,9 @@ export function message({ role, content, reasoning, calls, name }, footer = null
       reasoning && h("div.reasoning", h("span.role", "reasoning"), prose(reasoning, "", limit)),
       content && prose(content, role === "tool" ? ".code" : "", limit),
       // Arguments stay as they were written: parsing them would round large numbers and drop repeated keys.
-      calls.map((call) => h("div.call", { title: call.id }, h("b.code", call.name), prose(call.arguments, ".code", limit))),
+      calls.map((call) =>
+        h("div.call", { title: call.id }, h("b.code", call.name), prose(call.arguments, ".code", limit)),
+      ),
       blank && h("span.muted", "(no text)"),
       footer,
     ),

@@ -1,7 +1,7 @@
 // Pieces that several pages share.
 
 import { fill, h } from "./dom.js";
-import { count, stored } from "./format.js";
+import { count, number, stored } from "./format.js";
 import { link } from "./route.js";
 
 export const colour = (index) => `var(--series-${index % 6})`;
@@ -19,9 +19,10 @@ function choices(kind, field, options, chosen) {
   const at = options.findIndex(([value]) => value === chosen);
   const next = kind === "tabs" && options.length > 1 && (at + 1) % options.length;
   const links = options.map(([value, label], index) => {
-    const href = link({ [field]: value, page: undefined });
+    const address = () => link({ [field]: value, page: undefined });
+    const onclick = (event) => (event.currentTarget.href = address()); // a filter may have been typed since
     const state = { "aria-current": index === at && "true", "data-key": index === next && "t" };
-    return h("a", { href, id: `${field}-${index}`, ...state }, label);
+    return h("a", { href: address(), onclick, id: `${field}-${index}`, ...state }, label);
   });
   return h(`nav.${kind}`, { "aria-label": field }, links);
 }
@@ -50,7 +51,7 @@ export function paged(items, size, route, labels) {
   const last = Math.max(0, Math.ceil(items.length / size) - 1);
   const page = Math.min(Math.max(Math.floor(Number(route.page)) || 0, 0), last);
   const shown = items.slice(page * size, (page + 1) * size);
-  const place = `${page * size + 1}–${page * size + shown.length} of ${items.length.toLocaleString("en-US")}`;
+  const place = `${page * size + 1}–${page * size + shown.length} of ${number(items.length)}`;
   const turn = pager("page", page > 0 ? page - 1 : null, page < last ? page + 1 : null, labels);
   return [shown, last > 0 && h("div.paging", h("span.muted", place), turn)];
 }
@@ -59,7 +60,12 @@ export function paged(items, size, route, labels) {
 export function table(columns, rows) {
   const kind = (index) => (columns[index].startsWith?.("#") ? ".number" : "");
   const head = columns.map((name, index) => h(`th${kind(index)}`, kind(index) ? name.slice(1) : name));
-  const body = rows.map((cells) => h("tr", cells.map((cell, index) => h(`td${kind(index)}`, cell))));
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      cells.map((cell, index) => h(`td${kind(index)}`, cell)),
+    ),
+  );
   const onclick = (event) => {
     if (event.target.closest("a") || !getSelection().isCollapsed) return;
     event.target.closest("tr")?.querySelector("[data-item]")?.click();
@@ -72,7 +78,10 @@ export function item(changes, id, ...children) {
 }
 
 export function stats(entries) {
-  return h("div.stats", entries.map(([label, value]) => h("div.card", h("span.muted", label), h("b", value))));
+  return h(
+    "div.stats",
+    entries.map(([label, value]) => h("div.card", h("span.muted", label), h("b", value))),
+  );
 }
 
 export function fields(record) {

@@ -2,7 +2,7 @@
 
 const LEVELS = ["run", "step", "group", "rollout"];
 // What belongs to one level and is dropped on leaving it. The rest, such as the zoom, goes along.
-const LOCAL = ["tab", "find", "page", "sort"];
+const LOCAL = ["tab", "find", "page"];
 
 export function current() {
   const query = new URLSearchParams(location.hash.slice(1));
@@ -39,7 +39,7 @@ export function note(changes) {
 export class Refusal extends Error {}
 
 export async function api(name, fields = {}) {
-  const known = [...LEVELS, "split"].filter((key) => fields[key] !== undefined);
+  const known = [...LEVELS, "split", "only"].filter((key) => fields[key] !== undefined);
   const response = await fetch(`api/${name}?${new URLSearchParams(known.map((key) => [key, fields[key]]))}`);
   if (response.ok) return response.json();
   const body = await response.json().catch(() => ({}));

@@ -14,36 +14,66 @@ export const MAIN = [
   { title: "Logprob gap", key: "parity/logprob_gap_max" },
   { title: "Cache reuse", key: "sampled/cached_share", format: percent },
 ];
-const TABS = [[undefined, "Curves"], ["metrics", "All metrics"], ["settings", "Settings"]];
-const SMOOTHING = [[undefined, "Off"], ["0.6", "Light"], ["0.9", "Medium"], ["0.98", "Heavy"]];
+const TABS = [
+  [undefined, "Curves"],
+  ["metrics", "All metrics"],
+  ["settings", "Settings"],
+];
+const SMOOTHING = [
+  [undefined, "Off"],
+  ["0.6", "Light"],
+  ["0.9", "Medium"],
+  ["0.98", "Heavy"],
+];
 
 const fetched = new Map();
 
-async function load(id, listed) {
+async function load(id, listed, only) {
   const summary = listed.find((run) => run.id === id);
-  if (!summary || fetched.get(id)?.stamp !== summary.stamp) {
-    const data = await api("curves", { run: id });
-    fetched.set(id, { name: id, ...summary, ...data, id, series: new Map(Object.entries(data.series)) });
+  const known = fetched.get(id);
+  if (!summary || known?.stamp !== summary.stamp || (known.only && !only)) {
+    const data = await api("curves", { run: id, only });
+    fetched.set(id, {
+      name: id,
+      ...summary,
+      ...data,
+      id,
+      only,
+      series: new Map(Object.entries(data.series)),
+    });
   }
   return fetched.get(id);
 }
 
 export async function runPage(route, listed) {
   const ids = [...new Set([route.run, ...route.vs])];
-  const loaded = await Promise.allSettled(ids.map((id) => load(id, listed)));
+  const only = route.tab === "metrics" ? undefined : MAIN.map(({ key }) => key).join(" ");
+  const loaded = await Promise.allSettled(ids.map((id) => load(id, listed, only)));
   if (loaded[0].reason) throw loaded[0].reason;
   const runs = loaded.flatMap(({ value }, index) => (value ? [{ ...value, index }] : []));
   const [run] = runs;
   for (const one of runs) {
-    if (runs.some((other) => other.id !== one.id && other.about.run_name === one.about.run_name)) one.name = one.id;
+    if (runs.some((other) => other.id !== one.id && other.about.run_name === one.about.run_name))
+      one.name = one.id;
   }
   const view = viewOf(route, runs);
   const tab = TABS.find(([name]) => name === route.tab)?.[0];
-  const body = tab === "settings" ? settings : !runs.some((one) => one.steps.length) ? waiting : tab ? allMetrics : curves;
-  const facts = [run.about.base_model, `step ${run.steps.at(-1) ?? 0}`, run.updated && `updated ${ago(run.updated)}`];
+  const body =
+    tab === "settings"
+      ? settings
+      : !runs.some((one) => one.steps.length)
+        ? waiting
+        : tab
+          ? allMetrics
+          : curves;
+  const facts = [run.about.base_model, `step ${run.steps.at(-1) ?? 0}`];
   const zoom = link({ from: undefined, to: undefined, page: undefined });
   return [
-    heading(run.name, facts.filter(Boolean).join(" · ")),
+    heading(run.name, [
+      facts.filter(Boolean).join(" · "),
+      " · updated ",
+      h("time", { "data-at": run.updated }, ago(run.updated)),
+    ]),
     loaded.map(({ reason }) => reason && notice(`A run is left out of the comparison. ${reason.message}`)),
     runs.map(damage),
     h(
@@ -73,27 +103,43 @@ function viewOf(route, runs) {
 function damage(run) {
   if (!run.damaged_count) return null;
   const title = `${count(run.damaged_count, "row")} of the history of ${run.name} cannot be read. The rest is shown.`;
-  return notice(title, run.damaged.map((line) => h("div.code.small", line)));
+  return notice(
+    title,
+    run.damaged.map((line) => h("div.code.small", line)),
+  );
 }
 
 function waiting() {
-  return empty("Nothing is logged yet", h("p", "Curves appear here as soon as the script calls ", h("code", "model.log"), "."));
+  return empty(
+    "Nothing is logged yet",
+    h("p", "Curves appear here as soon as the script calls ", h("code", "model.log"), "."),
+  );
 }
 
 const latest = (run, key) => run.series.get(key)?.[1].at(-1);
 
 function card({ title, key, unit, format = number }, runs, view) {
-  const split = key.includes("/") && runs[0].series.has(`${key.split("/")[0]}/reward`) ? key.split("/")[0] : undefined;
+  const split =
+    key.includes("/") && runs[0].series.has(`${key.split("/")[0]}/reward`) ? key.split("/")[0] : undefined;
   const lines = runs
     .filter((run) => run.series.has(key))
-    .map(({ id, index, name, series }) => ({ run: id, index, name, split, steps: series.get(key)[0], values: series.get(key)[1] }));
+    .map(({ id, index, name, series }) => ({
+      run: id,
+      index,
+      name,
+      split,
+      steps: series.get(key)[0],
+      values: series.get(key)[1],
+    }));
   return h(
     "section.card.chart",
     { "data-metric": key },
     h(
       "header",
       h("div", h("h3", { title: key }, title ?? key), title && h("span.muted.small", unit ?? key)),
-      runs.length === 1 && lines.length > 0 && h("b", { title: "The latest value" }, format(latest(runs[0], key))),
+      runs.length === 1 &&
+        lines.length > 0 &&
+        h("b", { title: "The latest value" }, format(latest(runs[0], key))),
     ),
     lines.length ? chart(key, lines, view, format) : h("div.plot", h("p.muted", "Not logged")),
   );
@@ -118,7 +164,10 @@ function curves(runs, view, route) {
   ]);
   return [
     runs.length > 1 && table(["Run", "#Step", ...columns], compared),
-    h("div.charts", MAIN.map((metric) => card(metric, runs, view))),
+    h(
+      "div.charts",
+      MAIN.map((metric) => card(metric, runs, view)),
+    ),
     runs.length > 1 && h("h2", `Steps of ${run.name}`),
     table(["Step", ...columns], rows),
     paging,
@@ -129,12 +178,16 @@ function allMetrics(runs, view, route) {
   const keys = [...new Set(runs.flatMap((run) => [...run.series.keys()]))].sort();
   const isZero = (key) => runs.every((run) => run.series.get(key)?.[1].every((value) => value === 0) ?? true);
   const rank = (key) => (key.startsWith("train/") ? 0 : key.startsWith("val/") ? 1 : 2);
-  const cards = keys.sort((a, b) => rank(a) - rank(b)).filter((key) => !isZero(key)).map((key) => card({ key }, runs, view));
+  const cards = keys
+    .sort((a, b) => rank(a) - rank(b))
+    .filter((key) => !isZero(key))
+    .map((key) => card({ key }, runs, view));
   const zeros = keys.filter(isZero).map((key) => h("code", { "data-metric": key }, key));
   const flat = h("section.zeros", h("h3", "Zero at every step"), zeros);
   const none = empty("No metric has that in its name");
   const filter = (text) => {
-    for (const node of [...cards, ...zeros]) node.hidden = !node.dataset.metric.toLowerCase().includes(text.toLowerCase());
+    for (const node of [...cards, ...zeros])
+      node.hidden = !node.dataset.metric.toLowerCase().includes(text.toLowerCase());
     flat.hidden = zeros.every((node) => node.hidden);
     none.hidden = !(flat.hidden && cards.every((node) => node.hidden));
   };
@@ -144,7 +197,14 @@ function allMetrics(runs, view, route) {
   };
   filter(route.find ?? "");
   const label = `Filter ${count(keys.length, "metric")}`;
-  const search = h("input", { id: "find", type: "search", value: route.find, placeholder: label, "aria-label": label, oninput });
+  const search = h("input", {
+    id: "find",
+    type: "search",
+    value: route.find,
+    placeholder: label,
+    "aria-label": label,
+    oninput,
+  });
   return [search, h("div.charts", cards), flat, none];
 }
 
@@ -154,14 +214,22 @@ function settings(runs) {
   const rows = keys.map((key) => {
     const values = records.map((record) => (record.has(key) ? stored(record.get(key)) : "–"));
     const differs = new Set(values).size > 1;
-    return { differs, cells: [h("span.muted", key), ...values.map((value) => h(differs ? "mark" : "span", value))] };
+    return {
+      differs,
+      cells: [h("span.muted", key), ...values.map((value) => h(differs ? "mark" : "span", value))],
+    };
   });
   rows.sort((a, b) => b.differs - a.differs);
-  return table(["Setting", ...runs.map((run) => [swatch(run.index), run.name])], rows.map((row) => row.cells));
+  return table(
+    ["Setting", ...runs.map((run) => [swatch(run.index), run.name])],
+    rows.map((row) => row.cells),
+  );
 }
 
 function flatten(record, prefix = "") {
   return Object.entries(record).flatMap(([key, value]) =>
-    value && typeof value === "object" && !Array.isArray(value) ? flatten(value, `${prefix}${key}.`) : [[prefix + key, value]],
+    value && typeof value === "object" && !Array.isArray(value)
+      ? flatten(value, `${prefix}${key}.`)
+      : [[prefix + key, value]],
   );
 }

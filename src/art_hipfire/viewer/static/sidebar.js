@@ -18,7 +18,7 @@ export function drawSidebar({ root, runs }) {
     shown.filter((run) => run.project === project).map((run) => entry(run, chosen, runs.length > 1)),
   ]);
   fill(byId("runs"), lists, !shown.length && h("p.muted", runs.length ? "No run matches" : "No runs yet"));
-  fill(byId("root"), root);
+  fill(byId("root"), `Folder: ${root.split(/[\\/]/).at(-1)}`).title = root;
 }
 
 function entry(run, chosen, comparable) {
@@ -37,7 +37,9 @@ function entry(run, chosen, comparable) {
     onclick: (event) => place === 0 && chosen.length === 1 && event.preventDefault(), // one always stays
     onchange,
   });
-  const facts = run.error ? "cannot be read" : `step ${run.step}${run.reward === null ? "" : ` · reward ${number(run.reward)}`}`;
+  const facts = run.error
+    ? "cannot be read"
+    : `step ${run.step}${run.reward === null ? "" : ` · reward ${number(run.reward)}`}`;
   const href = link({ ...RUN_PAGE, run: run.id, vs: [], from: undefined, to: undefined });
   const attributes = { href, id: `run-${run.id}`, title: `${run.id}, updated ${ago(run.updated)}` };
   return h(

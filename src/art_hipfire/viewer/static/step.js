@@ -12,18 +12,38 @@ export async function stepPage(route) {
   const logged = MAIN.filter(({ key }) => key in data.metrics);
   const metrics = Object.entries(data.metrics).sort(([a], [b]) => a.localeCompare(b));
   return [
-    heading(`Step ${route.step}`, data.report && capital(data.report), pager("step", data.previous, data.next)),
+    heading(
+      `Step ${route.step}`,
+      data.report && capital(data.report),
+      pager("step", data.previous, data.next),
+    ),
     stats(logged.map(({ title, key, format = number }) => [title, format(data.metrics[key])])),
-    data.split && h("div.toolbar", tabs("split", data.splits.map((name) => [name, name]), data.split)),
+    data.split &&
+      h(
+        "div.toolbar",
+        tabs(
+          "split",
+          data.splits.map((name) => [name, name]),
+          data.split,
+        ),
+      ),
     data.problem ? notice(data.problem) : groups(data, route),
     metrics.length > 0 &&
-      h("details.card.panel.columns", { id: "step-metrics" }, h("summary", count(metrics.length, "metric")), fields(Object.fromEntries(metrics))),
+      h(
+        "details.card.panel",
+        { id: "step-metrics" },
+        h("summary", count(metrics.length, "metric")),
+        fields(Object.fromEntries(metrics)),
+      ),
   ];
 }
 
 function groups({ groups, split }, route) {
   if (!groups.length) {
-    return empty("No rollouts are stored for this step", h("p", "Pass the groups to ", h("code", "model.log"), " to keep them."));
+    return empty(
+      "No rollouts are stored for this step",
+      h("p", "Pass the groups to ", h("code", "model.log"), " to keep them."),
+    );
   }
   const range = extent(groups.flatMap((group) => group.members.map((member) => member.reward)));
   const [shown, paging] = paged([...groups.entries()], 50, route);
@@ -51,10 +71,14 @@ function strip(members, [low, high]) {
 
 export const tone = (advantage) => (advantage > 0 ? "good" : advantage < 0 ? "bad" : "plain");
 
+// Why none of them was trained on, if they were offered for training.
+export const whySkipped = (members) =>
+  !members.some((member) => member.advantage) && members.find((member) => member.skipped)?.skipped;
+
 export function remarks(members) {
   const sum = (field) => members.reduce((total, member) => total + member[field], 0);
   const failed = members.filter((member) => member.failure).length;
-  const skipped = !members.some((member) => member.advantage) && members.find((member) => member.skipped)?.skipped;
+  const skipped = whySkipped(members);
   return [
     skipped && badge("not trained", "plain", `Left out with the ${skipped}`),
     failed > 0 && badge(members.length > 1 ? `${failed} failed` : "failed", "bad"),

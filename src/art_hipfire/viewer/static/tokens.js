@@ -11,15 +11,23 @@ const KINDS = {
   forced: "forced by the grammar, no loss",
   context: "context, no logprob",
 };
-const FOLDS = { context: [16, 64], sample: [1500, 500] }; // tokens shown at each end of a long stretch
+const FOLDS = { context: [4, 28], sample: [1500, 500] }; // tokens shown at each end of a long stretch
 const DARKEST = 6; // nats
 
 export function tokenView(facts, { turns, problem }) {
-  if (!turns.length) return empty("No tokens are stored", h("p", "This rollout has no turn that the backend sampled."));
+  if (!turns.length)
+    return empty("No tokens are stored", h("p", "This rollout has no turn that the backend sampled."));
   return [
     problem &&
-      notice(`${capital(problem)}, so tokens are shown as ids. To see their text, start the viewer with `, h("code", "--model"), " and the base model's folder."),
-    turns.some((turn) => turn.forced_is_guess) && notice("The grammar cannot be replayed here, so any token with a logprob of 0 under it is shown as forced."),
+      notice(
+        `${capital(problem)}, so tokens are shown as ids, and hidden calls are not marked. To see their text, start the viewer with `,
+        h("code", "--model"),
+        " and the base model's folder.",
+      ),
+    turns.some((turn) => turn.forced_is_guess) &&
+      notice(
+        "The grammar cannot be replayed here, so any token with a logprob of 0 under it is shown as forced.",
+      ),
     legend(),
     turns.map((turn, index) => turnCard(index, facts[index], turn)),
   ];
@@ -29,12 +37,16 @@ function legend() {
   const shade = (logprob) => ({ style: { "--surprise": surprise(logprob) } });
   return h(
     "div.legend",
-    h("span", "Logprob ", [0, -0.5, -2, -4, -DARKEST].map((value) => h("span.token.trained", shade(value), value))),
+    h(
+      "span",
+      "Logprob ",
+      [0, -0.5, -2, -4, -DARKEST].map((value) => h("span.token.trained", shade(value), value)),
+    ),
     h("span.token.trained", shade(0), "trained"),
     h("span.token.sampled", shade(0), "not trained"),
     h("span.token.forced", "forced"),
     h("span.token.context", "context"),
-    h("span.hidden-call", "hidden call"),
+    h("span.token.trained.hidden-call", shade(0), "hidden call"),
   );
 }
 
@@ -70,11 +82,12 @@ function turnCard(index, facts, turn) {
   inspect(stream, records);
   return h(
     "section.card.turn",
-    h("header", h("h3", `Turn ${index}`), badges(facts), h("span.muted.tally", tally)),
-    rebuilt(facts, index > 0 && kept) || (turn.dropped > 0 && h("p.muted", `This turn branches off. ${kept}`)),
+    h("header", h("h3", `Turn ${index}`), badges(facts)),
+    rebuilt(facts, index > 0 && kept) ||
+      (turn.dropped > 0 && h("p.muted", `This turn branches off. ${kept}`)),
     turn.left_out && h("p.muted", `Left out with the ${turn.left_out}.`),
     stream,
-    h("span.muted.small", summary(facts)),
+    h("footer.small", h("span.muted", summary(facts)), h("b", tally)),
   );
 }
 
@@ -107,7 +120,9 @@ function inspect(stream, records) {
     if (!move || event.altKey || event.metaKey) return;
     event.preventDefault();
     const all = [...stream.querySelectorAll(".token")];
-    const node = picked ? (all[all.indexOf(picked) + move] ?? picked) : (all.find((one) => !one.matches(".context")) ?? all[0]);
+    const node = picked
+      ? (all[all.indexOf(picked) + move] ?? picked)
+      : (all.find((one) => !one.matches(".context")) ?? all[0]);
     node?.scrollIntoView({ block: "nearest" });
     pick(node);
   };
@@ -118,7 +133,10 @@ function describe({ id, text, logprob, kind, position }, hidden) {
   return [
     h("b.code", text === undefined ? `id ${id}` : text ? JSON.stringify(text) : "(no whole character)"),
     h("div.muted", KINDS[kind], hidden && "; hidden from the client"),
-    logprob !== undefined && [row("logprob", Number(logprob.toPrecision(7))), row("probability", percent(Math.exp(logprob)))],
+    logprob !== undefined && [
+      row("logprob", Number(logprob.toPrecision(7))),
+      row("probability", percent(Math.exp(logprob))),
+    ],
     row("id", id),
     row("position", position),
   ];

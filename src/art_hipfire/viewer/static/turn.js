@@ -7,7 +7,10 @@ import { badge } from "./parts.js";
 const OBJECTIONS = new Map([
   ["opted_out", "was sampled with preserve_thinking off"],
   ["unfinished", "was cut short by a length limit or an abort"],
-  ["serial_tool_projection", "was sampled with parallel_tool_calls false, which shows the client only its first call"],
+  [
+    "serial_tool_projection",
+    "was sampled with parallel_tool_calls false, which shows the client only its first call",
+  ],
   ["lossy_parse", "held text that a message cannot carry"],
   ["no_end_of_turn", "did not end on the template's end of turn"],
   ["certification_failed", "could not be certified"],
@@ -46,14 +49,18 @@ export function badges({ history, certificate, hidden_calls, flags }) {
     certificate.complete
       ? badge("certificate: complete", "good", "The parsed turn stands for the whole sample")
       : badge(`certificate: ${partial} (${certificate.reason})`, "plain", objection(certificate)),
-    hidden_calls > 0 && badge(count(hidden_calls, "hidden call"), "unseen", "Sampled, and never shown to the client"),
+    hidden_calls > 0 &&
+      badge(count(hidden_calls, "hidden call"), "unseen", "Sampled, and never shown to the client"),
     flags.map(flag),
   );
 }
 
 export function rebuilt({ history, history_reason: reason }, ...more) {
   const because = REBUILDS.has(reason) ? ` because ${REBUILDS.get(reason)}` : "";
-  return history === "rebuilt" && h("div.notice", `The history was rebuilt${because} (`, h("code", reason), "). ", more);
+  return (
+    history === "rebuilt" &&
+    h("div.notice", `The history was rebuilt${because} (`, h("code", reason), "). ", more)
+  );
 }
 
 export function summary(turn) {

@@ -1,0 +1,130 @@
+"""What the page is given: curves, groups and conversations."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+
+from art_hipfire.runs.folder import Run
+from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory, read_groups, read_member
+from tests.viewer.support import ERRAND, RUN, STORED, reader, store, turn, writer
+
+
+@pytest.mark.parametrize("below", ["", "tests", "tests/models", "tests/models/errand"])
+def test_the_stored_run_opens_from_any_folder_above_it(below):
+    get = reader(STORED / below)
+    (run,) = get("runs")["runs"]
+    assert (run["project"], run["name"], run["step"], run["reward"]) == ("tests", "errand", 2, 0.5)
+    series = get("curves", run=run["id"])["series"]
+    assert (series["val/reward"], series["loss/train"][0]) == ([[2], [1]], [1, 2])
+    assert get("curves", run=run["id"], only="val/reward absent")["series"] == {"val/reward": [[2], [1]]}
+    step = get("step", run=run["id"], step=2)
+    assert (step["splits"], step["previous"], step["next"]) == (["train", "val"], 1, None)
+    assert step["report"].startswith("trained on 8 tokens of 2 trajectories")
+    group = get("group", run=run["id"], step=2, split="train", group=0)
+    assert [member["reward"] for member in group["members"]] == [0, 1, None]
+    assert group["members"][2]["failure"].endswith("no paint")
+    (talk,) = get("rollout", run=run["id"], step=2, split="train", group=0, rollout=1)["conversations"]
+    assert [(one["role"], one.get("turn"), one["name"]) for one in talk] == [
+        ("user", None, ""),
+        ("assistant", 0, ""),
+        ("tool", None, "paint"),
+        ("assistant", 1, ""),
+    ]
+
+
+def test_throughput_is_tokens_over_the_time_since_the_step_before():
+    metrics = reader(STORED)("step", run=ERRAND, step=2)["metrics"]
+    assert metrics["throughput/sampled_tokens_per_second"] == pytest.approx(60 / (19.188661 - 13.372967))
+    assert metrics["throughput/trainer_tokens_per_second"] == pytest.approx(330 / 4.669173588)
+
+
+def test_partial_reads_agree_with_the_whole():
+    path = Run.find(STORED)[0].trajectories_file("train", 2)
+    (whole,), (light,) = read_groups(path), read_groups(path, prompts=False)
+    assert [read_member(path, row) for row in range(3)] == whole.members
+    full = whole.members[1].observations
+    assert full[0].prompt_ids and light.members[1].observations == tuple(
+        replace(x, prompt_ids=()) for x in full
+    )
+
+
+def test_a_curve_is_in_order_with_each_steps_last_value_and_follows_the_file(tmp_path):
+    get = reader(tmp_path)
+    with writer(tmp_path) as run:
+        assert get("curves", run=RUN)["series"] == {}
+        for step, value in ((3, 1), (1, math.nan), (3, 2)):
+            run.log(step, {"train/reward": value})
+        run.log_trajectories("a/b", 7, [StoredGroup([StoredTrajectory(reward=1)])])
+    curves = get("curves", run=RUN)
+    assert (curves["series"], curves["steps"]) == ({"train/reward": [[1, 3], [None, 2]]}, [1, 3, 7])
+    assert get("step", run=RUN, step=7, split="train")["split"] == "a/b"
+    assert get("group", run=RUN, step=7, split="a/b", group=0)["count"] == 1
+
+
+def test_a_step_that_compared_no_token_has_no_gap(tmp_path):
+    with writer(tmp_path) as run:
+        for step in (0, 1):
+            run.log(step, {"parity/logprob_gap_max": 0, "parity/tokens": step})
+    assert reader(tmp_path)("curves", run=RUN)["series"]["parity/logprob_gap_max"] == [[1], [0]]
+
+
+def test_damage_is_named_and_hides_nothing_else(tmp_path):
+    with writer(tmp_path) as good, writer(tmp_path, "later") as later:
+        good.log(1, {"train/reward": 1})
+        good.log_trajectories("train", 1, [StoredGroup([StoredTrajectory()])])
+    later.run.description_file.write_text('{"format_version": 99}')
+    good.run.trajectories_file("train", 1).write_bytes(b"not parquet")
+    rows = [{"format_version": 1}, {"format_version": 1, "step": 2, "train/reward": math.inf, "note": "text"}]
+    with good.run.history_file.open("a") as file:
+        file.write("\0\0\n" + "".join(json.dumps(row) + "\n" for row in rows) + '{"step": 3, "still being wr')
+    get = reader(tmp_path)
+    refused, listed = get("runs")["runs"]
+    assert "upgrade art-hipfire" in refused["error"] and (listed["step"], listed["reward"]) == (2, 1)
+    assert "upgrade art-hipfire" in get("curves", 422, run=refused["id"])["error"]
+    curves = get("curves", run=RUN)
+    assert (curves["series"]["train/reward"], curves["damaged_count"]) == ([[1, 2], [1, None]], 2)
+    assert "history.jsonl:2: not JSON" in curves["damaged"][0]
+    step = get("step", run=RUN, step=1)
+    assert "0001.parquet" in step["problem"] and step["metrics"] == {"train/reward": 1}
+
+
+def test_a_long_history_is_listed_from_its_end(tmp_path):
+    with writer(tmp_path) as run:
+        for step in range(40):
+            run.log(step, {"train/reward": step, "x" * 5000: 0})
+    assert 0 < len(run.run.recent_history()) < 20
+    assert reader(tmp_path)("runs")["runs"][0]["reward"] == 39
+
+
+def test_messages_of_any_shape_are_shown(tmp_path):
+    parts = [{"type": "text", "text": "look"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
+    messages = [
+        {"role": "user", "content": parts},
+        "loose",
+        {"role": 3, "tool_calls": "odd", "content": {"a": 1}},
+    ]
+    (talk,) = reader(tmp_path)("rollout", **store(tmp_path, StoredTrajectory(messages=messages)))[
+        "conversations"
+    ]
+    assert [one["content"] for one in talk] == ["look\n[image_url]", "loose", '{"a": 1}']
+    assert talk[2]["calls"][0]["arguments"] == "odd"
+
+
+def test_an_example_that_reads_like_a_sample_is_not_taken_for_it(tmp_path):
+    exchange = [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Yes"}]
+    member = StoredTrajectory(messages=exchange * 2, observations=(turn(content="Yes"),))
+    (talk,) = reader(tmp_path)("rollout", **store(tmp_path, member))["conversations"]
+    assert [one.get("turn") for one in talk] == [None, None, None, 0]
+
+
+def test_a_group_says_its_opening_once_and_shortens_long_rollouts(tmp_path):
+    def member(word):
+        said = ["task", *[word * 1000] * 20]
+        return StoredTrajectory(messages=[{"role": "user", "content": text} for text in said])
+
+    group = reader(tmp_path)("group", **store(tmp_path, member("a"), member("b")))
+    assert [one["content"] for one in group["opening"]] == ["task"]
+    preview = group["members"][1]["messages"]
+    assert (len(preview), preview[4], preview[0]["content"]) == (7, {"left_out": 14}, "b" * 400 + "…")
