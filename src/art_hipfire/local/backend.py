@@ -8,55 +8,14 @@ from art_hipfire.backend import Backend
 from art_hipfire.learner import Learner
 from art_hipfire.model import TrainableModel
 from art_hipfire.runs.folder import Run
+from hipfire_adapters.settings import Settings
 
 if TYPE_CHECKING:
     from art_hipfire.local.host import Host
 
 
-class LocalBackend(Backend):
-    """Loads each base model once, however many trainable models use it.
-
-    `path` is where runs are kept. `seed` fixes every sample and each new adapter. `slots` is how many
-    sequences are sampled at once, and `context` the longest of them. What is omitted is picked to fit.
-    `kv="q8"` rounds keys and values to 8 bits, and `weights="mq4"` packs weights into 4. Sampling and
-    training see the same rounded values.
-    `spill_gib` is the host memory that keeps conversations which the device has no room for.
-    With `sampler` ("vllm" or "sglang") and `sampler_url`, that server samples and this process only trains.
-    """
-
-    def __init__(
-        self,
-        *,
-        path: str | Path | None = None,
-        seed: int = 0,
-        device: str | None = None,
-        dtype: str | None = None,
-        kv: str | None = None,
-        weights: str | None = None,
-        slots: int | None = None,
-        context: int | None = None,
-        spill_gib: float | None = None,
-        sampler: str | None = None,
-        sampler_url: str | None = None,
-        in_process: bool = True,
-    ) -> None:
-        if not in_process:
-            raise ValueError("LocalBackend cannot honour in_process=False: it always runs in this process")
-        if (sampler is None) != (sampler_url is None):
-            raise ValueError("sampler and sampler_url go together: give both or neither")
-        super().__init__(path=path, seed=seed)
-        self._remote = (sampler, sampler_url) if sampler is not None and sampler_url is not None else None
-        options = {
-            "device": device,
-            "dtype": dtype,
-            "kv": kv,
-            "weights": weights,
-            "slots": slots,
-            "context": context,
-            "spill_gib": spill_gib,
-        }
-        self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        self._hosts: dict[str, Host] = {}
+class OwnWeightsBackend(Backend):
+    """A backend whose checkpoints hold the adapter itself."""
 
     async def export_merged(
         self,
@@ -75,18 +34,67 @@ class LocalBackend(Backend):
         await asyncio.to_thread(export_merged, base_model, checkpoint.folder, target, dtype)
         return target
 
+
+class LocalBackend(OwnWeightsBackend):
+    """Loads each base model once, however many trainable models use it.
+
+    `path` is where runs are kept. `seed` fixes every sample and each new adapter. `slots` is how many
+    sequences are sampled at once, and `context` the longest of them. What is omitted is picked to fit.
+    `kv="q8"` rounds keys and values to 8 bits, and `weights="mq4"` packs weights into 4. Sampling and
+    training see the same rounded values.
+    `spill_gib` is the host memory that keeps conversations which the device has no room for.
+    With `sampler` ("vllm" or "sglang") and `sampler_url`, that server samples and this process only trains.
+    `store` is the URL of a Redis or Valkey server, through which other processes can continue its turns.
+    """
+
+    def __init__(
+        self,
+        *,
+        path: str | Path | None = None,
+        seed: int = 0,
+        device: str | None = None,
+        dtype: str | None = None,
+        kv: str | None = None,
+        weights: str | None = None,
+        slots: int | None = None,
+        context: int | None = None,
+        spill_gib: float | None = None,
+        sampler: str | None = None,
+        sampler_url: str | None = None,
+        store: str | None = None,
+        in_process: bool = True,
+    ) -> None:
+        if not in_process:
+            raise ValueError("LocalBackend cannot honour in_process=False: it always runs in this process")
+        if (sampler is None) != (sampler_url is None):
+            raise ValueError("sampler and sampler_url go together: give both or neither")
+        super().__init__(path=path, seed=seed)
+        self._remote = (sampler, sampler_url) if sampler is not None and sampler_url is not None else None
+        options = {
+            "device": device,
+            "dtype": dtype,
+            "kv": kv,
+            "weights": weights,
+            "slots": slots,
+            "context": context,
+            "spill_gib": spill_gib,
+        }
+        self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        self._store = Settings(store=store).store
+        self._hosts: dict[str, Host] = {}
+
     async def _learner(self, name: str, base_model: str, run: Run, hints: dict[str, Any]) -> Learner[Any]:
         # Imported here so that a script's flags and names are checked before torch takes its seconds.
         from art_hipfire.local.host import Host
         from art_hipfire.local.learner import LocalLearner
         from art_hipfire.local.remote import RemoteHost
 
+        options: dict[str, Any] = hints | self._options | {"turns": Settings(store=self._store)}
         if self._remote and base_model not in self._hosts:
-            self._hosts[base_model] = await RemoteHost.open(
-                base_model, *self._remote, **hints | self._options
-            )
+            self._hosts[base_model] = await RemoteHost.open(base_model, *self._remote, **options)
         if base_model not in self._hosts:
-            self._hosts[base_model] = Host(base_model, **hints | self._options)
+            self._hosts[base_model] = Host(base_model, **options)
+        await self._hosts[base_model].service.pipeline.connect()
         return LocalLearner(self._hosts[base_model], name, run)
 
     def _release(self) -> None:

@@ -12,6 +12,7 @@ from art_hipfire.settings import TrainSettings, summarise
 from art_hipfire.train.losses import importance_ratio, policy_loss
 from art_hipfire.train.optimizer import AdamW, State
 from art_hipfire.train.scorer import Batch, Sample, Scorer
+from art_hipfire.train.team import ALONE, Team
 
 T = TypeVar("T")
 Metrics = dict[str, float]
@@ -29,20 +30,18 @@ class Rollout:
 
 @dataclass(frozen=True)
 class _Part:
-    """The rollouts of one update, packed."""
+    """This worker's rollouts of one update, packed."""
 
     rollouts: Sequence[Rollout]
     batch: Batch
-
-    @property
-    def tokens(self) -> int:
-        return sum(int(free.sum()) for free in self.batch.free)
+    tokens: float  # that the whole team trains in this update
 
     def sampled(self) -> list[Tensor]:
         return [torch.tensor(rollout.logprobs, dtype=torch.float32) for rollout in self.rollouts]
 
     def sampled_by(self, version: int) -> Tensor:
-        return torch.tensor([own == version for rollout in self.rollouts for own in rollout.versions])
+        same = [own == version for rollout in self.rollouts for own in rollout.versions]
+        return torch.tensor(same, dtype=torch.bool)
 
     def trained(self, values: Sequence[Tensor]) -> list[Tensor]:
         """Each episode's values without those of forced tokens."""
@@ -52,8 +51,8 @@ class _Part:
 class Trainer:
     """Returns a new state, or the given one where no update could be made."""
 
-    def __init__(self, scorer: Scorer, adam: AdamW | None = None) -> None:
-        self._scorer = scorer
+    def __init__(self, scorer: Scorer, adam: AdamW | None = None, team: Team = ALONE) -> None:
+        self._scorer, self._team = scorer, team
         self._adam = adam or AdamW()
 
     def reinforce(
@@ -65,11 +64,19 @@ class Trainer:
         reference: Adapter | None = None,
     ) -> tuple[State, Metrics]:
         """One pass over the rollouts, cut into `settings.updates` consecutive parts."""
-        parts = [
-            _Part(some, self._scorer.prepare([rollout.samples for rollout in some]))
-            for some in cut(rollouts, settings.updates)
-        ]
-        counts = _counts(parts)
+        return self.reinforce_shares(state, cut(rollouts, settings.updates), settings, version, reference)
+
+    def reinforce_shares(
+        self,
+        state: State,
+        shares: Sequence[Sequence[Rollout]],
+        settings: TrainSettings,
+        version: int,
+        reference: Adapter | None = None,
+    ) -> tuple[State, Metrics]:
+        """An update for each share, which is this worker's and may be empty. The metrics are the team's."""
+        parts = [self._pack(share) for share in shares]
+        counts = _counts(parts, self._team)
         live = [part for part in parts if part.tokens]
         if not live:
             return state, counts
@@ -80,11 +87,11 @@ class Trainer:
             for rollout, free in zip(part.rollouts, part.batch.free, strict=True)
             if free.any()
         )
-        scale, start, rows = mass / counts["trained/tokens"], state, []
+        scale, start, rows = self._team.total(mass) / counts["trained/tokens"], state, []
         for part in live:
             gradients, logprobs, row = self._policy_gradient(state.adapter, part, settings, scale, reference)
             if not rows:  # later parts meet weights that have sampled nothing
-                counts |= _parity(part, logprobs, start.adapter.version)
+                counts |= _parity(part, logprobs, start.adapter.version, self._team)
             state = self._step(state, gradients, settings.learning_rate, version, row)
             rows.append(row)
         return state, counts | summarise(rows)
@@ -94,10 +101,14 @@ class Trainer:
     ) -> tuple[State, Metrics]:
         """One update on the mean cross-entropy of the episodes' target tokens."""
         batch = self._scorer.prepare(episodes)
-        tokens = sum(len(free) for free in batch.free)
+        tokens = self._team.total(sum(len(free) for free in batch.free))
         gradients, _, total = self._gradient(state.adapter, batch, lambda _, new: -new.sum() / tokens)
         row = {"loss/train": total, "trained/tokens": tokens}
         return self._step(state, gradients, rate, version, row), row
+
+    def _pack(self, rollouts: Sequence[Rollout]) -> _Part:
+        batch = self._scorer.prepare([rollout.samples for rollout in rollouts])
+        return _Part(rollouts, batch, self._team.total(sum(int(free.sum()) for free in batch.free)))
 
     def _policy_gradient(
         self, adapter: Adapter, part: _Part, settings: TrainSettings, scale: float, reference: Adapter | None
@@ -109,7 +120,7 @@ class Trainer:
         ]
         if settings.kl_penalty_coef:
             drifts = self._drifts(adapter, part, reference)
-            mean = torch.cat(drifts).mean()
+            mean = self._team.joined(drifts).mean()
             row["loss/kl_policy_ref"] = mean.item()
             for advantage, drift in zip(advantages, drifts, strict=True):
                 advantage += settings.kl_penalty_coef * (mean - drift)
@@ -123,7 +134,7 @@ class Trainer:
             )
 
         gradients, logprobs, row["loss/train"] = self._gradient(adapter, part.batch, loss)
-        return gradients, logprobs, row | ratio_metrics(part.trained(logprobs), sampled, settings)
+        return gradients, logprobs, row | ratio_metrics(part.trained(logprobs), sampled, settings, self._team)
 
     def _drifts(self, adapter: Adapter, part: _Part, reference: Adapter | None) -> list[Tensor]:
         """Per trained token, the learner's logprob less the reference's."""
@@ -143,7 +154,8 @@ class Trainer:
             name: torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
             for name, tensor in learner.tensors.items()
         }
-        return gradients, logprobs, sum(loss(index, new).item() for index, new in enumerate(logprobs))
+        total = sum(loss(index, new).item() for index, new in enumerate(logprobs))
+        return self._team.gradient(gradients), logprobs, self._team.total(total)
 
     def _step(
         self, state: State, gradients: dict[str, Tensor], rate: float, version: int, row: Metrics
@@ -160,32 +172,36 @@ def cut(rollouts: Sequence[T], updates: int) -> list[Sequence[T]]:
     return [rollouts[len(rollouts) * i // count : len(rollouts) * (i + 1) // count] for i in range(count)]
 
 
-def _counts(parts: Sequence[_Part]) -> Metrics:
+def _counts(parts: Sequence[_Part], team: Team) -> Metrics:
     frees = [free for part in parts for free in part.batch.free]
-    packed = sum(part.batch.packed_tokens for part in parts)
-    flat = sum(part.batch.flat_tokens for part in parts)
-    return {
-        "trained/tokens": sum(part.tokens for part in parts),
-        "trained/forced_tokens": sum(int((~free).sum()) for free in frees),
-        "trained/sequences": sum(sum(part.batch.sequences) for part in parts),
-        "skipped/trajectories_all_forced": sum(not free.any() for free in frees),
-        "prefix_tree/tokens": packed,
-        "prefix_tree/compression_ratio": flat / packed if packed else 1.0,
-    }
+    counts = team.totals(
+        {
+            "trained/tokens": sum(int(free.sum()) for free in frees),
+            "trained/forced_tokens": sum(int((~free).sum()) for free in frees),
+            "trained/sequences": sum(sum(part.batch.sequences) for part in parts),
+            "skipped/trajectories_all_forced": sum(not free.any() for free in frees),
+            "prefix_tree/tokens": sum(part.batch.packed_tokens for part in parts),
+        }
+    )
+    flat, packed = team.total(sum(part.batch.flat_tokens for part in parts)), counts["prefix_tree/tokens"]
+    return counts | {"prefix_tree/compression_ratio": flat / packed if packed else 1.0}
 
 
-def _parity(part: _Part, logprobs: Sequence[Tensor], version: int) -> Metrics:
-    gaps = (torch.cat(list(logprobs)) - torch.cat(part.sampled()))[part.sampled_by(version)].abs()
+def _parity(part: _Part, logprobs: Sequence[Tensor], version: int, team: Team) -> Metrics:
+    own = ALONE.joined(logprobs) - ALONE.joined(part.sampled())
+    gaps = team.joined([own[part.sampled_by(version)].abs()])
     return {"parity/logprob_gap_max": gaps.max().item() if len(gaps) else 0.0, "parity/tokens": len(gaps)}
 
 
-def ratio_metrics(logprobs: Sequence[Tensor], sampled: Sequence[Tensor], settings: TrainSettings) -> Metrics:
+def ratio_metrics(
+    logprobs: Sequence[Tensor], sampled: Sequence[Tensor], settings: TrainSettings, team: Team = ALONE
+) -> Metrics:
     level, (low, high) = settings.importance_sampling_level, settings.bounds
-    ratios = torch.cat(
+    ratios = team.joined(
         [importance_ratio(new, old, level) for new, old in zip(logprobs, sampled, strict=True)]
     )
     return {
         "loss/importance_ratio": ratios.mean().item(),
         "loss/clipped_share": ((ratios < low) | (ratios > high)).float().mean().item(),
-        "loss/surprisal": -torch.cat(list(sampled)).mean().item(),
+        "loss/surprisal": -team.joined(sampled).mean().item(),
     }
