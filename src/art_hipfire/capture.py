@@ -26,6 +26,7 @@ class Rollout:
     place: Place  # split, group and member, and so on where gathers nest
     single: bool  # one episode, as opposed to a group
     seen: dict[str, Observation]  # by id; shared with the enclosing rollouts, whose choices may be reused
+    outer: "Rollout | None" = None
     sessions: dict[object, str] = field(default_factory=dict)  # one for each service that it has asked
     on_close: list[Callable[[], object]] = field(default_factory=list)
     closed: bool = False
@@ -68,7 +69,7 @@ def open_rollout(*place: str | int, sink: list[Exchange] | None = None) -> Gener
     """A rollout at `place` within the current one: an episode whose turns go to `sink`, or else a group."""
     outer = current().rollout
     if outer and not outer.closed:
-        rollout = Rollout((*outer.place, *place), sink is not None, outer.seen)
+        rollout = Rollout((*outer.place, *place), sink is not None, outer.seen, outer)
     else:
         rollout = Rollout(place, sink is not None, {})
     try:

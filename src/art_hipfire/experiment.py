@@ -1,6 +1,7 @@
 """The typed flags that every experiment shares, with an optional TOML file."""
 
 import argparse
+import inspect
 import re
 import sys
 import tomllib
@@ -17,7 +18,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Experiment"]
 
-_LOCAL_ONLY = ("device", "dtype", "kv", "weights", "slots", "sampler", "sampler_url")
+_ENGINE = {"context", "device", "dtype", "kv", "weights", "slots", "store"}
+_OPTIONS = {
+    "local": {*_ENGINE, "sampler", "sampler_url"},
+    "ray": {*_ENGINE, "workers"},
+    "tinker": {"context"},
+}
 
 
 class Experiment(BaseModel):
@@ -29,7 +35,9 @@ class Experiment(BaseModel):
     steps: int = Field(100, description="train until the run has this many steps")
     seed: int = Field(0, description="fixes every sample and the adapter's start")
     path: str = Field(".art", description="where runs are kept; the same command resumes its run")
-    backend: Literal["local", "tinker"] = Field("local", description="local, or tinker (at TINKER_BASE_URL)")
+    backend: Literal["local", "ray", "tinker"] = Field("local", description="local, ray or tinker")
+    workers: int | None = Field(None, ge=1, description="Ray workers; one for each GPU if omitted")
+    store: str | None = Field(None, repr=False, description="share turns through this redis:// URL")
     sampler: Literal["vllm", "sglang"] | None = Field(None, description="sample on vllm or sglang")
     sampler_url: str | None = Field(None, description="where that server is")
     device: str | None = Field(None, description="such as cpu or cuda:1; the best one if omitted")
@@ -57,13 +65,13 @@ class Experiment(BaseModel):
 
     def open_backend(self) -> "Backend":
         """The backend that the flags describe, for `async with`."""
+        from art_hipfire.cluster import ClusterBackend
         from art_hipfire.local import LocalBackend
         from art_hipfire.tinker import TinkerBackend
 
-        if self.backend == "tinker":
-            return TinkerBackend(path=self.path, seed=self.seed, context=self.context)
-        options = self.model_dump(include={*_LOCAL_ONLY, "context"}, exclude_none=True)
-        return LocalBackend(path=self.path, seed=self.seed, **options)
+        kind = {"local": LocalBackend, "ray": ClusterBackend, "tinker": TinkerBackend}[self.backend]
+        options = self.model_dump(include=_OPTIONS[self.backend] & self._shared(), exclude_none=True)
+        return kind(path=self.path, seed=self.seed, **options)
 
     def model_post_init(self, context: Any, /) -> None:
         # Not a field constraint, since a subclass that changes the default would drop it.
@@ -71,9 +79,16 @@ class Experiment(BaseModel):
             raise ValueError("steps must not be negative")
         if (self.sampler is None) != (self.sampler_url is None):
             raise ValueError("--sampler and --sampler-url go together")
-        for name in _LOCAL_ONLY if self.backend == "tinker" else ():
+        for name in sorted(self._shared() - _OPTIONS[self.backend]):
             if name in self.model_fields_set and getattr(self, name) is not None:
-                raise ValueError(f"{_flag(name)} has no meaning with --backend tinker")
+                raise ValueError(f"{_flag(name)} has no meaning with --backend {self.backend}")
+
+    @classmethod
+    def _shared(cls) -> set[str]:
+        """The flags for a backend. A script that declares `workers` or `store` means something of its own."""
+        scripts = (kind for kind in cls.__mro__ if issubclass(kind, Experiment) and kind is not Experiment)
+        own = {name for kind in scripts for name in inspect.get_annotations(kind)}
+        return set().union(*_OPTIONS.values()) - (own & {"workers", "store"})
 
     @classmethod
     def _parser(cls) -> argparse.ArgumentParser:

@@ -3,11 +3,18 @@
 import asyncio
 import signal
 import socket
-from contextlib import AsyncExitStack, closing
+from collections.abc import Generator
+from contextlib import AsyncExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+
+from hipfire_adapters.sampling import SamplerError
+
+if TYPE_CHECKING:
+    from hipfire_adapters.settings import Settings
+    from hipfire_adapters.turn import Pipeline
 
 _GRACE_SECONDS = 30
 
@@ -57,28 +64,49 @@ def serve(
         typer.Option(help="Sample on that service, and load only MODEL's tokenizer and template."),
     ] = None,
     sampler_url: Annotated[str | None, typer.Option(help="Where that service is.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Sample on this many Ray workers, here or at RAY_ADDRESS.")
+    ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            envvar="HIPFIRE_STORE", help="Share turns with other servers, through this redis:// URL."
+        ),
+    ] = None,
 ) -> None:
     """Serve MODEL over OpenAI's Chat Completions, Responses and Completions APIs, and Tinker's."""
     from art_hipfire.server import create_app
+    from hipfire_adapters.settings import Settings
 
     loading = {"device": device, "dtype": dtype, "kv": kv, "weights": weights}
-    _check_sampler(sampler, sampler_url, **loading, slots=slots, spill_gib=spill_gib, tinker=tinker or None)
+    embedded = {"slots": slots, "spill_gib": spill_gib, "tinker": tinker or None, "workers": workers}
+    _check_sampler(sampler, sampler_url, **loading, **embedded)
+    if workers and tinker:
+        raise typer.BadParameter("Tinker's protocol is served without --workers only", param_hint="--tinker")
+    with _refusing(model):
+        turns = (
+            Settings(store=store)
+            if tool_grammar is None
+            else Settings(store=store, tool_grammar=tool_grammar)
+        )
     keys, adapters = api_key or [], _adapters(adapter or [], model, sampler == "tinker")
     # The port is claimed first, so that a busy one does not cost a weight load.
     with _bind(host, port, keys, allow_anonymous) as sock:
         if sampler:
+            return asyncio.run(_relay(sock, keys, turns, model, sampler, sampler_url, context, adapters))
+        sizes = {"slots": slots, "context": context, "spill_gib": spill_gib}
+        if workers:
             return asyncio.run(
-                _relay(sock, keys, tool_grammar, model, sampler, sampler_url, context, adapters)
+                _spread(sock, keys, turns, model, adapters, workers=workers, **sizes, **loading)
             )
-        sizes = {"slots": slots, "context": context, "spill_gib": spill_gib, "training": tinker is not False}
-        hosted = _load(model, adapters, sizes, tool_grammar, **loading)
+        hosted = _load(model, adapters, sizes | {"training": tinker is not False}, turns, **loading)
         with closing(hosted):
             app = create_app(hosted.pipeline, models=hosted.names, stats=hosted.engine.stats, api_keys=keys)
             if tinker is not False:
                 from art_hipfire.tinker.server import add_tinker_routes
 
                 add_tinker_routes(app, model, hosted, path.expanduser() / ".tinker")
-            asyncio.run(_run(app, sock, hosted.names()))
+            asyncio.run(_run(app, hosted.pipeline, sock, hosted.names()))
 
 
 def _check_sampler(sampler: str | None, url: str | None, **embedded: object) -> None:
@@ -89,23 +117,50 @@ def _check_sampler(sampler: str | None, url: str | None, **embedded: object) -> 
         raise typer.BadParameter(f"it needs the weights, which stay on {sampler}", param_hint=flag)
 
 
-async def _relay(
-    sock: socket.socket, keys: list[str], tool_grammar: bool | None, model: str, *remote: Any
-) -> None:
+@contextmanager
+def _refusing(model: str) -> Generator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SamplerError, ModuleNotFoundError) as error:
+        typer.echo(f"Cannot serve {model}: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+async def _relay(sock: socket.socket, keys: list[str], turns: "Settings", model: str, *remote: Any) -> None:
     from art_hipfire.cli.remote import open_remote
     from art_hipfire.server import create_app
-    from hipfire_adapters.sampling import SamplerError
-    from hipfire_adapters.settings import Settings
 
     async with AsyncExitStack() as stack:
-        try:
-            turns = Settings() if tool_grammar is None else Settings(tool_grammar=tool_grammar)
+        with _refusing(model):
             pipeline, names = await open_remote(stack, turns, model, *remote)
-        except (OSError, ValueError, SamplerError) as error:
-            typer.echo(f"Cannot serve {model}: {error}", err=True)
-            raise typer.Exit(1) from None
         stats = getattr(pipeline.sampler, "stats", dict)
-        await _run(create_app(pipeline, models=lambda: names, stats=stats, api_keys=keys), sock, names)
+        await _run(
+            create_app(pipeline, models=lambda: names, stats=stats, api_keys=keys), pipeline, sock, names
+        )
+
+
+async def _spread(
+    sock: socket.socket,
+    keys: list[str],
+    turns: "Settings",
+    model: str,
+    adapters: dict[str, Path],
+    **options: Any,
+) -> None:
+    from art_hipfire.cluster.backend import require_ray
+    from art_hipfire.server import create_app
+
+    with _refusing(model):
+        require_ray()
+        from art_hipfire.cluster.fleet import Fleet
+
+        fleet = await Fleet.open(model, turns, training=False, **options)
+    with closing(fleet.crew):
+        with _refusing(model):
+            for name, folder in adapters.items():
+                await fleet.add(name, folder)
+        app = create_app(fleet.router, models=fleet.catalog.names, stats=fleet.stats, api_keys=keys)
+        await _run(app, fleet.router, sock, fleet.catalog.names())
 
 
 def _adapters(specs: list[str], model: str, on_tinker: bool = False) -> dict[str, Any]:
@@ -140,26 +195,16 @@ def _bind(host: str, port: int, keys: list[str], anonymous: bool) -> socket.sock
 
 
 def _load(
-    model: str,
-    adapters: dict[str, Path],
-    sizes: dict[str, Any],
-    tool_grammar: bool | None,
-    **loading: Any,
+    model: str, adapters: dict[str, Path], sizes: dict[str, Any], turns: "Settings", **loading: Any
 ) -> Any:
     from art_hipfire.engine import EngineSettings
     from art_hipfire.server.hosting import HostedModel
-    from hipfire_adapters.settings import Settings
 
-    try:
-        engine = EngineSettings(**sizes)
-        turns = Settings() if tool_grammar is None else Settings(tool_grammar=tool_grammar)
-        return HostedModel(model, adapters=adapters, engine=engine, turns=turns, **loading)
-    except (OSError, ValueError) as error:
-        typer.echo(f"Cannot serve {model}: {error}", err=True)
-        raise typer.Exit(1) from None
+    with _refusing(model):
+        return HostedModel(model, adapters=adapters, engine=EngineSettings(**sizes), turns=turns, **loading)
 
 
-async def _run(app: Any, sock: socket.socket, names: list[str]) -> None:
+async def _run(app: Any, pipeline: "Pipeline", sock: socket.socket, names: list[str]) -> None:
     """The first signal lets running requests finish; the second ends the process at once."""
     from art_hipfire.server import Listener
 
@@ -171,9 +216,13 @@ async def _run(app: Any, sock: socket.socket, names: list[str]) -> None:
             signal.signal(number, signal.SIG_DFL)
         loop.call_soon_threadsafe(stopping.set)
 
+    with _refusing(names[0]):
+        await pipeline.connect()
     for number in signals:
         signal.signal(number, stop)
-    async with Listener(app, sock, _GRACE_SECONDS) as listener:
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(pipeline.close)
+        listener = await stack.enter_async_context(Listener(app, sock, _GRACE_SECONDS))
         typer.echo(f"Serving {', '.join(names)} at {listener.url}/v1")
         await stopping.wait()
         typer.echo(f"Stopping: running requests have {_GRACE_SECONDS} s. Signal again to stop now.")

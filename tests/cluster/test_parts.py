@@ -1,0 +1,129 @@
+"""What needs no Ray process."""
+
+import os
+
+import pytest
+from ray._private import services, worker
+from ray._private.runtime_env import uv_runtime_env_hook
+from typer.testing import CliRunner
+
+from art_hipfire.cli import app
+from art_hipfire.cluster import ClusterBackend, fleet, runtime
+from art_hipfire.cluster.flight import _Told
+from art_hipfire.cluster.learner import deal
+from art_hipfire.experiment import Experiment
+from hipfire_adapters.errors import TurnError
+from hipfire_adapters.events import TextDelta, Tokens
+from hipfire_adapters.settings import Settings
+
+
+def test_items_are_dealt_by_size_and_keep_their_order():
+    assert deal([1, 9, 2, 3, 4], 2, int) == [[1, 9], [2, 3, 4]]
+    assert deal([5], 3, int) == [[5], [], []]
+
+
+def test_a_second_attempt_tells_only_the_rest_and_must_agree():
+    told = _Told()
+    for message in (Tokens(0, (1, 2), (-1.0, -2.0)), TextDelta(0, "ab"), TextDelta(1, "x")):
+        assert told.news(message) == message
+    told.rewind()
+    assert told.news(Tokens(0, (1,), (-1.0,))) is None
+    assert told.news(Tokens(0, (2, 3), (-2.0, -3.0))) == Tokens(0, (3,), (-3.0,))
+    assert told.news(TextDelta(0, "abc")) == TextDelta(0, "c")
+    with pytest.raises(TurnError, match="not sample the same") as refusal:
+        told.news(TextDelta(1, "y"))
+    assert (refusal.value.status, refusal.value.code) == (503, "worker_lost")
+
+
+@pytest.mark.parametrize(
+    ("cluster", "asked", "plan"),
+    [
+        ({"GPU": 8, "CPU": 64}, (None, None, 4, True), (8, {"num_gpus": 1, "num_cpus": 0})),
+        ({"GPU": 8, "CPU": 64}, (3, "cpu", 4, False), (3, {"num_gpus": 0, "num_cpus": 4})),
+        ({}, (None, None, 1, True), (2, {"num_gpus": 0, "num_cpus": 0})),
+        ({}, (4, "cuda", 1, False), (4, {"num_gpus": 1, "num_cpus": 0})),  # an autoscaler may bring them
+        ({"GPU": 1}, (2, None, 1, True), "each of 2 workers needs a GPU of its own, and 1 are free"),
+        ({}, (None, "cuda", 1, False), "0 are free"),
+    ],
+)
+def test_each_worker_reserves_a_gpu_if_there_are_any(monkeypatch, cluster, asked, plan):
+    for name in ("cluster_resources", "available_resources"):
+        monkeypatch.setattr(fleet.ray, name, lambda: cluster)
+    if isinstance(plan, str):
+        with pytest.raises(ValueError, match=plan):
+            fleet._plan(*asked)
+    else:
+        assert fleet._plan(*asked) == plan
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "cuda:1"}, "Ray picks each worker's GPU"),
+        ({"slots": 0}, "slots must be"),
+        ({"address": "ray://127.0.0.1:9"}, "Ray Client"),
+    ],
+)
+async def test_bad_options_are_refused_before_ray_starts(monkeypatch, checkpoint, options, message):
+    monkeypatch.setattr(runtime.ray, "is_initialized", lambda: False)
+    monkeypatch.delattr(runtime.ray, "init")
+    with pytest.raises(ValueError, match=message):
+        await fleet.Fleet.open(checkpoint(), Settings(), **options)
+
+
+@pytest.mark.parametrize("address", [None, "127.0.0.1:9"])
+def test_ray_is_reached_without_a_look_beyond_this_machine_or_an_upload(monkeypatch, address):
+    def init(*_, **options):
+        seen.append((services.get_node_ip_address(), worker._maybe_modify_runtime_env(None, False)))
+
+    seen = []
+    monkeypatch.setattr(os, "environ", {key: x for key, x in os.environ.items() if key != "RAY_ADDRESS"})
+    monkeypatch.setattr(runtime, "_own", runtime._own)
+    monkeypatch.setattr(runtime.ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(runtime.ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(runtime.ray, "init", init)
+    monkeypatch.setattr(worker, "_global_node", None)
+    monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda _: "an outside route")
+    monkeypatch.setattr(uv_runtime_env_hook, "_get_uv_run_cmdline", lambda: ["uv", "run", "script.py"])
+    monkeypatch.setattr(uv_runtime_env_hook, "hook", lambda _: "an upload")
+    assert runtime.connect(address) == (address is None)
+    assert seen == [("127.0.0.1", None)]
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"threads": 1.5}, {"timeout": 0}, {"store": "http://x"}])
+def test_bad_arguments_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        ClusterBackend(**options)
+
+
+def test_flags_reach_their_backend_or_are_refused(capsys):
+    flags = ["--model", "m", "--backend", "ray", "--workers", "3", "--kv", "q8"]
+    assert Experiment.parse(flags).open_backend()._options.items() >= {"workers": 3, "kv": "q8"}.items()
+    for wrong, message in (
+        (["--backend", "local"], "--workers has no meaning with --backend local"),
+        (["--sampler", "vllm", "--sampler-url", "x"], "--sampler has no meaning with --backend ray"),
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            Experiment.parse(flags + wrong)
+        assert message in capsys.readouterr().err
+
+
+def test_a_script_that_has_its_own_workers_or_store_keeps_them():
+    class Flags(Experiment):
+        workers: int = 16
+        store: str = "corner shop"
+
+    assert Flags.parse(["--model", "m", "--workers", "4"]).open_backend()._store is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--workers", "2", "--tinker"], "without --workers"),
+        (["--workers", "2", "--sampler", "tinker"], "it needs the weights"),
+        (["--store", "http://x"], "Cannot serve m"),
+    ],
+)
+def test_serve_refuses_what_workers_cannot_do(flags, message):
+    result = CliRunner().invoke(app, ["serve", "m", "--port", "0", *flags], env={"COLUMNS": "200"})
+    assert result.exit_code and message in result.output
