@@ -5,6 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from hipfire_adapters.digests import digest
 from hipfire_adapters.history.certificate_policy import POLICY
 from hipfire_adapters.history.prefix_store import Entry, PrefixStore, ScopedStore
 
@@ -16,6 +17,10 @@ PRODUCERS = [
     (POLICY, "model", "tenant"),
 ]
 CONTEXTS, SESSIONS, ACTIONS, THOUGHTS = ["c", "d"], ["s", "t"], ["teal", "red"], ["", "hm", "so"]
+
+
+def call_id(id):
+    return f"call_hf_{digest(id)[:24]}"
 
 
 def entry(id, session="s", context="c", action="teal", reasoning="hm", ids=(1, 2, 3), parent=None):
@@ -30,7 +35,7 @@ def entry(id, session="s", context="c", action="teal", reasoning="hm", ids=(1, 2
         reasoning_length=1 if reasoning else 0,
         action=action,
         objection=None,
-        call_ids=(f"call_{id}",),
+        call_ids=(call_id(id),),
     )
 
 
@@ -66,7 +71,7 @@ class StoreMachine(RuleBasedStateMachine):
         assert self.store.tokens <= self.budget
         for producer, view in enumerate(self.views):
             for owner, old in self.added:
-                found = view.by_call(f"call_{old.id}")
+                found = view.by_call(call_id(old.id))
                 assert (
                     found.ids == old.ids and owner == producer if found else owner != producer or self.lossy
                 )
@@ -121,7 +126,7 @@ def produced(policy):
 
 def test_a_candidate_from_an_equal_producer_is_admitted():
     view = ScopedStore(PrefixStore(1000), POLICY, "model", "")
-    assert view.admit(produced(POLICY)) and view.by_call("call_a") == produced(POLICY)
+    assert view.admit(produced(POLICY)) and view.by_call(call_id("a")) == produced(POLICY)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +147,7 @@ def test_a_relabelled_or_corrupt_candidate_is_neither_admitted_nor_read(forge):
     assert not view.admit(forged)
     view.admit(genuine)
     store.put(genuine.scope, forged)
-    assert view.get("a") is None and view.by_call("call_a") is None
+    assert view.get("a") is None and view.by_call(call_id("a")) is None
     assert view.by_meaning("c", "s", "teal", None) == "evicted" and len(store) == 1
 
 

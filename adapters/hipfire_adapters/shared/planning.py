@@ -26,35 +26,40 @@ async def shared_prompt(
     tenant, scope = turn.caller.tenant, None
     judge, known = observer.scoped(tenant), observer.sessions.get(tenant, session)
     snapshot = Snapshot(link, observer.store, judge)
-    continues = any(message.role == "assistant" for message in turn.messages)
 
     def splicer() -> Splicer:
         snapshot.used.clear()
-        return observer.splicer(turn, frame, can, session, bool(scope or (known and known.records)), snapshot)
+        return observer.splicer(turn, frame, can, session, bool(known and known.records), snapshot)
 
     try:
-        if session and continues:
-            ((scope,),) = await link.run(
-                link.shelf("sessions", tenant).step("get", name_of("scope", session))
-            )
         with suppress(TurnError):  # a guess may be too long where the truth is not
             prompt = splicer().prompt()
         if not await snapshot.fetch() or prompt is None:
             snapshot.strict = True
             prompt = await _walk(splicer(), snapshot, 2 * link.address.timeout)
+        if session and _missed(prompt):
+            ((scope,),) = await link.run(
+                link.shelf("sessions", tenant).step("get", name_of("scope", session))
+            )
     except StoreDownError:
         snapshot.offline = True
         prompt = splicer().prompt()
 
-    # A session's first request may hold examples; but without the store, no request is known to be the first.
-    doubtful = prompt.history == "new" and len(prompt.pieces) > 2
-    if snapshot.offline and (doubtful or prompt.reason in _NOT_FOUND):
-        prompt = replace(prompt, history="rebuilt", reason="store_unavailable")
-    elif snapshot.rejected and (doubtful or prompt.reason in (*_NOT_FOUND, "ambiguous")):
-        prompt = replace(prompt, history="rebuilt", reason="rejected_entry")
-    elif scope not in (None, judge.scope) and prompt.reason in _NOT_FOUND:
-        prompt = replace(prompt, reason="other_scope")
-    return prompt, list(snapshot.used)
+    reason = None
+    if snapshot.offline and _missed(prompt):
+        reason = "store_unavailable"
+    elif snapshot.rejected and (_missed(prompt) or prompt.reason == "ambiguous"):
+        reason = "rejected_entry"
+    elif scope and scope != judge.scope:
+        reason = "other_scope"
+    elif scope and prompt.reason != "evicted":
+        reason = "edited_history"  # the session has had turns, if not here
+    return replace(prompt, history="rebuilt", reason=reason) if reason else prompt, list(snapshot.used)
+
+
+def _missed(prompt: Prompt) -> bool:
+    """Whether the previous turn was not found. That includes one that was taken for an example."""
+    return prompt.reason in _NOT_FOUND or (prompt.history == "new" and len(prompt.pieces) > 2)
 
 
 async def _walk(splicer: Splicer, snapshot: Snapshot, seconds: float) -> Prompt:

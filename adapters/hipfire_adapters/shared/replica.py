@@ -9,7 +9,7 @@ from contextvars import Context
 from dataclasses import dataclass, replace
 
 from hipfire_adapters.broker import claimable, named_ids, stale
-from hipfire_adapters.digests import digest, digest_ids
+from hipfire_adapters.digests import digest
 from hipfire_adapters.errors import StoreDownError
 from hipfire_adapters.events import Event, Reply
 from hipfire_adapters.history.observation import Observation
@@ -40,10 +40,16 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """A reply, kept for a retry. The retry has the prompt."""
+    """A reply, kept for a retry. The retry has the prompt and the grammar, which are most of its size."""
 
-    prompt: str  # its digest
+    identity: str
     choices: tuple[Observation, ...]
+
+
+def _with(
+    choices: Sequence[Observation], prompt: tuple[int, ...], grammar: str | None
+) -> tuple[Observation, ...]:
+    return tuple(replace(c, prompt_ids=prompt, params=replace(c.params, grammar=grammar)) for c in choices)
 
 
 @dataclass(slots=True)
@@ -129,8 +135,7 @@ class Replica:
 
     def abort(self, tenant: str, session: str) -> Step:
         """Abandons the session's calls, and ends its turns at their next heartbeat."""
-        life = self._ttl + self._settings.pending_seconds
-        return self._sessions(tenant).step("put", name_of("aborted", session), life, f"{time.time():.6f}")
+        return self._calls(tenant).abort(session)
 
     def forget(self, session: Session) -> None:
         choices, snapshot = [choice for choice, _ in session.records], self._snapshot(session.tenant)
@@ -154,6 +159,7 @@ class Replica:
         return ToolTurns(self.link, tenant, self._settings.pending_seconds)
 
     def _sessions(self, tenant: str) -> Shelf:
+        """All its fields get one lifetime: on a full shelf, longer ones would push out every new counter."""
         return self.link.shelf("sessions", tenant)
 
     def _snapshot(self, tenant: str) -> Snapshot:
@@ -195,8 +201,8 @@ class Replica:
             id = known.answer(plan.digest, plan.identity) if known else None
             choices = tuple(known.observations(id)) if known and id else ()
             return Reply(choices) if choices else id in self._running
-        if (answer := unpack(Answer, record, tenant, id)) and answer.prompt == digest_ids(plan.ids):
-            return Reply(tuple(replace(choice, prompt_ids=plan.ids) for choice in answer.choices))
+        if (answer := unpack(Answer, record, tenant, id)) and answer.identity == plan.identity:
+            return Reply(_with(answer.choices, plan.ids, plan.params.grammar))
         return record is None and lease in (RUNNING, CANCELLED)
 
     async def _take(self, running: _Running) -> Accepted | None:
@@ -236,7 +242,7 @@ class Replica:
             self.link.shelf("leases", tenant).step("put", running.id, self._lease, RUNNING),
             sessions.step("put", name_of("session", running.session), ttl, "open"),
             self._answer(running),
-            sessions.step("get", name_of("aborted", running.session)),
+            self._calls(tenant).last_abort(running.session),
             sessions.step("next", counted, ttl),
         ]
         results = await self.link.run(*steps)
@@ -300,7 +306,7 @@ class Replica:
             )
         else:
             lasting = entries.step("hold" if running.claim else "touch", running.lineage, ttl)
-        answer = Answer(digest_ids(running.plan.ids), tuple(replace(c, prompt_ids=()) for c in choices))
+        answer = Answer(running.plan.identity, _with(choices, (), None))
         return [
             *steps,
             *snapshot.steps,
@@ -314,7 +320,7 @@ class Replica:
     def _spelling(self, tenant: str, scope: str, entry: Entry) -> Step:
         """A second memory of a session's answers, in case the keys are lost."""
         field, tokens = name_of("said", scope, entry.session, entry.context, entry.action), entry.whole.digest
-        return self._sessions(tenant).step("file", field, 2 * self._ttl, tokens[:32], tokens[:32])
+        return self._sessions(tenant).step("file", field, self._ttl, tokens[:32], tokens[:32])
 
     async def _mark_rivals(self, session: Session, staged: Sequence[Staged], results: Results) -> None:
         """A commit's last results are those of its spellings."""
@@ -336,7 +342,7 @@ class Replica:
             for running in turns:
                 steps += [
                     self.link.shelf("leases", running.tenant).step("add", running.id, self._lease, RUNNING),
-                    self._sessions(running.tenant).step("get", name_of("aborted", running.session)),
+                    self._calls(running.tenant).last_abort(running.session),
                 ]
             with suppress(StoreDownError):
                 results = await self.link.run(*steps) if steps else []

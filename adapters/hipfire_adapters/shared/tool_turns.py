@@ -97,6 +97,13 @@ class ToolTurns:
         start = "pending " if turn.session is None else _pending(turn.session)
         return self._shelf.step("swap", ids, self._closed_life, "superseded", start)
 
+    def abort(self, session: str) -> Step:
+        """It is kept beside the turns that it abandons, and outlasts them."""
+        return self._shelf.step("put", name_of("aborted", session), self._open_life, f"{time.time():.6f}")
+
+    def last_abort(self, session: str) -> Step:
+        return self._shelf.step("get", name_of("aborted", session))
+
     def unissued(self, ids: Sequence[str]) -> Step:
         return self._shelf.step("expect", ids)
 
@@ -140,7 +147,7 @@ class ToolTurns:
             state = "pending"  # its router has given up on the worker that took it
         if state in ("pending", "claimed"):
             (stamp,), (lease,) = await self._link.run(
-                self._link.shelf("sessions", self._tenant).step("get", name_of("aborted", record.session)),
+                self.last_abort(record.session),
                 self._link.shelf("leases", self._tenant).step("get", holder),
             )
             if aborted_at(stamp) > record.since:
