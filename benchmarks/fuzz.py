@@ -1,4 +1,4 @@
-"""Fuzzes the parsers, the schema compiler and request validation: `uv run -m benchmarks.fuzz [--seconds S]`.
+"""Fuzzes everything of ours that parses outside input: `uv run -m benchmarks.fuzz [--seconds S]`.
 
 Each case is made from its number alone, so `--target NAME --first N --cases 1` repeats a find. The sampler is
 scripted and the app is called in process: nothing opens a socket.
@@ -20,6 +20,7 @@ from typing import Any
 import httpx2
 import jsonschema
 import numpy as np
+import transformers
 from llguidance import LLMatcher
 
 from art_hipfire.server import create_app
@@ -207,6 +208,15 @@ def places(value: Any) -> Iterator[tuple[Any, Any]]:
             yield from places(value[key])
 
 
+def mutate(value: Any, rng: Random, odd: list[Any]) -> None:
+    """Remove one member, at any depth, or replace it by another or by one of `odd`."""
+    (holder, key), (other, source) = rng.choices(list(places(value)), k=2)
+    if rng.random() < 0.15:
+        del holder[key]
+    else:
+        holder[key] = copy.deepcopy(other[source] if rng.random() < 0.3 else rng.choice(odd))
+
+
 @cache
 def client(family: str) -> httpx2.AsyncClient:
     d = Dialogue(family, sampler={"respond": lambda request: "Fine."})
@@ -218,18 +228,20 @@ async def request(rng: Random) -> str:
     """Any body is served, or refused in OpenAI's shape."""
     route, body = rng.choice(list(copy.deepcopy(bodies(rng)).items()))
     for _ in range(rng.randint(1, 3)):
-        (holder, key), (other, source) = rng.choices(list(places(body)), k=2)
-        if rng.random() < 0.15:
-            del holder[key]
-        else:
-            holder[key] = copy.deepcopy(other[source] if rng.random() < 0.3 else rng.choice(ODD))
+        mutate(body, rng, ODD)
     text = garbled(json.dumps(body), rng) if rng.random() < 0.1 else json.dumps(body)
     reply = await client(rng.choice(FAMILIES)).post(f"http://in-process.invalid/v1/{route}", content=text)
     assert reply.status_code in (200, 400) and '"type":"server_error"' not in reply.text, (text, reply.text)
     return "served" if reply.status_code == 200 else reply.json()["error"]["code"]
 
 
-TARGETS = {"parser": parser, "schema": schema, "request": request}
+async def model_file(rng: Random) -> str:
+    from benchmarks.fuzz_model_file import case  # the one target that needs torch
+
+    return case(rng)
+
+
+TARGETS = {"parser": parser, "schema": schema, "request": request, "model_file": model_file}
 
 
 async def run(target: str, first: int, cases: int | None, seconds: float) -> tuple[dict[str, int], list[str]]:
@@ -256,6 +268,7 @@ def main() -> None:
     flags.add_argument("--first", type=int, default=0)
     flags.add_argument("--cases", type=int)
     given, found = flags.parse_args(), False
+    transformers.logging.set_verbosity_error()  # it warns of every odd config
     for target in given.target or TARGETS:
         outcomes, finds = asyncio.run(run(target, given.first, given.cases, given.seconds))
         print(*finds[:20], f"{target}: {sum(outcomes.values())} cases, {outcomes}", sep="\n")

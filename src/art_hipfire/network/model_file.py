@@ -12,6 +12,7 @@ from typing import Any
 _HEADER = struct.Struct("<4sIIIQQ")
 _MAGIC, _VERSION, _ALIGNMENT = b"HFQM", 1, 4096
 _MOST_METADATA = 1 << 28
+_MOST_AXES = 8
 
 
 class Type(IntEnum):
@@ -141,6 +142,8 @@ def _checked_type(name: str, code: int, shape: tuple[int, ...], group: int, size
     if code not in list(Type):
         known = ", ".join(str(each.value) for each in Type)
         raise ValueError(f"{name!r} has the unknown type {code}; the known ones are {known}")
+    if len(shape) > _MOST_AXES:
+        raise ValueError(f"{name!r} has {len(shape)} axes, and a tensor may have {_MOST_AXES}")
     kind = Type(code)
     if (values := kind.block[0]) > 1 and group not in (values, 128 if kind == Type.MQ4 else values):
         raise ValueError(f"{name!r} has a group size of {group}, and type {code} has {values}")
