@@ -113,7 +113,7 @@ def show(title: str, trajectory: art.Trajectory) -> None:
     print(f"\n{title} (reward {trajectory.reward:.1f} of 4)")
     for message in trajectory.messages()[1:]:
         calls = ["{name}({arguments})".format_map(call["function"]) for call in message.get("tool_calls", [])]
-        print(f"  {message['role']:>9}: {' '.join(calls) or repr(message['content'])}")
+        print(f"  {message['role']:>9}: {' '.join(calls) or message['content']!r}")
 
 
 async def main(flags: Flags) -> None:

@@ -38,7 +38,7 @@ async def test_it_runs_on_a_deltanet_model_and_resumes(taught, tmp_path, capsys)
     (run,) = Run.find(tmp_path)
     assert column(run.history(), "parity/logprob_gap_max") == [0, 0]
     assert [row["step"] for row in run.history() if "val/success" in row] == [0, 1, 1, 2]
-    assert capsys.readouterr().out.count("assistant: get_") == 4
+    assert capsys.readouterr().out.count("assistant: 'get_") == 4
 
 
 @pytest.mark.slow
