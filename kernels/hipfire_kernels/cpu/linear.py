@@ -6,6 +6,7 @@ heights, and a height is used for a weight only after it has reproduced the bits
 
 import weakref
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -19,10 +20,9 @@ from hipfire_kernels.packed import GROUP, Packed, rotation
 _REFERENCE = 32
 _HEIGHTS = (4, 8, 16, _REFERENCE, 48, 64, 96, 128, 192, 256, 384, 512)
 _UNPACKED = 1 << 20  # weights at a time, so that they stay in the cache
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
-_LARGE = 1 << 18  # weights, below which a call to oneDNN costs more than it saves
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 _BLOCKED_BYTES = 2 << 30
+_LARGE = 1 << 18  # weights
 _layouts, _blocked_bytes = WeakTensorKeyDictionary(), [0]
 
 
@@ -75,31 +75,37 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     while done < total:
         height = _HEIGHTS[min(bisect_left(_HEIGHTS, total - done), len(_HEIGHTS) - 1)]
         probe = weight.shape, weight.dtype, torch.get_num_threads()
-        fast = blocked is not None and _agrees(height, True, *probe)
-        height = height if fast or _agrees(height, False, *probe) else _REFERENCE
+        if blocked is not None and _agrees(height, _blocked_product, *probe):
+            product, operand = _blocked_product, blocked
+        elif _turning_pays(height, weight) and _agrees(height, _turned_product, *probe):
+            product, operand = _turned_product, weight
+        else:
+            product, operand = F.linear, weight
+            height = height if _agrees(height, F.linear, *probe) else _REFERENCE
         rows = min(height, total - done)
         tile = x if rows == total else x[done : done + rows]
         tile = tile if rows == height else F.pad(tile, (0, 0, 0, height - rows))
-        out = _onednn(tile, blocked) if fast else _plain(tile, weight)
+        out = product(tile, operand)
         pieces.append(out if rows == height else out[:rows])
         done += rows
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-def _suits_onednn(weight: Tensor) -> bool:
-    return _ONEDNN and (_BFLOAT16 if weight.dtype == torch.bfloat16 else weight.numel() >= _LARGE)
+def _turning_pays(height: int, weight: Tensor) -> bool:
+    """MKL shares a short product out better if the weight comes first.
+
+    oneDNN would be as fast, but its float32 rounding takes logits further than 1e-4 from transformers'.
+    """
+    return weight.dtype == torch.float32 and 32 <= height <= 64 and weight.numel() >= _LARGE
 
 
-def _plain(x: Tensor, weight: Tensor) -> Tensor:
-    """torch would give float32 to MKL, whose bits the faster blocked product does not reproduce."""
-    if weight.dtype == torch.float32 and _suits_onednn(weight):
-        return _onednn(x, weight.detach().contiguous())
-    return F.linear(x, weight)
+def _turned_product(x: Tensor, weight: Tensor) -> Tensor:
+    return (weight @ x.T).T.contiguous()
 
 
 def _blocked(weight: Tensor) -> Tensor | None:
     """A copy in oneDNN's layout of a weight that has been seen before. It saves a repacking in every call."""
-    if not _suits_onednn(weight):
+    if weight.dtype != torch.bfloat16 or not _ONEDNN:
         return None
     if (known := _layouts.get(weight, False)) is False:
         _layouts[weight] = None
@@ -118,14 +124,16 @@ def _block(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _REFERENCE)
 
 
-def _onednn(x: Tensor, weight: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+def _blocked_product(x: Tensor, blocked: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, blocked, None, "none", [], "")
 
 
 @cache
-def _agrees(height: int, blocked: bool, shape: torch.Size, dtype: torch.dtype, threads: int) -> bool:
+def _agrees(
+    height: int, product: Callable[..., Tensor], shape: torch.Size, dtype: torch.dtype, threads: int
+) -> bool:
     """Whether every row of a tile of this height is summed as the reference height sums it."""
-    if height == _REFERENCE and not blocked:
+    if height == _REFERENCE and product is F.linear:
         return True
     generator = torch.Generator().manual_seed(0)
     outputs, inputs = shape
@@ -137,5 +145,5 @@ def _agrees(height: int, blocked: bool, shape: torch.Size, dtype: torch.dtype, t
     weight[:, half : 2 * half] = -weight[:, :half]
     weight = weight[torch.arange(outputs) % len(weight)]
     rows = (torch.arange(height) + 5) % _REFERENCE
-    tried = _onednn(x[rows], _block(weight)) if blocked else _plain(x[rows], weight)
-    return torch.equal(tried, _plain(x, weight)[rows])
+    tried = product(x[rows], _block(weight) if product is _blocked_product else weight)
+    return torch.equal(tried, F.linear(x, weight)[rows])
