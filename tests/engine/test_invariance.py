@@ -183,6 +183,7 @@ async def test_nor_with_either_alone(checkpoint, options, spilled, device):
     await assert_invariant(checkpoint("qwen3.5"), device, options, seeds=(0, 1), size=Size(spilled=spilled))
 
 
+@pytest.mark.slow
 async def test_nor_at_a_pretrained_models_shapes(smollm2, device):
     await assert_invariant(
         smollm2, device, None, seeds=(0,), size=Size(prompt=30, reply=7, result=3, waves=2)

@@ -3,9 +3,12 @@
 import gc
 from collections import Counter
 
+import pytest
+
 from tests.support import errand
 
 
+@pytest.mark.slow
 async def test_steps_leave_nothing_behind(checkpoint, tmp_path):
     counts = {}
 

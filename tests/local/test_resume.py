@@ -64,6 +64,7 @@ async def test_stopping_after_a_tie_and_at_an_epochs_end(checkpoint, tmp_path, u
     assert outcome(run) == outcome(unbroken)
 
 
+@pytest.mark.slow
 def test_sigkill_in_the_middle_of_saves(checkpoint, tmp_path, unbroken):
     run = Run.at(tmp_path, "tests", "errand")
     for writes in (2, 14, 15):
