@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from art_hipfire._text import printable_lines
 from art_hipfire.cli.serve import Kv, Weights
 from art_hipfire.runs.fingerprint import software
 
@@ -26,7 +27,7 @@ def doctor(
     try:
         healthy = asyncio.run(_examine(model, device, dtype, slots, context, kv=kv, weights=weights))
     except ValueError as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {printable_lines(error)}", err=True)
         raise typer.Exit(2) from None
     if not healthy:
         raise typer.Exit(1)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from art_hipfire._text import printable_lines
 from art_hipfire.cli.gate_script import CONVERSATIONS, TOOLS
 from art_hipfire.cli.serve import Device, Dtype, Kv, Model, Weights
 
@@ -49,7 +50,7 @@ def _in_fresh_process(
         try:
             return pool.submit(run_trial, model, device, dtype, max_tokens, **formats).result()
         except (OSError, ValueError, BrokenExecutor) as error:
-            typer.echo(f"Cannot run the gate on {model}: {error}", err=True)
+            typer.echo(f"Cannot run the gate on {model}: {printable_lines(error)}", err=True)
             raise typer.Exit(1) from None
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from art_hipfire._text import printable_lines
 from art_hipfire.cli.serve import Device
 from art_hipfire.runs.files import RunError
 
@@ -23,7 +24,7 @@ def quantize(
     try:
         entries = write_model_file(model, out, device)
     except (OSError, RunError, ValueError) as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(f"error: {printable_lines(error)}", err=True)
         raise typer.Exit(2) from None
     counts: Counter[str] = Counter()
     for entry in entries:

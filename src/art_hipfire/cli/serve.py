@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from art_hipfire._text import printable_lines
 from hipfire_adapters.sampling import SamplerError
 
 if TYPE_CHECKING:
@@ -122,7 +123,7 @@ def _refusing(model: str) -> Generator[None]:
     try:
         yield
     except (OSError, ValueError, SamplerError, ModuleNotFoundError) as error:
-        typer.echo(f"Cannot serve {model}: {error}", err=True)
+        typer.echo(f"Cannot serve {model}: {printable_lines(error)}", err=True)
         raise typer.Exit(1) from None
 
 
