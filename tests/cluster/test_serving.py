@@ -277,6 +277,7 @@ async def test_ray_listens_on_loopback_alone_and_has_no_api_server(fleet):
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     family = [process for process in family if process.status() != "zombie"]
     assert not [process for process in family if "dashboard/dashboard.py" in " ".join(process.cmdline())]
+    assert {process.nice() for process in family} == {psutil.Process().nice()}
     bound = [ipaddress.ip_address(x.laddr.ip) for process in family for x in process.net_connections()]
     assert len(bound) > 10 and all((getattr(x, "ipv4_mapped", None) or x).is_loopback for x in bound)
 

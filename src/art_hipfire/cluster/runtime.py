@@ -54,6 +54,7 @@ def _start() -> None:
             num_cpus=0,  # each would get an idle process
             resources={"TPU": 0},  # a TPU's type is looked up in the metadata too
             include_dashboard=False,
+            _system_config={"worker_niceness": 0},  # at Ray's 15, any other busy process starves an engine
             logging_level=logging.WARNING,
         )
 
