@@ -119,12 +119,16 @@ def end_tokens(model: str) -> tuple[int, ...]:
             if (path := folder / f"{name}.json").exists()
         ]
     ids: list[int] = []
-    for config in (*configs, configs[-1].get("text_config") or {}):
-        value = config.get("eos_token_id") if isinstance(config, dict) else None
+    configs += [text] if isinstance(text := configs[-1].get("text_config"), dict) and text else []
+    vocab = configs[-1].get("vocab_size")
+    for config in configs:
+        value = config.get("eos_token_id")
         listed = value if isinstance(value, list) else [] if value is None else [value]
         if not all(type(each) is int and each >= 0 for each in listed):
             raise ModelError(
                 f"{model} has the eos_token_id {value!r}, which is neither an id nor a list of ids"
             )
+        if isinstance(vocab, int) and any(each >= vocab for each in listed):
+            raise ModelError(f"{model} has the eos_token_id {value!r}, but only {vocab} tokens")
         ids += listed
     return tuple(dict.fromkeys(ids))
