@@ -1,5 +1,6 @@
 """Nothing that is read from the store is trusted: not another policy's entry, and not a damaged one."""
 
+import asyncio
 import json
 from dataclasses import replace
 
@@ -130,3 +131,15 @@ async def test_a_ruined_shelf_fails_no_turn(redis_server, store_url, kind, harm)
     assert (history(second)[0] == "rebuilt") == (kind in ("entries", "keys"))
     assert extends(await b.ask([*messages, *answered(second["message"])]), second)
     assert "store_outages" not in b.pipeline.stats()
+
+
+@pytest.mark.parametrize("junk", [b"\xff", b"\n"])
+async def test_a_damaged_tool_turn_is_refused_and_can_be_forked(redis_server, store_url, junk):
+    a, b, client = replica(store_url), replica(store_url), redis_server.client
+    first = await a.ask(ASK, a.think() + a.call("ping"))
+    (key,), id = shelves(redis_server, store_url, "calls"), first["message"]["tool_calls"][0]["id"]
+    client.hset(key, id, client.hget(key, id).replace(b"\n", junk + b"\n", 1))
+    messages = [*ASK, *answered(first["message"])]
+    async with asyncio.timeout(20):
+        assert await outcome(b.ask(messages)) == (400, "stale_tool_call")
+    assert extends(await b.ask(messages, **FORK), first)

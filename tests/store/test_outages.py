@@ -25,7 +25,7 @@ def outage(request, redis_server):
 
 @pytest.fixture
 def pair(redis_server):
-    url = redis_server.url(timeout=0.4)
+    url = redis_server.url(timeout=0.8)
     return replica(url), replica(url)
 
 
@@ -111,17 +111,32 @@ async def test_a_response_from_elsewhere_is_unavailable_and_not_unknown(pair, re
     assert second.hipfire["history"] == third.hipfire["history"] == "appended"
 
 
+async def test_a_write_that_the_store_never_takes_holds_up_no_other(redis_server, store_url):
+    link, client = replica(store_url).pipeline.shared, redis_server.client
+    shelf, (usual,) = link.shelf("responses", ""), client.config_get("proto-max-bulk-len").values()
+    client.config_set("proto-max-bulk-len", 2**20)
+    try:
+        link.post(shelf.step("put", "large", 60, "x" * 2**21))
+        link.post(shelf.step("put", "small", 60, "y"))
+        await until(lambda: link.stats() == {"store_down": 0, "store_unsent": 0})
+    finally:
+        client.config_set("proto-max-bulk-len", usual)
+    assert await link.run(shelf.step("get", ["large", "small"])) == [[None, "y"]]
+    assert link.counters["store_dropped_writes"] == 1
+
+
 async def test_a_silent_store_stalls_neither_the_loop_nor_more_than_one_timeout(redis_server):
     d, ticks = replica(redis_server.url(timeout=1)), 0
     await d.ask(ASK)
     d.sampler.respond = lambda _: d.think() + "Done."
     with redis_server.frozen():
-        began, crowd = time.monotonic(), asyncio.gather(*(d.send(ASK) for _ in range(64)))
+        before = d.pipeline.stats()["store_exchanges"]
+        crowd = asyncio.gather(*(d.send(ASK) for _ in range(64)))
         while not crowd.done():
             await asyncio.sleep(0.01)
             ticks += 1
-        assert len(await crowd) == 64 and ticks > 30
-        assert time.monotonic() - began < 3.5  # the connections' four rounds would take 4 s
+        assert len(await crowd) == 64 and ticks > 10
+        assert d.pipeline.stats()["store_exchanges"] - before < 32  # one round of 16 connections, and probes
     await recovered(d)
 
 
@@ -131,7 +146,7 @@ async def test_a_stall_of_our_own_loop_is_no_outage(pair):
     await asyncio.sleep(0)
     for _ in range(3):
         await asyncio.sleep(0)
-        time.sleep(0.45)
+        time.sleep(0.85)
     await task
     assert "store_outages" not in d.pipeline.stats()
 

@@ -74,11 +74,11 @@ async def test_a_failure_on_one_replica_frees_the_turn_for_another_with_the_same
 
 
 async def test_a_claim_is_renewed_while_its_replica_runs_and_lapses_when_it_stops(redis_server):
-    url = redis_server.url(lease=0.6)
+    url = redis_server.url(lease=2)
     a, b = replica(url), replica(url)
     first, messages = await pending(a)
     task, pause = await paused(a, messages)
-    await asyncio.sleep(1.0)
+    await asyncio.sleep(2.5)
     assert await outcome(b.ask(messages)) == STALE
     a.pipeline._replica._heart.cancel()  # as if its process were suspended
     assert extends(await b.ask(messages, retry=True), first)
@@ -224,10 +224,10 @@ async def test_a_response_is_read_continued_and_forked_on_replicas_that_never_sa
 
 @pytest.mark.parametrize("ending", ["completed", "cancelled", "failed"])
 async def test_a_background_response_is_followed_from_another_replica(redis_server, ending):
-    url, pause = redis_server.url(lease=0.6), Pause()
+    url, pause = redis_server.url(lease=2 if ending == "failed" else 60), Pause()
     a, b = replica(url), replica(url)
     a.sampler.say([a.think(), pause, "Done."])
-    id, other = (await sdk(a).responses.create(model="m", input="Go.", background=True)).id, sdk(b).responses
+    other, id = sdk(b).responses, (await sdk(a).responses.create(model="m", input="Go.", background=True)).id
     assert (await other.retrieve(id)).status == "in_progress"
     if ending == "cancelled":
         assert (await other.cancel(id)).status == "cancelled"

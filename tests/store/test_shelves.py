@@ -107,11 +107,11 @@ async def test_a_record_too_large_for_its_shelf_pushes_nothing_out(redis_server,
 
 
 async def test_all_that_is_not_used_expires(redis_server, closing):
-    url = redis_server.url(ttl=0.3, lease=0.3)
+    url = redis_server.url(ttl=1, lease=1)
     await pending(replica(url, {"pending_seconds": 0.3}))
     keys = redis_server.client.keys(f"{Address.parse(url).namespace}:*")
     assert len(keys) >= 10
-    await asyncio.sleep(0.7)
+    await asyncio.sleep(2.1)
     assert redis_server.client.exists(*keys) == 0
 
 

@@ -24,4 +24,4 @@ async def test_a_store_changes_no_bit_of_a_training_step(checkpoint, store_url, 
         assert tensors(run, 1) != tensors(run, 0)
         return tensors(run, 1)
 
-    assert await step(tmp_path / "shared", f"{store_url}&timeout=30") == await step(tmp_path / "alone", None)
+    assert await step(tmp_path / "shared", store_url) == await step(tmp_path / "alone", None)

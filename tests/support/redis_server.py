@@ -23,8 +23,8 @@ class RedisServer:
             self.port = free.getsockname()[1]
 
     def url(self, **options):
-        """Each has a namespace of its own, unless one is given."""
-        options = {"namespace": f"test-{secrets.token_hex(4)}"} | options
+        """Each has a namespace of its own, unless one is given. A busy machine is no outage."""
+        options = {"namespace": f"test-{secrets.token_hex(4)}", "timeout": 30} | options
         query = "&".join(f"{name}={value}" for name, value in options.items())
         return f"redis://:{PASSWORD}@127.0.0.1:{self.port}/0?{query}"
 

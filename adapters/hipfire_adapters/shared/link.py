@@ -27,6 +27,7 @@ _SCRIPT = files("hipfire_adapters.shared").joinpath("shelves.lua").read_text()
 _CONNECTIONS = 16
 _PROBE_SECONDS = 0.1
 _OUTBOX_BYTES = 64 << 20
+_TRIES = 5  # of a posted write, while the store takes the probes between them
 # A timeout is counted in slices, so that a stall of our own event loop uses up only one of them.
 _SLICES = 20
 
@@ -161,16 +162,20 @@ class Link:
             self._courier = asyncio.create_task(self._deliver(), context=Context())
 
     async def _deliver(self) -> None:
+        tries = 0
         while self.down or self._outbox:
             try:
                 if self.down:
                     await self._send(self._probe())
                     self.down = False
                     _log.warning("The store at %s is back.", self.address.place)
-                else:
+                    continue
+                if (tries := tries + 1) <= _TRIES:
                     await self._send(self._outbox[0][0])
-                    self._outbox_bytes -= self._outbox.popleft()[1]
-                    self._delivered += 1
+                else:  # too large for the store or the timeout, it would keep this link down for ever
+                    self.counters["store_dropped_writes"] += 1
+                self._outbox_bytes -= self._outbox.popleft()[1]
+                self._delivered, tries = self._delivered + 1, 0
             except StoreDownError:
                 self._fall()
                 await asyncio.sleep(_PROBE_SECONDS)

@@ -140,7 +140,8 @@ class ToolTurns:
             unpack(Record, packed, self._tenant, first),
             [*line.split(" "), "", ""],
         )
-        if record is None or state not in get_args(State):
+        # A line that did not decode could never be swapped, and its claim would be tried for ever.
+        if record is None or state not in get_args(State) or not line.isascii():
             self._link.counters["store_rejected/corrupt"] += 1
             return None
         if state in ("claimed", "consumed") and turn.caller.ticket and ticket == name_of(turn.caller.ticket):
