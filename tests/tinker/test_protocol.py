@@ -13,7 +13,7 @@ from tinker import types
 from tinker.proto import request_conv
 from tinker.proto import tinker_public_pb2 as pb
 
-from art_hipfire.tinker.server import futures, routes, session
+from art_hipfire.tinker.server import futures, registry, routes, session
 
 ABOUT = {"tags": [], "user_metadata": None, "sdk_version": "0"}
 
@@ -88,7 +88,7 @@ def test_a_retry_after_its_result_has_expired_is_not_run_again(wire, monkeypatch
 
 
 def test_a_gap_is_waited_for_and_then_named(wire, monkeypatch):
-    monkeypatch.setattr(routes, "_GAP_SECONDS", 1.0)
+    monkeypatch.setattr(registry, "_GAP_SECONDS", 1.0)
     model = wire.model()
     with monkeypatch.context() as patch:
         patch.setattr(routes, "_POLL_SECONDS", 0.01)
@@ -122,24 +122,24 @@ def test_a_finished_or_silent_session_gives_up_its_models(wire, monkeypatch):
     wire.http.post(f"sessions/{finished.session}/finish", json={})
     assert (finished.learn(1).status_code, silent.learn(1).status_code) == (404, 200)
     assert wire.http.post("session_heartbeat", json={"session_id": finished.session}).status_code == 410
-    monkeypatch.setattr(routes, "_MOST_MODELS", 1)
+    monkeypatch.setattr(registry, "_MOST_MODELS", 1)
     asked = {"session_id": silent.session, "model_seq_id": 1, "base_model": "any"}
     assert "holds 1 models" in wire.http.post("create_model", json=asked).text
-    monkeypatch.setattr(routes, "_CROWDED_SECONDS", 0)
+    monkeypatch.setattr(registry, "_CROWDED_SECONDS", 0)
     wire.model()
     assert "over or unknown" in silent.learn(2).text
 
 
 def test_a_silent_session_ends_with_no_other_client_about(wire, monkeypatch):
     model = wire.model()
-    monkeypatch.setattr(routes, "_SILENT_SECONDS", 0.05)
+    monkeypatch.setattr(registry, "_SILENT_SECONDS", 0.05)
     assert wire.http.post("session_heartbeat", json={"session_id": model.session}).status_code == 200
     time.sleep(0.2)
     assert "over or unknown" in model.learn(1).text
 
 
 def test_models_still_being_made_count_and_a_retry_does_not(rig, monkeypatch):
-    monkeypatch.setattr(routes, "_MOST_MODELS", 2)
+    monkeypatch.setattr(registry, "_MOST_MODELS", 2)
     with httpx2.Client(base_url=f"{rig.serve()}/api/v1", trust_env=False, timeout=60) as http:
         asked = {"session_id": Model(http, rig.model).session, "base_model": rig.model}
         asked["lora_config"] = {"rank": 2}
@@ -149,7 +149,7 @@ def test_models_still_being_made_count_and_a_retry_does_not(rig, monkeypatch):
 
 
 def test_sessions_and_unfinished_samples_are_bounded(rig, monkeypatch):
-    monkeypatch.setattr(routes, "_MOST_SESSIONS", 1)
+    monkeypatch.setattr(registry, "_MOST_SESSIONS", 1)
     monkeypatch.setattr(session, "_MOST_DRAWS", 3)
     with httpx2.Client(base_url=f"{rig.serve()}/api/v1", trust_env=False, timeout=60) as http:
         model = Model(http, rig.model)

@@ -1,9 +1,6 @@
-"""The routes under /api/v1/, and the table of sessions behind them."""
+"""The routes under /api/v1/."""
 
-import asyncio
 import hashlib
-import secrets
-import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -18,7 +15,7 @@ from tinker.proto import tinker_public_pb2 as pb
 
 from art_hipfire.server.hosting import HostedModel
 from art_hipfire.server.wire import Json, json_reply, read_json
-from art_hipfire.tinker.server.checkpoints import Checkpoints
+from art_hipfire.tinker.server.registry import Registry
 from art_hipfire.tinker.server.sampling import Sampling
 from art_hipfire.tinker.server.session import NO_HEAD, Base, Session
 from art_hipfire.train.scorer import Scorer
@@ -26,11 +23,6 @@ from hipfire_adapters.errors import TurnError
 
 M = TypeVar("M", bound=BaseModel)
 _POLL_SECONDS = 20  # the SDK gives up on a poll after 45
-_GAP_SECONDS = 330  # the SDK retries a request for five minutes
-_SILENT_SECONDS = 1800  # without a heartbeat, after which a session's models are dropped
-_CROWDED_SECONDS = 60  # the same, when there is no room for another model or session
-_MOST_MODELS = 32
-_MOST_SESSIONS = 1024  # of a tenant
 _MOST_SAMPLES = 1024
 
 
@@ -38,7 +30,7 @@ def add_tinker_routes(app: FastAPI, name: str, hosted: HostedModel, folder: Path
     """Serves `hosted` as the base model `name`, and keeps checkpoints under `folder`."""
     scorer = Scorer(hosted.network, hosted.masks)
     sampling = Sampling(hosted.engine, scorer, hosted.pipeline)
-    sessions = _Sessions(Base(name, hosted.network, hosted.engine, scorer, sampling), folder.absolute())
+    sessions = Registry(Base(name, hosted.network, hosted.engine, scorer, sampling), folder.absolute())
     api = APIRouter(prefix="/api/v1")
     for add in (_add_service, _add_sessions, _add_training, _add_sampling, _add_checkpoints):
         add(api, sessions)
@@ -49,57 +41,6 @@ def add_tinker_routes(app: FastAPI, name: str, hosted: HostedModel, folder: Path
         raise TurnError(problem, status=404, code="unsupported")
 
     app.include_router(api)
-
-
-class _Sessions:
-    def __init__(self, base: Base, folder: Path) -> None:
-        self.base, self._folder = base, folder
-        self._open: dict[str, Session] = {}
-        self._alarms: dict[str, asyncio.TimerHandle] = {}
-
-    def create(self, request: Request) -> Session:
-        id, tenant = secrets.token_hex(16), request.state.caller.tenant
-        self._make_room(lambda session: session.tenant == tenant, _MOST_SESSIONS, "open sessions of this key")
-        self._open[id] = Session(id, tenant, self.base, self.checkpoints(request), _GAP_SECONDS)
-        return self.of(request, id)
-
-    def find(self, request: Request, id: object) -> Session | None:
-        """Every id of a model, a sampler or a future starts with its session's."""
-        session = self._open.get(str(id).partition(":")[0])
-        return session if session and session.tenant == request.state.caller.tenant else None
-
-    def of(self, request: Request, id: object, status: int = 404) -> Session:
-        if not (session := self.find(request, id)):
-            problem = f"The session of {id!r} is over or unknown. Resume from a checkpoint in a new one."
-            raise TurnError(problem, status=status, code="session_not_found")
-        session.heard = time.monotonic()
-        if alarm := self._alarms.get(session.id):
-            alarm.cancel()
-        self._alarms[session.id] = asyncio.get_running_loop().call_later(
-            _SILENT_SECONDS, self.finish, session
-        )
-        return session
-
-    def checkpoints(self, request: Request) -> Checkpoints:
-        return Checkpoints(self._folder / (request.state.caller.tenant[:32] or "default"))
-
-    def make_room_for_model(self) -> None:
-        self._make_room(lambda session: len(session.models.keys() | session.opening), _MOST_MODELS, "models")
-
-    def finish(self, session: Session) -> None:
-        self._alarms.pop(session.id).cancel()
-        self._open.pop(session.id).futures.close()
-
-    def _make_room(self, share: Callable[[Session], int], most: int, what: str) -> None:
-        """Silent sessions that have a share give way, the longest silent first, until there is room."""
-        used = sum(map(share, self._open.values()))
-        for session in sorted(filter(share, self._open.values()), key=lambda session: session.heard):
-            if used >= most and time.monotonic() - session.heard > _CROWDED_SECONDS:
-                used -= share(session)
-                self.finish(session)
-        if used >= most:
-            problem = f"This server holds {most} {what}. Close a ServiceClient to free its own."
-            raise TurnError(problem, code="limit_exceeded")
 
 
 def _body(request: Request) -> Json:
@@ -118,7 +59,7 @@ def _digest(request: Request) -> bytes:
     return hashlib.sha256(request.state.body).digest()
 
 
-def _add_service(api: APIRouter, sessions: _Sessions) -> None:
+def _add_service(api: APIRouter, sessions: Registry) -> None:
     @api.post("/client/config")
     async def config() -> Json:
         return {"sample_join_sampling_session": False, "custom_loss_server_side": False}
@@ -150,7 +91,7 @@ def _add_service(api: APIRouter, sessions: _Sessions) -> None:
         }
 
 
-def _add_sessions(api: APIRouter, sessions: _Sessions) -> None:
+def _add_sessions(api: APIRouter, sessions: Registry) -> None:
     @api.post("/create_session")
     async def create(request: Request) -> Json:
         metadata = _parse(types.CreateSessionRequest, request).user_metadata or {}
@@ -180,7 +121,7 @@ def _add_sessions(api: APIRouter, sessions: _Sessions) -> None:
         return json_reply(result)
 
 
-def _add_training(api: APIRouter, sessions: _Sessions) -> None:
+def _add_training(api: APIRouter, sessions: Registry) -> None:
     @api.post("/create_model")
     @api.post("/load_weights")
     async def open_model(request: Request) -> Json:
@@ -233,7 +174,7 @@ def _add_training(api: APIRouter, sessions: _Sessions) -> None:
     add_ordered("/save_weights_external", types.SaveWeightsExternalRequest, refuse_export)
 
 
-def _add_sampling(api: APIRouter, sessions: _Sessions) -> None:
+def _add_sampling(api: APIRouter, sessions: Registry) -> None:
     @api.post("/create_sampling_session")
     async def create(request: Request) -> Json:
         asked = _parse(types.CreateSamplingSessionRequest, request)
@@ -269,7 +210,7 @@ def _add_sampling(api: APIRouter, sessions: _Sessions) -> None:
         return {}
 
 
-def _add_checkpoints(api: APIRouter, sessions: _Sessions) -> None:
+def _add_checkpoints(api: APIRouter, sessions: Registry) -> None:
     @api.post("/weights_info")
     async def weights_info(request: Request) -> Json:
         return sessions.checkpoints(request).find(str(_body(request).get("tinker_path")))[1]
