@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import art_hipfire as art
 from art_hipfire.experiment import Experiment
 from art_hipfire.local import LocalBackend, remote
+from art_hipfire.local.replay import replay
 from art_hipfire.runs.files import RunError
 from art_hipfire.tinker import TinkerBackend, connection, learner
 from art_hipfire.tinker.datums import flatten, gather
@@ -164,6 +165,8 @@ async def test_what_tinker_cannot_do_is_refused_or_warned_of(rig, tmp_path):
             model = await new_model(backend, rig.model, lora_config={"alpha": 8})
         with pytest.raises(openai.BadRequestError, match="temperature must be 0 or 1"):
             await ask(model, temperature=0.7)
+    with pytest.raises(RunError, match="trained on Tinker"):
+        await replay(model._folder(), 0)
 
 
 def test_forked_turns_train_each_sampled_token_once():
@@ -205,6 +208,12 @@ async def test_vllm_applies_the_adapter_of_a_published_qwen(checkpoint, tmp_path
                 _, result = await one_step(backend, model)
                 assert result.metrics["parity/logprob_gap_max"] == 0 < result.metrics["parity/tokens"]
     assert not list(tmp_path.rglob(".staging-*"))
+
+
+@pytest.mark.parametrize("config", [{"text_config": {}}, {}])
+def test_a_wrapper_is_told_by_its_config_also_behind_a_byte_order_mark(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    assert remote.is_wrapped(str(tmp_path)) == bool(config)
 
 
 def test_flags_choose_the_backend_and_refuse_what_it_would_ignore(capsys):

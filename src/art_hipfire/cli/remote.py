@@ -48,9 +48,8 @@ async def open_remote(
         names[name] = f"adapter-{secrets.token_hex(8)}"  # the service caches prefixes by name
         await remote.load_adapter(names[name], Path(folder), wrapped=is_wrapped(model))
         stack.push_async_callback(_unload, remote, names[name])
-    return Pipeline(tokenizer, _Renamed(remote, names), end_tokens=end_tokens(model), settings=turns), [
-        *names
-    ]
+    pipeline = Pipeline(tokenizer, _Renamed(remote, names), end_tokens=end_tokens(model), settings=turns)
+    return pipeline, list(names)
 
 
 async def _unload(remote: samplers.HttpSampler, name: str) -> None:

@@ -1,7 +1,6 @@
 """Training here and sampling on vLLM or SGLang, which loads each adapter version from its checkpoint."""
 
 import asyncio
-import json
 import logging
 import secrets
 from collections import OrderedDict
@@ -11,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from art_hipfire.local.host import Host
-from art_hipfire.network.source import model_file, read_model_file, resolve
+from art_hipfire.network.source import model_file, read_json, read_model_file, resolve
 from art_hipfire.runs.files import RunError
 from hipfire_adapters import samplers
 from hipfire_adapters.sampling import (
@@ -31,8 +30,8 @@ def is_wrapped(model: str) -> bool:
     if path := model_file(model):
         config = read_model_file(path).metadata["config"]
     else:
-        config = (resolve(model, weights=False) / "config.json").read_text(encoding="utf-8")
-    return "text_config" in (json.loads(config) if isinstance(config, str) else config)
+        config = read_json(resolve(model, weights=False) / "config.json")
+    return "text_config" in config
 
 
 @dataclass

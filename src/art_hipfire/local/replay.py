@@ -31,6 +31,8 @@ async def replay(run: Run, step: int, device: str | None = None, base_model: str
     about, stored = run.description(), dict(_turns(run, step))
     if "base_model" not in about:
         raise RunError(f"{run.folder} is not a trainable model's run, so it has no weights to replay")
+    if about["software"].get("device") == "tinker":
+        raise RunError(f"{run.folder} was trained on Tinker, so its weights are not here to replay")
     own = {
         place: turn
         for place, turn in stored.items()
