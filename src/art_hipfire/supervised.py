@@ -79,6 +79,5 @@ def _weighted(pairs: Demonstration, messages: Messages) -> Demonstration:
     weights = [message.get("weight") for message in messages if message["role"] == "assistant"]
     if any(weight not in (None, 0, 1) for weight in weights):
         raise ValueError("a message's weight must be 0 or 1")
-    if 0 not in weights:
-        return pairs
-    return [pair for pair, weight in zip(pairs, weights, strict=True) if weight != 0]
+    greetings = len(weights) - len(pairs)  # what comes before the first prompt is never a target
+    return [pair for pair, weight in zip(pairs, weights[greetings:], strict=True) if weight != 0]

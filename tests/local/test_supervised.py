@@ -76,6 +76,8 @@ async def test_which_messages_are_targets(model):
     assert await tokens(both) == alone + await tokens(both, assistant_turns="last")
     both.messages_and_choices[-1]["weight"] = 0
     assert await tokens(both) == alone
+    both.messages_and_choices.insert(0, {"role": "assistant", "content": "Welcome.", "weight": 0})
+    assert await tokens(both) == alone
     extra = [art.History(messages_and_choices=chat("C", "one two"))]
     assert await tokens(art.Trajectory(messages_and_choices=first, additional_histories=extra)) == 2 * alone
 
