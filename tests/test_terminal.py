@@ -66,3 +66,14 @@ def test_a_traceback_that_a_command_logs(logger, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(logging.getLogger(logger), "propagate", False)  # past pytest's own handlers
     logging.getLogger(logger).error("Sampling failed.", exc_info=ValueError(UNRULY))
     assert is_tamed(said := capsys.readouterr().err) and said.startswith("Sampling failed.\nValueError")
+
+
+@pytest.mark.parametrize("command", ["doctor", "quantize"])
+def test_an_error_that_quotes_a_models_file(command, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    (folder / "tokenizer.json").write_text(json.dumps({"version": UNRULY, "added_tokens": []}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": UNRULY}}))
+    out = [str(tmp_path / "out.mq4")] if command == "quantize" else []
+    result = CliRunner().invoke(app, [command, str(folder), *out])
+    assert result.exit_code == 2 and is_tamed(result.output), result.output
