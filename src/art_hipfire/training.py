@@ -38,12 +38,11 @@ class Identity:
     seed: int
 
     def record(self) -> dict[str, Any]:
-        fresh = isinstance(self.start, LoRAConfig)
         return {
             "base_model": self.base_model,
             "seed": self.seed,
             "lora_config": self.start.model_dump() if isinstance(self.start, LoRAConfig) else None,
-            "initial_adapter": None if fresh else str(self.start),
+            "initial_adapter": str(self.start) if isinstance(self.start, Path) else None,
         }
 
     def check(self, run: Run) -> None:

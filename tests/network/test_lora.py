@@ -86,11 +86,9 @@ def test_a_new_adapter_changes_no_bit_and_follows_its_seed(checkpoint, device):
 def test_copies_share_no_memory(checkpoint):
     adapter = random_adapter(network_of(checkpoint("llama"), "cpu"))
     learner = adapter.trainable()
-    published = learner.frozen(2)
     for name, tensor in learner.tensors.items():
         tensor.data.zero_()
-        assert adapter.tensors[name].any() and published.tensors[name].any()
-    assert published.version == 2
+        assert adapter.tensors[name].any()
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def random_adapter(network, seed=1, version=1, size=0.03, **config):
     for name, tensor in adapter.tensors.items():
         if "lora_B" in name:
             tensor.copy_(size * torch.randn(tensor.shape, generator=generator))
-    return adapter.frozen(version)
+    return Adapter(adapter.config, adapter.tensors, version)
 
 
 def random_tokens(count, seed=0):

@@ -51,9 +51,7 @@ class Adapter:
     """One version of an adapter. The engine caches by identity, so never change one that it has seen."""
 
     config: LoraConfig
-    tensors: dict[
-        str, Tensor
-    ]  # float32; "MODULE.lora_A.weight" [rank, in], "MODULE.lora_B.weight" [out, rank]
+    tensors: dict[str, Tensor]  # float32: "MODULE.lora_A.weight" [rank, in], and lora_B [out, rank]
     version: int = 0
     key: int = field(default_factory=_KEYS.__next__, init=False)  # unlike id(), never used again
 
@@ -119,9 +117,6 @@ class Adapter:
     def trainable(self) -> "Adapter":
         tensors = {key: x.detach().clone().requires_grad_() for key, x in self.tensors.items()}
         return Adapter(self.config, tensors, self.version)
-
-    def frozen(self, version: int) -> "Adapter":
-        return Adapter(self.config, {key: x.detach().clone() for key, x in self.tensors.items()}, version)
 
     def pack(self, network: Network, rank: int | None = None) -> dict[Projection, Lora]:
         """The kernels' form, padded to `rank`, for each projection that it changes. Differentiable."""
