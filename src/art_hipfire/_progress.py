@@ -1,7 +1,7 @@
 """Progress bars on standard error. They show on a terminal or in a notebook, and stay out of log files."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
 from typing import ClassVar, Self
 
@@ -48,7 +48,7 @@ class Bar:
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
+def compiling() -> Generator[None]:
     """Counts the kernels that Triton compiles meanwhile, on a bar that opens with the first."""
     hooks = getattr(sys.modules.get("triton.knobs"), "runtime", None)
     if hooks is None or hooks.jit_cache_hook:  # no GPU kernel is loaded, or another caller is listening
