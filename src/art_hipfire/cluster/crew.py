@@ -7,8 +7,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import ray
@@ -62,7 +62,7 @@ class Member:
 class Crew:
     def __init__(self, specs: Sequence[Spec], resources: dict[str, float], timeout: float) -> None:
         """`resources` are each worker's. `timeout` bounds a worker's start, and its silence, in seconds."""
-        self._actor = ray.remote(Worker)
+        self._actor: Any = ray.remote(Worker)
         self._needs, self._timeout = resources, timeout
         self._members: list[Member | None] = [None] * len(specs)
         self._faults: dict[int, Exception] = {}  # of the seats that could not be filled
@@ -142,8 +142,10 @@ class Crew:
         """Keeps a seat filled, until a worker cannot start in it."""
         stillborn = 0
         while not self._closed.is_set() and seat not in self._faults and ray.is_initialized():
-            actor, member = self._actor.options(**self._needs, max_concurrency=_CALLS).remote(), None
+            actor: Any = None
+            member = None
             try:
+                actor = self._actor.options(**self._needs, max_concurrency=_CALLS).remote()
                 hello = self._admit(seat, self._wait(actor.start.remote(spec), seat, "start"))
                 member = self._members[seat] = Member(seat, actor, hello)
                 while member.alive and not self._closed.wait(_PULSE_SECONDS):
@@ -154,9 +156,10 @@ class Crew:
                 if not member and (stillborn == ATTEMPTS or not isinstance(cause, RayError)):
                     self._faults[seat] = cause if isinstance(cause, Exception) else error
             if member:
-                member.alive = False
-            if ray.is_initialized():  # or Ray would start itself again, with its own defaults
-                ray.kill(actor)
+                member.alive, spec = False, replace(spec, successor=True)
+            if actor is not None:
+                with suppress(Exception):  # Ray may have been shut down, and the seat still needs its fault
+                    ray.kill(actor)
             if member and not self._closed.is_set():
                 self.counts["workers_lost"] += 1
                 _log.warning("Worker %d was lost. Its work goes to the others until it is replaced.", seat)
