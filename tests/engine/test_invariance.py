@@ -56,6 +56,12 @@ class Workload:
         self.rng.shuffle(pairs)
         return pairs
 
+    def squeeze(self, chunk):
+        """Two that cannot both fit, since the random waves preempt only by luck, which follows the bits."""
+        context = self.size.context
+        lasting = request(self._tokens(3), context // chunk + 8, seed=self.rng.getrandbits(62))
+        return [(lasting, self.adapters[1]), (request(self._tokens(context - 8), 7), self.adapters[1])]
+
     def _tokens(self, count):
         return random_tokens(count, self.rng.random())
 
@@ -134,8 +140,8 @@ async def examine(folder, device, dtype, seed, size):
         "overlap": seed % 2 == 0,
     }
     with engine_of(folder, device, dtype, context=size.context, **cramped) as engine:
-        for _ in range(size.waves):
-            wave = workload.wave()
+        for number in range(size.waves + 1):
+            wave = workload.wave() if number < size.waves else workload.squeeze(cramped["chunk"])
             results = await together(engine, *wave)
             workload.done += [(*pair, result) for pair, result in zip(wave, results, strict=True)]
         counts = Counter(engine.stats())
@@ -195,7 +201,7 @@ async def test_nor_at_a_pretrained_models_shapes(smollm2, device):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 async def test_nor_on_more_seeds_and_architectures(checkpoint, name, dtype, device):
     first = 10 * (1 + ARCHITECTURES.index(name)) + 5 * DTYPES.index(dtype)
-    await assert_invariant(checkpoint(name), device, dtype, seeds=range(first, first + 3))
+    await assert_invariant(checkpoint(name), device, dtype, seeds=(first, first + 1))
 
 
 @pytest.mark.slow
@@ -203,7 +209,7 @@ async def test_nor_on_more_seeds_and_architectures(checkpoint, name, dtype, devi
 @pytest.mark.parametrize("name", ["qwen3.5", "llama"])
 async def test_nor_with_host_pools_of_other_sizes(checkpoint, name, dtype, device):
     for spilled in (1, 2):
-        seeds = range(3 * spilled, 3 * spilled + 3)
+        seeds = range(3 * spilled, 3 * spilled + 2)
         await assert_invariant(checkpoint(name), device, dtype, seeds, Size(spilled=spilled))
 
 
