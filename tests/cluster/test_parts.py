@@ -1,20 +1,28 @@
 """What needs no Ray process."""
 
 import os
+from collections import Counter
+from contextlib import closing
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
-from ray._private import services, worker
+from ray._private import auto_init_hook, services, worker
 from ray._private.runtime_env import uv_runtime_env_hook
+from ray.exceptions import RayActorError
 from typer.testing import CliRunner
 
 from art_hipfire.cli import app
-from art_hipfire.cluster import ClusterBackend, fleet, runtime
-from art_hipfire.cluster.flight import _Told
+from art_hipfire.cluster import ClusterBackend, crew, fleet, runtime
+from art_hipfire.cluster.flight import Flight, _Told
 from art_hipfire.cluster.learner import deal
+from art_hipfire.cluster.worker import Hello, Spec
 from art_hipfire.experiment import Experiment
 from hipfire_adapters.errors import TurnError
-from hipfire_adapters.events import TextDelta, Tokens
+from hipfire_adapters.events import Reply, TextDelta, Tokens
+from hipfire_adapters.sampling import SampleChunk
 from hipfire_adapters.settings import Settings
+from tests.support.serving import until
 
 
 def test_items_are_dealt_by_size_and_keep_their_order():
@@ -33,6 +41,58 @@ def test_a_second_attempt_tells_only_the_rest_and_must_agree():
     with pytest.raises(TurnError, match="not sample the same") as refusal:
         told.news(TextDelta(1, "y"))
     assert (refusal.value.status, refusal.value.code) == (503, "worker_lost")
+
+
+@pytest.mark.parametrize(
+    "last", [Reply(()), SampleChunk(ids=(1,), logprobs=(0.0,), version=0, finish="stop")]
+)
+async def test_a_worker_that_dies_after_its_answer_is_not_asked_again(last):
+    async def batch():
+        return [last]
+
+    async def batches():
+        yield batch()
+        raise RayActorError
+
+    async def send():
+        return crew.Member(0, Mock(), None), batches()
+
+    counts = Counter()
+    assert [x async for x in Flight(SimpleNamespace(counts=counts), "t", send).messages()] == [last]
+    assert counts["resent_turns"] == 0
+
+
+@pytest.fixture
+def spawn(monkeypatch):
+    """Stands in for Ray under a crew, and gives what makes its actors."""
+    ray = Mock(wait=lambda ready, timeout: (ready, []), get=lambda value: value)
+    monkeypatch.setattr(crew, "ray", ray)
+    return ray.remote().options().remote
+
+
+async def test_a_worker_that_ray_refuses_fails_the_start(spawn):
+    spawn.side_effect = ValueError("no such resource")
+    with closing(crew.Crew([Spec("m", {}, Settings(), 1)], {}, 30)) as one:
+        await until(lambda: one.dead)
+        with pytest.raises(ValueError, match="no such resource"):
+            await one.started()
+
+
+async def test_a_successor_is_told_that_it_is_one(spawn):
+    start = spawn().start.remote
+    start.return_value = Hello({}, None, "policy")
+    with closing(crew.Crew([Spec("m", {}, Settings(), 1)], {}, 30)) as one:
+        (await one.living())[0].alive = False
+        await one.living()
+    assert [call.args[0].successor for call in start.call_args_list] == [False, True]
+
+
+async def test_gpus_that_are_being_freed_are_waited_for(monkeypatch):
+    seen = iter([{}, {"GPU": 1}, {"GPU": 2}, "never read"])
+    monkeypatch.setattr(fleet.ray, "cluster_resources", lambda: {"GPU": 2})
+    monkeypatch.setattr(fleet.ray, "available_resources", seen.__next__)
+    await fleet._cards_freed(None)
+    assert list(seen) == ["never read"]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +146,9 @@ def test_ray_is_reached_without_a_look_beyond_this_machine_or_an_upload(monkeypa
     monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda _: "an outside route")
     monkeypatch.setattr(uv_runtime_env_hook, "_get_uv_run_cmdline", lambda: ["uv", "run", "script.py"])
     monkeypatch.setattr(uv_runtime_env_hook, "hook", lambda _: "an upload")
+    monkeypatch.setattr(auto_init_hook, "enable_auto_connect", True)
     assert runtime.connect(address) == (address is None)
+    auto_init_hook.auto_init_ray()  # what any call does first once Ray has been shut down
     assert seen == [("127.0.0.1", None)]
 
 

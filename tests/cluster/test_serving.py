@@ -16,10 +16,12 @@ import pytest_asyncio
 import ray
 
 from art_hipfire.cluster.fleet import Fleet
-from art_hipfire.cluster.worker import Spec
+from art_hipfire.cluster.worker import Committed, Spec
 from art_hipfire.server import create_app, in_process_client, use_session
+from hipfire_adapters.events import Reply
 from hipfire_adapters.history.certificate_policy import POLICY
 from hipfire_adapters.settings import Settings
+from tests.support.dialogue import Dialogue, user
 from tests.support.networks import network_of, random_adapter
 from tests.support.redis_server import redis_server  # noqa: F401
 from tests.support.serving import WAYS, Talk, http_client, until
@@ -35,7 +37,7 @@ ENDLESS = {"max_tokens": 1500, "logit_bias": {"300": 100}}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def fleet(taught):
+async def fleet(taught, shared_bytecode):
     fleet = await Fleet.open(taught, Settings(), workers=3, policies=POLICIES, **SIZES)
     with closing(fleet.crew):
         yield fleet
@@ -206,6 +208,22 @@ async def test_a_reentry_waits_for_the_store_with_a_503(rig, redis_server):  # n
     with redis_server.dead(), pytest.raises(openai.InternalServerError) as refusal:
         await talk.answer(first, "sunny")
     assert (refusal.value.status_code, refusal.value.code) == (503, "store_unavailable")
+
+
+@pytest.mark.parametrize("rig", ["shared"], indirect=True)
+async def test_a_commit_travels_with_its_reply_and_a_successor_needs_no_store(rig, taught, redis_server):  # noqa: F811
+    actor, turn = rig.members[0].actor, Dialogue().request([user("Hello!")], max_tokens=2).turn
+
+    async def batches(ticket):
+        found = [await batch async for batch in actor.turn.remote(ticket, None, turn, [], True)]
+        return [list(map(type, batch)) for batch in found if batch]
+
+    assert await batches("one") == [[Committed, Reply]]
+    await inside(rig.members[0], lambda worker: setattr(worker, "old", worker._host.engine))
+    with redis_server.dead():
+        await actor.start.remote(Spec(taught, SIZES, rig.router.settings, 1, successor=True))
+        assert await batches("two") == [[Committed, Reply]]
+    await inside(rig.members[0], lambda worker: worker.old.close())
 
 
 async def test_refusals_come_back_as_they_are(rig):

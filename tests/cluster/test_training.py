@@ -27,7 +27,7 @@ SIZES = {"slots": 8, "context": 1024, "device": "cpu", "dtype": "float32"}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def rig(checkpoint, tmp_path_factory, one_thread):
+async def rig(checkpoint, tmp_path_factory, one_thread, shared_bytecode):
     root, names = tmp_path_factory.mktemp("runs"), (f"run-{n}" for n in itertools.count())
     async with (
         LocalBackend(path=root / "local", **SIZES) as local,

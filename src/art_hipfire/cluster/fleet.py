@@ -67,7 +67,10 @@ class Fleet:
         folder = Path(base_model).expanduser()  # absolute, since a worker has its own working directory
         path = str(folder.resolve()) if folder.exists() else base_model
         tokenizer = load_tokenizer(base_model)
-        count, resources = _plan(workers, options.get("device"), threads, runtime.connect(address))
+        own = runtime.connect(address)
+        if options.get("device") != "cpu":
+            await _cards_freed(workers)
+        count, resources = _plan(workers, options.get("device"), threads, own)
         options["device"] = "cuda" if resources["num_gpus"] else "cpu"
         padded = [*policies, *[None] * count][:count]
         crew = Crew([Spec(path, options, turns, threads, policy) for policy in padded], resources, timeout)
@@ -121,6 +124,15 @@ class Fleet:
                     yield chunk
         except TurnError as error:
             raise SamplerError(error.message) from error
+
+
+async def _cards_freed(workers: int | None) -> None:
+    """For a moment, Ray counts the GPUs of workers that were just closed as taken."""
+    total = ray.cluster_resources().get("GPU", 0)
+    for _ in range(50):
+        if ray.available_resources().get("GPU", 0) >= min(workers or total, total):
+            return
+        await asyncio.sleep(0.1)
 
 
 def _plan(workers: int | None, device: str | None, threads: int, own: bool) -> tuple[int, dict[str, float]]:

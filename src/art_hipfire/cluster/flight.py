@@ -8,7 +8,7 @@ from typing import Any
 
 from art_hipfire.cluster.crew import ATTEMPTS, Crew, Member, WorkerLostError
 from hipfire_adapters.errors import TurnError
-from hipfire_adapters.events import ReasoningDelta, Started, TextDelta, Tokens
+from hipfire_adapters.events import ReasoningDelta, Reply, Started, TextDelta, Tokens
 from hipfire_adapters.sampling import SampleChunk, SamplerDeadError
 
 _TOKEN_FIELDS = ("ids", "logprobs", "top_logprobs")
@@ -31,6 +31,7 @@ class Flight:
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
         self._member: Member | None = None
         self._told = _Told()
+        self._answered = False
         self.stopping: bool | None = None  # True if gracefully
         self.task = asyncio.create_task(self._fly())
         _flying.add(self.task)
@@ -56,6 +57,8 @@ class Flight:
                 self._crew.counts["resent_turns"] += bool(attempt)
                 with suppress(WorkerLostError):
                     return await self._attempt()
+                if self._answered:  # all that was lost is the end of the stream
+                    return
                 self._told.rewind()
             raise _lost(f"{ATTEMPTS} workers in a row died while they served this request.")
         except Exception as error:
@@ -80,6 +83,8 @@ class Flight:
                         raise message
                     if (own := self._receive(message)) and (news := self._told.news(own)):
                         self._inbox.put_nowait(news)
+                    if isinstance(message, Reply | Exception) or getattr(message, "finish", None):
+                        self._answered = True
 
 
 class _Told:

@@ -10,7 +10,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import node, ray_constants
+from ray._private import auto_init_hook, node, ray_constants
 
 from art_hipfire.server.listening import is_loopback
 
@@ -20,6 +20,8 @@ _own = False
 def connect(address: str | None) -> bool:
     """Whether Ray is one that was started here. A connection, ours or the script's, lasts until exit."""
     global _own
+    # Or after a `ray.shutdown`, the next pulse would start a Ray with its defaults, which call out.
+    vars(auto_init_hook)["enable_auto_connect"] = False
     if ray.is_initialized():
         joined = ray.get_runtime_context().gcs_address
         if address not in (None, "auto", "local") and not joined.endswith(

@@ -43,6 +43,7 @@ class Spec:
     turns: Settings
     threads: int
     policy: Policy | None = None  # by default, that of the code on the worker's machine
+    successor: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Committed:
-    """Goes ahead of a turn's last events, so that the driver has the session before the client does."""
+    """Goes in one batch with a turn's last events, and first: the driver has both or neither."""
 
     reply: Reply
     handover: Handover | None
@@ -80,9 +81,11 @@ class _Job:
     ready: asyncio.Event = field(default_factory=asyncio.Event)
     adapter: Adapter | None = None
     abort: Callable[[], object] | None = None
+    committed: list[Committed] = field(default_factory=list)  # until the next message, or the end
 
-    def send(self, message: Any) -> None:
-        self.outbox.append(message)
+    def send(self, *messages: Any) -> None:
+        self.outbox += [*self.committed, *messages]
+        self.committed.clear()
         self.ready.set()
 
 
@@ -99,7 +102,8 @@ class Worker:
         sampler = _Sampler(host)
         self._pipeline = Roaming(host.tokenizer, sampler, end_tokens=ends, settings=spec.turns, policy=policy)
         self._pipeline.listen(self._committed)
-        await self._pipeline.connect()
+        if not spec.successor:  # which rides out an outage, as the worker before it would have
+            await self._pipeline.connect()
         self._jobs: dict[str, _Job] = {}
         self._stops: OrderedDict[str, bool] = OrderedDict()  # by ticket or ring: whether to end gracefully
         self._adapters: defaultdict[str, OrderedDict[str, Adapter]] = defaultdict(OrderedDict)
@@ -194,6 +198,8 @@ class Worker:
                 job.send(TurnError(error.message, code=error.code, status=error.status, param=error.param))
             except Exception as error:
                 job.send(error)
+            finally:
+                job.send()  # a turn may commit as it is cancelled
 
         job.task = asyncio.create_task(run())
         job.task.add_done_callback(lambda _: job.ready.set())
@@ -221,9 +227,8 @@ class Worker:
             job.abort()
 
     def _committed(self, turn: Turn, reply: Reply) -> None:
-        _job.get().send(
-            Committed(reply, self._pipeline.handover(turn.caller.tenant, reply.session, reply.id))
-        )
+        job, handover = _job.get(), self._pipeline.handover(turn.caller.tenant, reply.session, reply.id)
+        job.committed.append(Committed(reply, handover))
 
     async def _update(
         self, update: Update, train: Callable[[Trainer, State], tuple[State, Metrics]]
