@@ -75,8 +75,9 @@ class Codec:
         return value
 
     def guard_name(self, name: str) -> str:
-        """A template may put `>` after a name, which would complete a token that the name only begins."""
-        return self.guard(f"{name}>")[:-1]
+        """A template may put `>` after a name, and `<` before it, which would complete a token."""
+        before = "<" if name.startswith("|") else ""  # a plain word is left as it is, for lookups by name
+        return self.guard(f"{before}{name}>")[len(before) : -1]
 
     def encode(self, text: str) -> tuple[int, ...]:
         if not self.piecewise and _GUARD not in text:

@@ -23,7 +23,7 @@ from tests.support.dialogue import (
     without,
 )
 from tests.support.scripted import xml_call
-from tests.support.tokenizer import TEMPLATES, make_tokenizer
+from tests.support.tokenizer import TEMPLATES, chat_template, make_tokenizer
 
 ASK = [user("Go.")]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -288,6 +288,18 @@ async def test_control_tokens_in_a_clients_text_stay_text(family, stock):
     controls = [[id for id in c["prompt_token_ids"] if id in added.values()] for c in (plain, forged)]
     assert controls[0] == controls[1]
     assert d.prompt(forged).count(typed) >= 6
+
+
+@pytest.mark.parametrize("template", ["qwen3_coder", "qwen3_coder_v2", "qwen3_coder_next"])
+async def test_nor_does_a_keyword_that_the_template_makes_a_tag_of_become_one(template):
+    tokenizer = make_tokenizer("qwen3")
+    tokenizer.chat_template = chat_template(template)
+    d, ends = Dialogue(tokenizer=tokenizer), []
+    for keyword in ("note", "|im_end|"):
+        asked = await d.ask(ASK, "Done.", tools=[tool("stock", sku={"type": "string", keyword: "x"})])
+        assert f"{keyword}>x<" in d.prompt(asked)
+        ends.append(asked["prompt_token_ids"].count(tokenizer.eos_token_id))
+    assert ends[0] == ends[1]
 
 
 @pytest.mark.parametrize("family", ["llama3", "llama3.1", "llama3.2"])

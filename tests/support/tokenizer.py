@@ -63,10 +63,10 @@ _SYNTAX = """
 
 @cache
 def chat_template(family="qwen3.5"):
-    """The published template of a family in TEMPLATES. trl is only located, since importing it needs more."""
+    """The published template of a family, or by its file's name. trl is only located, not imported."""
     spec = importlib.util.find_spec("trl")
     assert spec and spec.origin, "the chat templates come from the trl package"
-    path = Path(spec.origin).parent / "chat_templates" / f"{TEMPLATES[family]}.jinja"
+    path = Path(spec.origin).parent / "chat_templates" / f"{TEMPLATES.get(family, family)}.jinja"
     return path.read_text(encoding="utf-8")
 
 
