@@ -63,6 +63,15 @@ async def test_several_prompts_and_choices_are_ordered_and_seeded_apart():
     )
 
 
+async def test_a_salt_parts_the_cache_which_does_not_have_to_keep_it():
+    served = Served(*"abcd")
+    for salt in (None, "x" * 10_000 + "a", "x" * 10_000 + "b", "x" * 10_000 + "a"):
+        await complete(served, extra_body={"cache_salt": salt})
+    plain, first, second, again = scopes = [request.tenant for request in served.sampler.requests]
+    assert len({plain, first, second}) == 3 and again == first
+    assert all(len(scope) < 200 and scope.partition("/")[0] == plain for scope in scopes)
+
+
 async def test_the_limit_is_clamped_and_stop_ids_can_be_replaced():
     served = Served([5] * 20, [5, 6, 7], context=10)
     cut = await complete(served, [1] * 7, max_tokens=100)

@@ -411,6 +411,13 @@ async def test_what_is_kept_but_not_rendered_counts_towards_the_bound():
     assert reply["usage"]["total_tokens"] < 100 and service.stats()["stored_tokens"] > 10_000
 
 
+async def test_so_does_a_part_of_a_schema_that_the_template_leaves_out():
+    service = responses.Responses(Served("Hello.", family="smollm2").pipeline)
+    tool = {"type": "function", "name": "f", "parameters": {"type": "object", "title": "x" * 80_000}}
+    reply = await service.complete(responses.parse({"model": "m", "input": "Hi", "tools": [tool]}))
+    assert reply["usage"]["total_tokens"] < 500 and service.stats()["stored_tokens"] > 10_000
+
+
 async def test_an_item_cannot_be_referred_to_twice():
     served = Served(HELLO)
     reference = {"type": "item_reference", "id": (await served.respond()).output[1].id}

@@ -183,7 +183,8 @@ def _size_before(request: ResponsesRequest, started: Started, inputs: tuple[Mess
     """In tokens: the prompt, or the text that is kept if that is more, since not all of it is rendered."""
     texts = (text for m in inputs for text in (m.content, m.reasoning, m.call_id or "", m.name or ""))
     calls = (text for m in inputs for call in m.calls for text in (call.id, call.name, call.arguments))
-    characters = sum(map(len, texts)) + sum(map(len, calls)) + len(repr(request.echo["text"]))
+    echoed = [request.echo[name] for name in ("instructions", "tools", "text")]
+    characters = sum(map(len, texts)) + sum(map(len, calls)) + len(repr(echoed))
     return max(len(started.prompt_ids), characters // 8)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from hipfire_adapters import chat
 from hipfire_adapters.codec import Codec, Detokenizer
+from hipfire_adapters.digests import digest
 from hipfire_adapters.errors import TurnError, too_long
 from hipfire_adapters.fields import Fields, typed, unsupported
 from hipfire_adapters.records import Caller, Turn
@@ -44,7 +45,7 @@ class CompletionRequest:
 def parse(body: Json, caller: Caller) -> CompletionRequest:
     fields = Fields(body, "")
     if salt := fields.take("cache_salt", str):
-        caller = replace(caller, tenant=f"{caller.tenant}/{salt}")
+        caller = replace(caller, tenant=f"{caller.tenant}/{digest(salt)}")  # the cache keeps this
     common = chat.parse({name: fields.take(name) for name in _AS_IN_CHAT} | {"messages": []}, caller)
     logprobs = fields.take("logprobs", int)
     for name, neutral in (("echo", False), ("suffix", ""), ("best_of", common.turn.n)):
