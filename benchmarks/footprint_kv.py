@@ -3,11 +3,8 @@
 python benchmarks/footprint_kv.py [WORKLOAD ...]
 """
 
-import asyncio
 import statistics
-import sys
 import time
-import traceback
 from collections.abc import Generator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -120,11 +117,4 @@ async def spill() -> Figures:
 WORKLOADS = {"decode": decode, "spill": spill, "step": step}
 
 if __name__ == "__main__":
-    failed = False
-    for name in sys.argv[1:] or WORKLOADS:
-        try:
-            print(name, asyncio.run(WORKLOADS[name]()), flush=True)
-        except Exception:
-            failed = True
-            traceback.print_exc()
-    sys.exit(failed)
+    gpu.run_named(WORKLOADS)

@@ -3,9 +3,6 @@
 python benchmarks/footprint_moe.py [serve train train_24gb bf16]
 """
 
-import asyncio
-import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -111,12 +108,4 @@ async def bf16() -> Figures:
 WORKLOADS = {"serve": serve, "train": train, "train_24gb": train_24gb, "bf16": bf16}
 
 if __name__ == "__main__":
-    failed = False
-    for name in sys.argv[1:] or WORKLOADS:
-        try:
-            print(name, asyncio.run(WORKLOADS[name]()), flush=True)
-        except Exception:
-            failed = True
-            traceback.print_exc()
-        gpu.release()
-    sys.exit(failed)
+    gpu.run_named(WORKLOADS)

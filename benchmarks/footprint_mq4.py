@@ -3,9 +3,6 @@
 python benchmarks/footprint_mq4.py [speed capped]
 """
 
-import asyncio
-import sys
-import traceback
 from contextlib import closing
 
 import gpu
@@ -59,12 +56,4 @@ async def capped() -> Figures:
 WORKLOADS = {"speed": speed, "capped": capped}
 
 if __name__ == "__main__":
-    failed = False
-    for name in sys.argv[1:] or WORKLOADS:
-        try:
-            print(name, asyncio.run(WORKLOADS[name]()), flush=True)
-        except Exception:
-            failed = True
-            traceback.print_exc()
-        gpu.release()
-    sys.exit(failed)
+    gpu.run_named(WORKLOADS)

@@ -11,7 +11,10 @@ import gc
 import importlib.util
 import json
 import statistics
+import sys
 import time
+import traceback
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -218,6 +221,19 @@ async def at_9b(names: list[str]) -> Figures:
 def release() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def run_named(workloads: Mapping[str, Callable[[], Coroutine[Any, Any, Figures]]]) -> None:
+    """Runs those that the command line names, or else all. One that fails does not stop the rest."""
+    failed = False
+    for name in sys.argv[1:] or workloads:
+        try:
+            print(name, asyncio.run(workloads[name]()), flush=True)
+        except Exception:
+            failed = True
+            traceback.print_exc()
+        release()
+    sys.exit(failed)
 
 
 def ratios(ours: dict[str, Any], peer: dict[str, Any]) -> Figures:
