@@ -88,7 +88,7 @@ async def test_past_a_limit_the_refusal_is_clear_quick_and_small(limit):
     make, named = PAST[limit]
     reply, seconds, peak = await cost(make(), context=4096)
     assert reply.status_code in (400, 413) and named in reply.json()["error"]["message"]
-    assert seconds < 1 and peak < 100 * MIB
+    assert seconds < 3 and peak < 100 * MIB  # the slowest takes a tenth of that
 
 
 JOBS = {

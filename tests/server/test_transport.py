@@ -53,9 +53,12 @@ async def test_cancelling_a_whole_request_frees_the_slot(served, create):
 
 
 async def test_a_timeout_is_enforced_and_frees_the_slot(served):
-    served.sampler.say([Pause()])
-    with pytest.raises(openai.APITimeoutError):
-        await CREATE["chat"](served.client, timeout=0.1)
+    served.sampler.say(*([Pause()] for _ in range(3)))
+    for seconds in (0.1, 1, 10):  # on a busy machine, the shortest may end before the request has arrived
+        with pytest.raises(openai.APITimeoutError):
+            await CREATE["chat"](served.client, timeout=seconds)
+        if served.sampler.requests:
+            break
     await until(lambda: served.sampler.requests and not served.sampler.running)
 
 

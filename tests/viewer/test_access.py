@@ -90,7 +90,8 @@ def test_the_command_shows_tokens_without_torch_and_changes_no_file(trained):
     def files():
         return {path: path.stat().st_mtime_ns for path in trained.rglob("*")}
 
-    script = "import sys; sys.modules.update(torch=None, transformers=None)\n"
+    script = "import signal, sys; sys.modules.update(torch=None, transformers=None)\n"
+    script += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
     script += "from art_hipfire.cli import app; app()"
     command, before = [sys.executable, "-c", script, "view", trained, "--port", "0"], files()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
