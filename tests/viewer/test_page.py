@@ -216,7 +216,8 @@ def test_text_stays_text_on_every_page(page, show, tmp_path):
         before.wait_for_element_state("hidden")
         expect(page.locator("#page")).to_contain_text(name if link == "Curves" else spelled)
         assert page.locator("body img, body script").count() == 1 and name in page.title()  # the logo
-        assert not re.search("[\x1b\u202e]", page.locator("body").text_content())
+        tips = page.locator("[title]").evaluate_all("nodes => nodes.map(node => node.title).join()")
+        assert not re.search("[\x1b\u202e]", page.locator("body").text_content() + tips)
 
 
 def test_the_browser_would_refuse_markup_too(browser):

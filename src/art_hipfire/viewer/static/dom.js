@@ -21,13 +21,15 @@ export function svg(selector, ...children) {
   return build(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, children);
 }
 
+const isLabel = (name) => name === "title" || name === "aria-label";
+
 function build(node, classes, children) {
   if (classes.length) node.classList.add(...classes);
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (name === "style") for (const pair of Object.entries(value)) node.style.setProperty(...pair);
     else if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else if (isPresent(value)) node.setAttribute(name, value);
+    else if (isPresent(value)) node.setAttribute(name, isLabel(name) ? visible(String(value)) : value);
   }
   return fill(node, children);
 }
