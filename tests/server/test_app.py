@@ -43,6 +43,14 @@ async def test_with_keys_only_health_and_this_process_need_none():
     assert (await served.respond()).output_text == "Hello."
 
 
+async def test_a_web_page_needs_a_key():
+    page = {"origin": "https://page.example", "authorization": "Bearer one"}
+    async with raw_client(Served(HELLO)) as client:
+        assert error_of(await client.get("/v1/models", headers=page)) == (403, "origin_refused")
+    async with raw_client(Served(HELLO, api_keys=["one"])) as client:
+        assert (await client.get("/v1/models", headers=page)).status_code == 200
+
+
 @pytest.mark.parametrize("key", ["", "two words", "é"])
 def test_a_key_that_no_client_could_send_is_refused(key):
     with pytest.raises(ValueError, match="API key"):

@@ -93,7 +93,13 @@ class Admission:
             raise
 
     def _authenticate(self, scope: Scope, headers: Headers) -> str:
-        if not self._tenants or scope.get(IN_PROCESS) or scope["path"] == "/health":
+        if scope.get(IN_PROCESS) or scope["path"] == "/health":
+            return ""
+        if not self._tenants:
+            # Loopback is no guard against a web page in the user's own browser, but its POSTs name it.
+            if "origin" in headers:
+                message = "This server has no API key, so it refuses web pages. Start it with --api-key."
+                raise TurnError(message, status=403, code="origin_refused")
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if not key:  # Tinker's SDK has a header of its own
