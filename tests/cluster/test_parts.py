@@ -16,6 +16,7 @@ from art_hipfire.cli import app
 from art_hipfire.cluster import ClusterBackend, crew, fleet, runtime
 from art_hipfire.cluster.flight import Flight, _Told
 from art_hipfire.cluster.learner import deal
+from art_hipfire.cluster.placement import Placement
 from art_hipfire.cluster.worker import Hello, Spec
 from art_hipfire.experiment import Experiment
 from hipfire_adapters.errors import TurnError
@@ -28,6 +29,15 @@ from tests.support.serving import until
 def test_items_are_dealt_by_size_and_keep_their_order():
     assert deal([1, 9, 2, 3, 4], 2, int) == [[1, 9], [2, 3, 4]]
     assert deal([5], 3, int) == [[5], [], []]
+
+
+def test_a_session_that_a_full_home_left_out_is_still_attached_after_a_move():
+    placement = Placement(2)
+    home = placement.home("", None, "opening")
+    for session in "abc":
+        placement.join(home, "", session)
+    placement.settle(home, [crew.Member(0, None, None)], "opening", 1)
+    assert placement.home("", "a", "opening") is home and home.unsent == {"a", "c"}
 
 
 def test_a_second_attempt_tells_only_the_rest_and_must_agree():

@@ -54,7 +54,9 @@ class Placement:
     def home(self, tenant: str, session: str | None, opening: str) -> Home:
         if session is None:
             return self._remember("opening", tenant, opening, self._recent.get(("opening", tenant, opening)))
-        home = self.find(tenant, session) or Home(unsent={session})
+        home = self.find(tenant, session) or Home()
+        if session not in home.sessions:  # it is new, or was left out and may have missed a move
+            home.unsent.add(session)
         self.join(home, tenant, session)
         return home
 
@@ -63,7 +65,8 @@ class Placement:
         if (tenant, session) not in self._held:
             self._remember("session", tenant, session, home)
         if len(home.sessions) > self._most:
-            del home.sessions[next(iter(home.sessions))]
+            del home.sessions[oldest := next(iter(home.sessions))]
+            home.unsent.discard(oldest)
             home.whole = False
 
     def settle(self, home: Home, members: Sequence[Member], opening: str, tokens: int) -> Member:
