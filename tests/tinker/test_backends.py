@@ -132,6 +132,15 @@ async def test_a_sample_that_fills_the_context_can_be_scored_for_the_kl_penalty(
     assert result.metrics["loss/kl_policy_ref"] == 0 < result.metrics["trained/updates"]
 
 
+async def test_each_backend_follows_the_variables_of_its_own_time(rig, tmp_path, monkeypatch):
+    for key in ("tml-a", "tml-b"):
+        monkeypatch.setenv("TINKER_BASE_URL", rig.serve(api_keys=[key]))
+        monkeypatch.setenv("TINKER_API_KEY", key)
+        async with TinkerBackend(path=tmp_path / key) as backend:
+            model = await new_model(backend, rig.model)
+            assert await model.get_step() == 0
+
+
 def _full_disk(*_):
     raise OSError("the disk is full")
 

@@ -25,11 +25,14 @@ class Connection:
     rest: tinker.RestClient
 
     def __init__(self, base_url: str | None, api_key: str | None, timeout: float = 1800) -> None:
+        # The SDK keeps REST connections by these arguments, so with None it would ignore a changed variable.
+        base_url = base_url or os.environ.get("TINKER_BASE_URL")
+        api_key = api_key or os.environ.get("TINKER_API_KEY")
         self.client = tinker.ServiceClient({"client": "art-hipfire"}, base_url=base_url, api_key=api_key)
         self._open_rest = partial(tinker.RestClient, base_url=base_url, api_key=api_key)
         self.timeout = timeout
         self.dead: str | None = None
-        self._url = (base_url or os.environ.get("TINKER_BASE_URL", "")).rstrip("/")
+        self._url = (base_url or "").rstrip("/")
         self._checked = self._heard = time.monotonic()
         self._waits: set[asyncio.Future] = set()
         self._closed = False
