@@ -59,7 +59,8 @@ class Workload:
     def squeeze(self, chunk):
         """Two that cannot both fit, since the random waves preempt only by luck, which follows the bits."""
         context = self.size.context
-        lasting = request(self._tokens(3), context // chunk + 8, seed=self.rng.getrandbits(62))
+        # The first outlives the second's prefill, and then uses up the chunk that was left free.
+        lasting = request(self._tokens(3), context // chunk + chunk + 8, seed=self.rng.getrandbits(62))
         return [(lasting, self.adapters[1]), (request(self._tokens(context - 8), 7), self.adapters[1])]
 
     def _tokens(self, count):
