@@ -23,6 +23,8 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core; `-n 0` gives one process all of them
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 # transformers is the reference in its plain torch form, which it drops if it finds these GPU-only packages.
 sys.modules.update(dict.fromkeys(["fla", "causal_conv1d"]))
 
