@@ -47,7 +47,7 @@ def choices(matcher):
         ({"response_format": {"type": "json_object"}}, {"json", "ping", "stock", "both"}),
         ({"response_format": {"type": "json_object"}, "tool_choice": "none"}, {"json"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),  # a set has no fixed order
 )
 @pytest.mark.parametrize(
     ("family", "thinking"), [*((f, True) for f in FAMILIES), ("qwen3.5", False), ("qwen3", False)]

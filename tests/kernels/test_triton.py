@@ -20,7 +20,8 @@ def test_kernels_agree_with_their_torch_forms():
         sys.executable,
         "-m",
         "pytest",
-        "-qn0",
+        "-q",
+        "-n0",
         "--tb=short",
         *map(str, sorted(HERE.glob("cases*.py"))),
     ]
