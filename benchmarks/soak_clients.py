@@ -69,7 +69,9 @@ class Client:
             body |= {"messages": [*body["messages"], message, *results], "tool_choice": "auto", "n": 1}
             async with self._send(CHAT, body | {"stream": True}, evicted="stale_tool_call") as reply:
                 events = (await reply.aread()).decode()
-            assert reply.is_error or (events.endswith("[DONE]\n\n") and '"error"' not in events), events
+            # With its colon, since the model may sample that word.
+            whole = events.endswith("[DONE]\n\n") and '"error":' not in events
+            assert reply.is_error or whole, events[-500:]
 
     async def respond(self) -> None:
         body = {"model": self._model(), "input": self._question(), "max_output_tokens": 16}
