@@ -153,7 +153,7 @@ def rms_norm(
 ) -> Tensor:
     """Normalise the last axis of x [rows, (heads,) dim], scale by `weight`, and multiply by silu(gate).
 
-    `reader` is the weight that will multiply the result [rows, dim]. Naming it changes speed but no bit.
+    `reader` is the weight that will multiply the result's flattened rows. Naming it changes speed but no bit.
     """
     forms = _forms(x.device)
     return _apply(
@@ -170,10 +170,10 @@ def swiglu(x: Tensor, reader: Weight | None = None) -> Tensor:
     return _apply(lambda x: forms.swiglu(x, reader), lambda grad, x: (forms.swiglu_backward(grad, x),), x)
 
 
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """x * sigmoid(gate), both [rows, heads, dim]."""
+def sigmoid_gate(x: Tensor, gate: Tensor, reader: Weight | None = None) -> Tensor:
+    """x * sigmoid(gate), both [rows, heads, dim]. `reader` is as for `rms_norm`."""
     forms = _forms(x.device)
-    return _apply(forms.sigmoid_gate, forms.sigmoid_gate_backward, x, gate)
+    return _apply(partial(forms.sigmoid_gate, reader=reader), forms.sigmoid_gate_backward, x, gate)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

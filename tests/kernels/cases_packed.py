@@ -72,3 +72,17 @@ def test_a_fused_rotation_changes_no_bit(dtype, dim):
         assert gpu.rotate(fused, None) is vars(fused)["rotated"]
         same(fused, plain)
         same(gpu.rotate(fused, None), gpu.rotate(plain, None))
+
+
+@dtypes
+@pytest.mark.parametrize(("heads", "dim"), [(6, 128), (3, 256), (8, 96)])
+def test_a_rotation_fused_across_heads_changes_no_bit(dtype, heads, dim):
+    reader = quantize(rand(1, heads * dim), "mq4", dtype)
+    x, gate = rand(3, heads, 2 * dim, dtype=dtype).chunk(2, -1)
+    for operation in (partial(gpu.rms_norm, x, rand(dim), 1e-6, gate), partial(gpu.sigmoid_gate, x, gate)):
+        fused, plain = operation(reader), operation(None)
+        rotated = gpu.rotate(fused.flatten(1), None)
+        assert (rotated is vars(fused).get("rotated")) == (dim != 96)
+        same(fused, plain)
+        same(rotated, gpu.rotate(plain.flatten(1), None))
+        same(gpu.rotate(fused.flatten(1)[1:], None), rotated[1:])

@@ -87,6 +87,8 @@ def packed():
     gpu.logits(empty(2, 4096), type_13)
     gpu.rms_norm(empty(2, 4096), floats(4096), 1e-6, None, mq4(16))
     gpu.swiglu(empty(2, 8192), mq4(16))
+    gpu.rms_norm(empty(2, 32, 128), floats(128), 1e-6, empty(2, 32, 128), mq4(16))
+    gpu.sigmoid_gate(empty(2, 16, 256), empty(2, 16, 256), mq4(16))
     for weight in (mq4(16), type_13, q8):
         gpu.values(weight, torch.bfloat16)
 

@@ -57,7 +57,7 @@ def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return torch.cat([_silu_backward(grad * up, gate), torch.nn.functional.silu(gate).mul_(grad)], -1)
 
 
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+def sigmoid_gate(x: Tensor, gate: Tensor, reader: Weight | None = None) -> Tensor:
     return (x / one_plus_exp_minus(gate)).to(x.dtype)
 
 

@@ -172,8 +172,8 @@ def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return dx
 
 
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    _run_gate(x, gate, None, out := _dense(x), None, silu=False)
+def sigmoid_gate(x: Tensor, gate: Tensor, reader: Weight | None = None) -> Tensor:
+    _run_gate(x, gate, None, out := _dense(x), None, silu=False, reader=reader)
     return out
 
 

@@ -133,14 +133,15 @@ def rotate_stored(x, rotated, turn, count, dim, LINES: tl.constexpr, WIDTH: tl.c
 
 
 def fuse_rotation(out: Tensor, reader: Weight | None) -> tuple[int, Tensor | None, Tensor | None]:
-    """For the kernel that writes out [rows, inputs]: its grid's third axis, R, and where to rotate `out` to.
+    """For the kernel that writes out [rows, (heads,) dim]: its grid's third axis, R, and where to rotate to.
 
     With few rows a launch costs more than a rotation, so that kernel does both, and `rotate` finds it done.
     """
     plain = isinstance(reader, Packed) and reader.rotated and reader.awq is None
-    if not plain or len(out) > _FUSED_ROWS:
+    whole_groups = out.shape[-1] % GROUP == 0 or GROUP % out.shape[-1] == 0  # in each program's tile
+    if not plain or not whole_groups or len(out) > _FUSED_ROWS:
         return 1, None, None
-    vars(out)["rotated"] = rotated = _for_products(out)
+    vars(out)["rotated"] = rotated = _for_products(out.flatten(1))
     return GROUP // 32, rotation(out.device, out.dtype), rotated
 
 
@@ -150,8 +151,9 @@ def _for_products(x: Tensor) -> Tensor:
 
 def rotate(x: Tensor, awq: Tensor | None) -> Tensor:
     """R (x / awq) for each group of x [rows, inputs], in the dtype of MQ4's products."""
-    if awq is None and "rotated" in vars(x):
-        return vars(x)["rotated"]
+    done = vars(x if x._base is None else x._base).get("rotated")
+    if awq is None and done is not None and done.shape == x.shape:
+        return done
     (rows, inputs), wide, out = x.shape, x.dtype == torch.float32, _for_products(x)
     # With AWQ's division, the large tile takes twenty times as long to compile for gfx1100.
     small = rows <= 64 or (awq is not None and not tiles.roomy(x.device))

@@ -79,7 +79,7 @@ class Attention:
         if self.norms:
             q, k = self.norms[0](q), self.norms[1](k)
         mixed = past.attend(self.index, ops.rope(q, *angles), ops.rope(k, *angles), v)
-        return (mixed if gate is None else ops.sigmoid_gate(mixed, gate)).flatten(1)
+        return (mixed if gate is None else ops.sigmoid_gate(mixed, gate, self.out.weight)).flatten(1)
 
 
 class DeltaNet:
@@ -102,7 +102,7 @@ class DeltaNet:
         qk, v = past.convolve(self.index, qkv, self.taps).split([channels - values, values], -1)
         gates = ops.delta_gates(ba, self.rate, self.rate_bias)
         mixed = past.recur(self.index, qk.unflatten(1, (-1, key_dim)), v.unflatten(1, (heads, -1)), gates)
-        return self.norm(mixed, z.unflatten(1, (heads, -1))).flatten(1)
+        return self.norm(mixed, z.unflatten(1, (heads, -1)), self.out.weight).flatten(1)
 
 
 def _mixture(hidden: int, experts: ExpertsConfig, take: Take, prefix: str) -> Mixture:
