@@ -18,6 +18,7 @@ if not INTERPRETED:
     SHAPES = [
         ("mq4", 512, (8192, 256, 32)),
         ("mq4", 1024, (64,)),
+        ("mq4", 1024, (8192, 32)),
         ("mq4", 2560, (1000,)),
         ("mq4", 6144, (1024,)),
         ("q8", 576, (960,)),
@@ -45,7 +46,7 @@ def test_packed_linear(dtype, kind, inputs, sizes, monkeypatch):
     inputs, dense, offset, skip = host(x, weight.dense(), bias, residual)
     close(whole, cpu.linear(inputs, dense, offset, lora, skip), dtype)
     logits = gpu.logits(x, weight)  # float32 shows a change of order that bfloat16 would round away
-    for n in (2,) if INTERPRETED else (1, 9, 17, 65, 300):
+    for n in (2,) if INTERPRETED else (1, 2, 9, 17, 65, 300):
         same(gpu.linear(x[:n], weight, bias, Lora(a, b, sizes, slots[:n]), residual[:n]), whole[:n])
         same(gpu.logits(x[:n], weight), logits[:n])
 

@@ -87,17 +87,29 @@ def _locate(tile, end0, end1, end2, N, BN: tl.constexpr):
 
 
 @triton.jit
-def _expand(acc, low, b, slot, m, n, r, M, N, R, PIECES: tl.constexpr):
-    """Add each row's LoRA product. The other adapters' turns add exact zeros to it."""
+def _factor(b, s, n, r, N, R):
+    return tl.load(b + (s * N + n[None, :]) * R + r[:, None], (n < N)[None, :], 0.0)
+
+
+@triton.jit
+def _add_own(acc, own, up, slot, s):
+    """Adds exact zeros to the rows of other adapters than s, and to rows that have none."""
+    # All ones on this adapter's rows. With tl.where, Triton fails to compile this for gfx1100.
+    keep = tl.minimum(tl.abs(slot - s), 1)[:, None] - 1
+    return dot((own.to(tl.int32, bitcast=True) & keep).to(tl.float32, bitcast=True).to(up.dtype), up, acc)
+
+
+@triton.jit
+def _expand(acc, low, b, up, slot, first, last, m, n, r, M, N, R, PIECES: tl.constexpr):
+    """Add each row's LoRA product. `up` is the last adapter's factor, if that has been loaded."""
     own = tl.zeros((m.shape[0], r.shape[0]), tl.float32)
     for piece in tl.static_range(PIECES):
         own += tl.load(low + (piece * M + m[:, None]) * R + r[None, :], (m < M)[:, None], 0.0)
-    last = tl.max(slot)
-    for s in tl.range(tl.min(tl.where(slot < 0, last + 1, slot)), last + 1, num_stages=1):
-        up = tl.load(b + (s * N + n[None, :]) * R + r[:, None], (n < N)[None, :], 0.0)
-        # All ones on this adapter's rows. With tl.where, Triton fails to compile this for gfx1100.
-        keep = tl.minimum(tl.abs(slot - s), 1)[:, None] - 1
-        acc = dot((own.to(tl.int32, bitcast=True) & keep).to(tl.float32, bitcast=True).to(up.dtype), up, acc)
+    if up is not None:
+        acc = _add_own(acc, own, up, slot, last)
+        last -= 1
+    for s in tl.range(first, last + 1, num_stages=1):
+        acc = _add_own(acc, own, _factor(b, s, n, r, N, R), slot, s)
     return acc
 
 
@@ -133,8 +145,17 @@ def _linear(
     part, left, end = _locate(inside // height, end0, end1, end2, N, BN)
     top = (above + inside % height) * BM
     m, n = top + tl.arange(0, BM), left + tl.arange(0, BN)
+    rows, real = m[:, None].to(tl.int64), (m < M)[:, None] & (n < end)[None, :]
+    # A short tile is done in microseconds, so it loads what its end needs now. A tall one has no registers.
+    EARLY: tl.constexpr = BM <= 16
     if low is not None:
-        slot = tl.load(slots + m, m < M, -1)
+        slot, r = tl.load(slots + m, m < M, -1), part * RANK + tl.arange(0, RANK)
+        last = tl.maximum(tl.max(slot), 0)
+        first = tl.min(tl.where(slot < 0, last + 1, slot))
+        if EARLY:
+            up = _factor(b, last, n, r, N, R)
+    if EARLY and residual is not None:
+        skip = tl.load(residual + rows * skip_row + n[None, :], real)
     if scales is not None:
         x += top.to(tl.int64) * x_row
         if w.dtype.element_ty == tl.int8:
@@ -149,12 +170,11 @@ def _linear(
             acc += _dense(x, x_row, top, M, w, left, end, K, at, at + piece, EVEN, BM, BN, BK, BULK)
     if low is not None:
         take_turn()
-        acc = _expand(acc, low, b, slot, m, n, part * RANK + tl.arange(0, RANK), M, N, R, PIECES)
-    rows, real = m[:, None].to(tl.int64), (m < M)[:, None] & (n < end)[None, :]
+        acc = _expand(acc, low, b, up if EARLY else None, slot, first, last, m, n, r, M, N, R, PIECES)
     if bias is not None:
         acc += tl.load(bias + n, n < end).to(tl.float32)[None, :]
     if residual is not None:
-        acc += tl.load(residual + rows * skip_row + n[None, :], real).to(tl.float32)
+        acc += (skip if EARLY else tl.load(residual + rows * skip_row + n[None, :], real)).to(tl.float32)
     tl.store(out + rows * out_row + n[None, :], acc.to(out.dtype.element_ty), real)
 
 
