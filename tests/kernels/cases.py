@@ -66,7 +66,9 @@ def test_linear(dtype, rank, inputs, sizes):
         same(part, whole[:n])
     plain = gpu.linear(x, weight, bias, None, residual)
     same(plain[slots < 0], whole[slots < 0])
-    same(gpu.linear(x[:2], weight, bias, Lora(a, b, sizes, slots.new_full((2,), -1)), residual[:2]), plain[:2])
+    same(
+        gpu.linear(x[:2], weight, bias, Lora(a, b, sizes, slots.new_full((2,), -1)), residual[:2]), plain[:2]
+    )
     same(gpu.linear(x, weight, bias, Lora(a[1:], b[1:], sizes), residual)[slots == 1], whole[slots == 1])
     same(gpu.logits(x[:3], weight), gpu.logits(x, weight)[:3])
 

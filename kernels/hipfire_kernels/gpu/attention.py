@@ -125,10 +125,10 @@ def _decode_spans(
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr,
     BN: tl.constexpr,
 ):  # fmt: skip
-    take_turn()
     head = tl.program_id(0) % KV_HEADS
     start, length, position, sequence, _, _ = load_run(runs, tl.program_id(0) // KV_HEADS)
     end = position + length
+    take_turn()
     if tl.program_id(1) * SPAN < end:
         line, d = tl.arange(0, BM)[:, None], tl.arange(0, DIM)[None, :]
         vector = (start * KV_HEADS + head) * GROUP + line
@@ -149,8 +149,8 @@ def _decode_spans(
 def _decode_merge(
     partial, stats, out, runs, spans, HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr
 ):
-    take_turn()
     start, length, position, _, _, _ = load_run(runs, tl.program_id(0))
+    take_turn()
     vector, d = start * HEADS + tl.program_id(1), tl.arange(0, DIM)
     most, total, acc = (
         tl.full((DIM,), _NOTHING, tl.float32),

@@ -21,7 +21,7 @@ def power_of_two(n: int) -> int:
 
 
 def in_turn(x: Tensor) -> dict[str, Any]:
-    """Launch options for a forward kernel that calls `take_turn` before it touches memory."""
+    """Launch options for a forward kernel that reads only weights and plans before it calls `take_turn`."""
     return (
         {"enable_fp_fusion": False, "launch_pdl": True}
         if tiles.roomy(x.device)

@@ -27,13 +27,13 @@ def _convolve(
     CHANNELS: tl.constexpr, HELD: tl.constexpr, HELD_BLOCK: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """silu(convolution); or with `grad`, the gradient before the silu."""
-    take_turn()
     run = tl.program_id(0) if tiles is None else tl.load(tiles + 2 * tl.program_id(0))
     first = 0 if tiles is None else tl.load(tiles + 2 * tl.program_id(0) + 1)
     start, length, _, _, source, target = load_run(runs, run)
     token, channel = first + tl.arange(0, BT)[:, None], tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
     x, state = x + start * x_row, states + source * HELD * CHANNELS
     total = tl.zeros((BT, BC), tl.float32)
+    take_turn()
     for tap in tl.static_range(HELD + 1):
         inputs = _window(x, state, token + (tap - HELD), length, channel, x_row, CHANNELS, HELD)
         total = tl.fma(

@@ -26,17 +26,18 @@ _C, _EPS = tl.constexpr(_CHUNK), tl.constexpr(UNIT_EPS)
 
 @triton.jit(do_not_specialize=["count"])
 def _gates(x, rate, bias, out, count, x_row, HEADS: tl.constexpr, BLOCK: tl.constexpr):
-    take_turn()
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row, head, real = (index // HEADS).to(tl.int64), index % HEADS, index < count
+    own_rate, own_bias = tl.load(rate + head), tl.load(bias + head)
+    take_turn()
     b = tl.load(x + row * x_row + head, real).to(tl.float32)
-    a = tl.load(x + row * x_row + HEADS + head, real).to(tl.float32) + tl.load(bias + head)
+    a = tl.load(x + row * x_row + HEADS + head, real).to(tl.float32) + own_bias
     small = tl.exp(-tl.abs(a))
     softplus = tl.maximum(a, 0.0) + tl.where(
         small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
     )
     tl.store(out + row * 2 * HEADS + head, tl.sigmoid(b), real)
-    tl.store(out + row * 2 * HEADS + HEADS + head, -tl.load(rate + head) * softplus, real)
+    tl.store(out + row * 2 * HEADS + HEADS + head, -own_rate * softplus, real)
 
 
 def delta_gates(x: Tensor, rate: Tensor, bias: Tensor) -> Tensor:
@@ -97,10 +98,10 @@ def _prepare(
     BV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """What a chunk needs that does not depend on S. Lengths are divided out here, in float32."""
-    take_turn()
     tile, head, i = tl.program_id(0), tl.program_id(1), tl.arange(0, _C)
     run, offset = tl.load(tiles + 2 * tile, listed != 0, tile), tl.load(tiles + 2 * tile + 1, listed != 0, 0)
     start, length, position, _, source, _ = load_run(runs, run)
+    take_turn()
     if offset - position % _C < length:
         dtype: tl.constexpr = qk.dtype.element_ty
         token = offset - position % _C + i
@@ -137,21 +138,21 @@ def _scan(
     BV: tl.constexpr,
 ):  # fmt: skip
     """Transposed throughout, so that the state stays in the registers that accumulate it."""
-    take_turn()
     share, run = tl.program_id(0), tl.program_id(1)
     start, length, position, _, source, target = load_run(runs, run)
+    dtype: tl.constexpr = v.dtype.element_ty
+    head, i, value = share * BV // V, tl.arange(0, _C), tl.arange(0, BV)
+    own, turned = value[:, None] * K + tl.arange(0, K)[None, :], i[None, :] * _C + i[:, None]
+    old_state, old_beta, old_decay, old_k, old_v = _held(
+        states, source, share, dtype, HEADS * V // BV, SIZE, K, BV
+    )
+    state = tl.load(old_state + own)  # complete before _prepare let this kernel start
+    take_turn()
     if length > 0:
-        dtype: tl.constexpr = v.dtype.element_ty
-        head, i, value = share * BV // V, tl.arange(0, _C), tl.arange(0, BV)
         qk += start * qk_row + head // (HEADS // KEY_HEADS) * K
         v, out = v + start * v_row + share * BV, out + start * (HEADS * V) + share * BV
         at = (start // _C + 2 * run) * HEADS + head
         squares, columns = squares + at * 2 * _C * _C, columns + at * 4 * _C
-        own, turned = value[:, None] * K + tl.arange(0, K)[None, :], i[None, :] * _C + i[:, None]
-        old_state, old_beta, old_decay, old_k, old_v = _held(
-            states, source, share, dtype, HEADS * V // BV, SIZE, K, BV
-        )
-        state = tl.load(old_state + own)
         for first in range(-(position % _C), length, _C):
             token = first + i
             old, real = token < 0, token < length

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hipfire_kernels.gpu.common import cdiv, in_turn, power_of_two, silu_slope, take_turn
-from hipfire_kernels.gpu.unpack import fuse_rotation, load_turn, rotate_stored
+from hipfire_kernels.gpu.unpack import fuse_rotation, load_turn, rotate_tile
 from hipfire_kernels.packed import Weight
 
 
@@ -26,10 +26,10 @@ def _norm(
 ):  # fmt: skip
     if rotated is not None:
         turn = load_turn(matrix)
-    take_turn()
     row, head, column, mask, dense = _vectors(count, heads, dim, LINES, WIDTH)
-    value = tl.load(x + row * x_row + head * x_head + column, mask, 0.0).to(tl.float32)
     w = tl.load(weight + column, column < dim, 0.0)
+    take_turn()
+    value = tl.load(x + row * x_row + head * x_head + column, mask, 0.0).to(tl.float32)
     if gate is not None:
         z = tl.load(gate + row * gate_row + head * gate_head + column, mask, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) / dim + eps)
@@ -44,9 +44,10 @@ def _norm(
             tl.store(dgate + dense, (dunit * unit * silu_slope(z)).to(dgate.dtype.element_ty), mask)
             dunit *= z * tl.sigmoid(z)
         result = (dunit - unit * (tl.sum(dunit * unit, 1, keep_dims=True) / dim)) * scale
-    tl.store(out + dense, result.to(out.dtype.element_ty), mask)
+    result = result.to(out.dtype.element_ty)
+    tl.store(out + dense, result, mask)
     if rotated is not None:
-        rotate_stored(out, rotated, turn, count, dim, LINES, WIDTH)
+        rotate_tile(result, rotated, turn, count, dim)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -71,8 +72,9 @@ def _gate(
         )
         value = dout
     tl.store(out + at, (value * (z * s if SILU else s)).to(out.dtype.element_ty), mask)
-    if rotated is not None:
-        rotate_stored(out, rotated, turn, count, dim, LINES, WIDTH)
+    if rotated is not None:  # read back, or Triton would redo the sigmoid in every warp of the product
+        tl.debug_barrier()
+        rotate_tile(tl.load(out + at, mask, 0.0), rotated, turn, count, dim)
 
 
 @triton.jit(do_not_specialize=["count"])

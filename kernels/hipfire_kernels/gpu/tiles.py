@@ -46,13 +46,12 @@ RECUR = Tile(0, 64, 0, 4, 3)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
 # For MQ4, as above. With a depth of 0, each piece of the product has its own warp.
 _MQ4_ROOMY = {
+    1: (Tile(1, 32, 0, 0, 4), Tile(1, 32, 0, 0, 3)),
     8: (Tile(8, 32, 0, 0, 3), Tile(8, 32, 0, 0, 3)),
     16: (Tile(16, 32, 0, 0, 3), Tile(16, 32, 0, 0, 2)),
     64: (Tile(32, 64, 256, 4, 4), Tile(64, 64, 256, 4, 3)),
     1 << 31: (Tile(64, 64, 256, 4, 4), Tile(128, 128, 256, 8, 3)),
 }
-# For one row in four or more pieces. Padded to 8 rows, x would take as much shared memory as the weights.
-_MQ4_SINGLE = Tile(1, 32, 0, 0, 4), Tile(1, 32, 0, 0, 3)
 _MQ4_TIGHT = {
     16: (Tile(16, 16, 0, 0, 2), Tile(16, 64, 256, 4, 3)),
     1 << 31: (Tile(32, 64, 256, 4, 2), Tile(32, 128, 256, 4, 2)),
@@ -93,8 +92,6 @@ def packed_tile(rows: int, weight: Packed) -> tuple[Tile, bool]:
     if wide:
         return Tile(16, 16, GROUP * (split if rows <= 16 else 1), 4, 1), False
     table = _MQ4_ROOMY if roomy(weight.device) else _MQ4_TIGHT
-    if rows == 1 and split >= 4 and roomy(weight.device):
-        table = {1: _MQ4_SINGLE}
     tile = next(tiles for most, tiles in table.items() if rows <= most)[len(weight) > _NARROW]
     return tile if tile.depth else tile._replace(depth=split * GROUP, warps=split), False
 
@@ -102,6 +99,8 @@ def packed_tile(rows: int, weight: Packed) -> tuple[Tile, bool]:
 def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     """For x @ a.T, and whether its pieces go to separate programs."""
     depth = 32 if a.dtype == torch.float32 else 64
+    if rows <= 16 and a.shape[1] == 16 and a.dtype != torch.float32:  # or a narrow product waits for it
+        return Tile(16, 16, 128, 2, 4), True
     return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), rows <= _PARALLEL_ROWS
 
 
@@ -116,7 +115,7 @@ def expert_tile(rows: int, x: torch.Tensor, packed: bool, transposed: bool) -> T
 
 
 def distinct_heights() -> list[int]:
-    return [1, 2, *(most + 1 for most in sorted({*_ROOMY, *_MQ4_ROOMY})[:-1]), _PARALLEL_ROWS + 1]
+    return [1, *(most + 1 for most in sorted({*_ROOMY, *_MQ4_ROOMY})[:-1]), _PARALLEL_ROWS + 1]
 
 
 def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:

@@ -121,15 +121,15 @@ def load_turn(matrix):
 
 
 @triton.jit
-def rotate_stored(x, rotated, turn, count, dim, LINES: tl.constexpr, WIDTH: tl.constexpr):
-    """Rotate the tile of x [count, dim] that this program has just stored. The bits are `_rotate`'s."""
-    tl.debug_barrier()
+def rotate_tile(tile, rotated, turn, count, dim):
+    """Rotate this program's tile of a [count, dim] tensor. The bits are `_rotate`'s."""
+    LINES: tl.constexpr = tile.shape[0]
+    WIDTH: tl.constexpr = tile.shape[1]
     line, column = tl.program_id(0) * LINES, tl.program_id(1) * WIDTH
     size = tl.minimum(WIDTH, dim - column) * tl.minimum(LINES, count - line)
-    group = 256 * tl.arange(0, 16 if WIDTH <= 4096 else WIDTH // 256)[:, None]
-    at = line * dim + column + group
-    acc = dot(tl.load(x + at + tl.arange(0, 256)[None, :], group < size, 0.0), turn)
-    _store_rotated(rotated + at + tl.program_id(2) * 32 + tl.arange(0, 32)[None, :], acc, group < size)
+    group = 256 * tl.arange(0, LINES * WIDTH // 256)[:, None]
+    at = line * dim + column + group + tl.program_id(2) * 32 + tl.arange(0, 32)[None, :]
+    _store_rotated(rotated + at, dot(tl.reshape(tile, LINES * WIDTH // 256, 256), turn), group < size)
 
 
 def fuse_rotation(out: Tensor, reader: Weight | None) -> tuple[int, Tensor | None, Tensor | None]:
