@@ -12,6 +12,7 @@ from typing import Any
 
 import httpx2
 
+from hipfire_adapters.tasks import REFUSAL_SECONDS
 from tests.support.taught import CITIES, QUESTIONS, TOOLS
 
 KEYS = [f"tenant-{number}" for number in range(4)]
@@ -68,7 +69,7 @@ class Client:
             results = [{"role": "tool", "tool_call_id": call["id"], "content": "sunny"} for call in calls]
             body |= {"messages": [*body["messages"], message, *results], "tool_choice": "auto", "n": 1}
             async with self._send(CHAT, body | {"stream": True}, evicted="stale_tool_call") as reply:
-                events = (await reply.aread()).decode()
+                events = await self._events(reply)
             # With its colon, since the model may sample that word.
             whole = events.endswith("[DONE]\n\n") and '"error":' not in events
             assert reply.is_error or whole, events[-500:]
@@ -117,7 +118,7 @@ class Client:
         ) as reply:
             await asyncio.sleep(self._rng.random())
             ended = await self._json(f"/v1/sessions/{session}/abort", {}, evicted="session_not_found")
-            events = (await reply.aread()).decode()
+            events = await self._events(reply)
         assert events.endswith("[DONE]\n\n") and ('"aborted"' in events) == bool(ended.get("aborted")), events
 
     async def cancel(self) -> None:
@@ -169,6 +170,13 @@ class Client:
         async with self._send(route, body, status, evicted) as reply:
             return json.loads(await reply.aread())
 
+    async def _events(self, reply: httpx2.Response) -> str:
+        """A refusal may come within a stream only if that had waited its whole time to open."""
+        events = (await reply.aread()).decode()
+        if '"code":"overloaded"' in events and reply.extensions["waited"] >= REFUSAL_SECONDS:
+            raise OverloadedError
+        return events
+
     @asynccontextmanager
     async def _send(
         self, route: str, body: Json | str, status: int = 200, evicted: str = ""
@@ -183,5 +191,6 @@ class Client:
                 if code == "overloaded":
                     raise OverloadedError
                 assert code in evicted.split(), f"{route} gave {reply.status_code}, not {status}: {text}"
+            reply.extensions["waited"] = time.monotonic() - began
             yield reply
         self._tally.slowest = max(self._tally.slowest, time.monotonic() - began)

@@ -78,3 +78,4 @@ class Turn:
     session: str | None = None  # named in the body; must agree with the caller's
     fork: bool = False
     parent: str | None = None  # the observation that this continues; its second child is a fork
+    streamed: bool = False  # `Started` opens a stream, so it waits to see whether the sampler refuses

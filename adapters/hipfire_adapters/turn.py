@@ -17,7 +17,7 @@ from hipfire_adapters.observer import Accepted, Observer, Plan
 from hipfire_adapters.records import Turn
 from hipfire_adapters.sampling import Sampler, SamplerError
 from hipfire_adapters.settings import Settings
-from hipfire_adapters.tasks import uninterrupted
+from hipfire_adapters.tasks import first_word, uninterrupted
 from hipfire_adapters.validation import validate
 
 if TYPE_CHECKING:
@@ -50,13 +50,14 @@ class _Run:
         raise SamplerError("The sampler stopped before it finished the sequence.")
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        await asyncio.sleep(0)  # a sampler refuses on its first step, and refusals come before `Started`
-        for task in self._tasks:
-            _raise_failure(task)
+        taken = await first_word(self._queue, self.accepted.plan.turn.streamed)
+        for task, draft in zip(self._tasks, self.accepted.drafts, strict=True):
+            if not draft.ids:
+                _raise_failure(task)
         yield self.accepted.started
         running = len(self._tasks)
         while running:
-            item = await self._queue.get()
+            item = taken.pop() if taken else await self._queue.get()
             if isinstance(item, asyncio.Task):
                 _raise_failure(item)
                 if item.cancelled() and not self.aborted:

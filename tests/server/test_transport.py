@@ -90,6 +90,17 @@ async def test_the_samplers_refusals_come_before_the_stream_opens(create, error,
     assert (refusal.value.status_code, refusal.value.code) == (status, code)
 
 
+@each_api
+async def test_a_refusal_that_waited_for_a_load_keeps_its_status(create):
+    served = Served([loading := Pause(), OverloadedError("full")])
+    asking = asyncio.ensure_future(create(served.client, stream=True))
+    await loading.reached.wait()
+    await asyncio.sleep(0.05)
+    loading.resume.set()
+    with pytest.raises(openai.RateLimitError):
+        await asking
+
+
 async def test_a_dead_sampler_is_not_retried(served):
     served.sampler.say(SamplerDeadError("gone"), HELLO)
     with pytest.raises(openai.InternalServerError, match="gone"):

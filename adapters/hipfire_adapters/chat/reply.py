@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from hipfire_adapters.chat.request import ChatRequest
@@ -27,7 +28,7 @@ async def complete(pipeline: Pipeline, request: ChatRequest) -> Json:
 async def stream(pipeline: Pipeline, request: ChatRequest) -> AsyncGenerator[Json, None]:
     """The chunks, without the closing [DONE]. A refusal is raised before the first."""
     envelope: Json = {}
-    async with aclosing(pipeline.stream(request.turn)) as events:
+    async with aclosing(pipeline.stream(replace(request.turn, streamed=True))) as events:
         async for event in events:
             extra = {}
             if isinstance(event, Started):

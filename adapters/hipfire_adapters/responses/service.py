@@ -51,7 +51,7 @@ class Responses:
         """Every refusal is raised before the first event."""
         tenant = request.turn.caller.tenant
         turn, inputs = await self._turn(request, tenant)
-        async with aclosing(self._pipeline.stream(turn)) as events:
+        async with aclosing(self._pipeline.stream(replace(turn, streamed=request.stream))) as events:
             started = await _accepted(events)
             output = Output(request, started, self._pipeline.codec)
             stored = Stored(started.id, inputs, output)

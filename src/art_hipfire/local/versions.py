@@ -30,6 +30,8 @@ class Versions(Generic[A]):
     async def at(self, step: int | None) -> A:
         if step is None or step == self.step:
             return self._latest
+        if step in self._recent:  # without waiting for another step's load
+            return self._keep(step, self._recent[step])
         async with self._loading:  # a group's members all ask at once
             adapter = self._recent.get(step)
             if adapter is None:

@@ -16,6 +16,7 @@ from hipfire_adapters.errors import TurnError, too_long
 from hipfire_adapters.fields import Fields, typed, unsupported
 from hipfire_adapters.records import Caller, Turn
 from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplerError, SamplingParams
+from hipfire_adapters.tasks import first_word
 from hipfire_adapters.turn import Pipeline
 from hipfire_adapters.validation import check_sampling, sampling_params
 
@@ -175,19 +176,21 @@ async def _pieces(pipeline: Pipeline, choices: list[_Choice]) -> AsyncGenerator[
                         return
             raise SamplerError("The sampler stopped before it finished the sequence.")
         except Exception as error:
-            failures.append(TurnError.from_sampler(error) if isinstance(error, SamplerError) else error)
-            queue.put_nowait(failures[-1])
+            failure = TurnError.from_sampler(error) if isinstance(error, SamplerError) else error
+            queue.put_nowait(failure)
+            if not choice.tokens:
+                refusals.append(failure)
 
-    failures: list[Exception] = []
+    refusals: list[Exception] = []
     tasks = [asyncio.create_task(sample(choice)) for choice in choices]
     try:
-        await asyncio.sleep(0)  # a sampler refuses on its first step
-        if failures:
-            raise failures[0]
+        taken = await first_word(queue, streamed=True)
+        if refusals:
+            raise refusals[0]
         yield None
         running = len(choices)
         while running:
-            if isinstance(piece := await queue.get(), Exception):
+            if isinstance(piece := taken.pop() if taken else await queue.get(), Exception):
                 raise piece
             running -= bool(piece["finish_reason"])
             yield piece
