@@ -10,6 +10,7 @@ import asyncio
 import importlib
 import json
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -36,7 +37,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 shop = importlib.import_module("examples.shop")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROWS, CONTEXT, NEW = 32, 128, 21
+ROWS, CONTEXT, NEW, ROUNDS = 32, 128, 21, 5
 Figures = dict[str, Any]
 
 
@@ -84,8 +85,12 @@ async def decode() -> Figures:
             return median_gap((await asyncio.gather(*(arrivals(prompt, NEW) for prompt in prompts)))[0])
 
     for name, adapter in (("decode", Adapter.create(network, LoraConfig(), 0)), ("base_decode", None)):
-        each = await ours(adapter)
-        peers = {x: generate(peer_model(x, bool(adapter)), prompts, NEW) for x in ("bfloat16", "float32")}
+        models = {x: peer_model(x, bool(adapter)) for x in ("bfloat16", "float32")}
+        peers = {x: generate(model, prompts, NEW) for x, model in models.items()}
+        best = min(peers, key=peers.__getitem__)
+        # In turns, because a shared host's speed drifts.
+        rounds = [(await ours(adapter), generate(models[best], prompts, NEW)) for _ in range(ROUNDS)]
+        each, peers[best] = map(statistics.median, zip(*rounds, strict=True))
         figures |= {f"{name}_s": each, f"peer_{name}_s": peers, f"{name}_ratio": min(peers.values()) / each}
     return figures
 

@@ -53,7 +53,7 @@ def attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *, tree: T
     scale, kv_heads = q.shape[2] ** -0.5, k.shape[1]
     for batch in _plan(tree.table, tree.runs, kv_heads):
         queries, dout = (_queries(x, batch, kv_heads) for x in (q, grad))
-        keys, values = (_keys(x, batch) for x in (k, v))
+        keys, values = (_keys(x, batch.keys) for x in (k, v))
         dout.view(len(batch.real), kv_heads, batch.real.shape[1], -1).mul_(batch.real[:, None, :, None])
         weights = _weights(torch.bmm(queries, keys.mT).float(), scale, batch)
         dweights = torch.bmm(dout, values.mT).float()
@@ -71,16 +71,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor, runs: Runs, dtype: t
     """`dtype` is that of the products' operands."""
     out, kv_heads = torch.empty(q.shape, dtype=q.dtype), k.shape[1]
     for batch in _plan(table, runs, kv_heads):
-        queries, keys, values = (
-            _queries(q, batch, kv_heads).to(dtype),
-            *(_keys(x, batch).to(dtype) for x in (k, v)),
-        )
+        queries, keys = _queries(q, batch, kv_heads).to(dtype), _keys(k, batch.keys).to(dtype)
         rows = queries.shape[1]
         if rows % 4:  # only for single tokens: BLAS libraries have other kernels for the odd rows
             queries = torch.nn.functional.pad(queries, (0, 0, 0, -rows % 4))
         weights = _weights(_scores(queries, keys), q.shape[2] ** -0.5, batch).to(dtype)
-        blocks = zip(weights.split(_KEYS, 2), values.split(_KEYS, 1), strict=True)
-        total, *rest = (torch.bmm(a.contiguous(), b.contiguous()) for a, b in blocks)
+        blocks = zip(weights.split(_KEYS, 2), batch.keys.split(_KEYS, 1), strict=True)
+        total, *rest = (torch.bmm(a.contiguous(), _keys(v, at).to(dtype)) for a, at in blocks)
         for part in rest:
             total = _wide(total).add_(part)
         _scatter(out, total[:, :rows], batch)
@@ -117,9 +114,9 @@ def _queries(x: Tensor, batch: _Batch, kv_heads: int) -> Tensor:
     return taken.reshape(len(batch.keys), -1, x.shape[2])
 
 
-def _keys(x: Tensor, batch: _Batch) -> Tensor:
+def _keys(x: Tensor, at: Tensor) -> Tensor:
     """[pieces * kv heads, positions, dim]."""
-    return x.flatten(0, 1).index_select(0, batch.keys.flatten()).view(*batch.keys.shape, -1)
+    return x.flatten(0, 1).index_select(0, at.flatten()).view(*at.shape, -1)
 
 
 def _scatter(out: Tensor, grouped: Tensor, batch: _Batch) -> None:
