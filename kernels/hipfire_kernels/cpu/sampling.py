@@ -1,7 +1,5 @@
 """Log-probabilities and seeded draws."""
 
-from random import Random
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,10 +16,11 @@ def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None) -> Tensor:
 
 
 def draw(scores: Tensor, keys: Tensor) -> Tensor:
-    """One uniform number a row, looked up in its running sum. In float64, rare tokens keep their odds."""
-    sums = (scores - scores.amax(1, keepdim=True)).exp_().cumsum(1, dtype=torch.float64)
-    uniform = torch.tensor([[Random(key).random()] for key in keys.tolist()], dtype=torch.float64)
-    tokens = torch.searchsorted(sums, uniform * sums[:, -1:], right=True)[:, 0]
-    if (greedy := keys < 0).any():
-        tokens[greedy] = scores[greedy].argmax(1)
-    return tokens.clamp_(max=scores.shape[1] - 1)  # a row of NaN finds no token
+    """An exponential race: token i finishes at noise[i] / p[i]."""
+    tokens = []
+    for row, key in zip(scores, keys.tolist(), strict=True):
+        speeds = (row - row.max()).exp_().numpy() if key >= 0 else row.numpy()
+        if key >= 0:
+            speeds = speeds / np.random.default_rng(key).standard_exponential(len(speeds))
+        tokens.append(int(speeds.argmax()))
+    return torch.tensor(tokens)
