@@ -1,6 +1,7 @@
 """Admission, aborts and failures: every waiter gets an answer, and nothing leaks."""
 
 import asyncio
+import gc
 import math
 import threading
 from contextlib import aclosing
@@ -261,3 +262,24 @@ def test_a_senseless_setting_is_named(setting):
 def test_a_context_that_cannot_be_held_is_refused(folder, settings):
     with pytest.raises(ValueError, match="context"), engine_of(folder, "cpu", **settings):
         pass
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA graphs")
+async def test_a_cuda_capture_survives_an_earlier_engine_becoming_garbage(folder, monkeypatch):
+    with engine_of(folder, "cuda") as engine:
+        expected = await sample(engine, request(PROMPT))
+    graphs, rope = list(engine._loop._runner._graphs.values()), ops.rope
+    engine._loop._runner._graphs.clear()
+
+    def littering(*arguments):
+        if graphs and torch.cuda.is_current_stream_capturing():
+            cycle = [graphs.pop()]
+            cycle.append(cycle)
+            del cycle
+            _ = [[] for _ in range(100_000)]  # enough to start the collector
+        return rope(*arguments)
+
+    monkeypatch.setattr(ops, "rope", littering)
+    with engine_of(folder, "cuda") as engine:
+        assert await sample(engine, request(PROMPT)) == expected
+    assert not graphs and gc.isenabled()

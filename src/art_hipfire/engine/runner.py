@@ -1,7 +1,9 @@
 """Runs a scheduled step through the network. A step of single tokens is one CUDA graph."""
 
+import gc
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +105,7 @@ class Runner:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        with _uncollected(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             hidden = self._forward(inputs, rows, shape)
         self._graphs[rows] = _Graph(graph, inputs, hidden)
         return self._graphs[rows]
@@ -137,6 +139,18 @@ class Runner:
 
     def _upload(self, array: Tokens) -> Tensor:
         return torch.from_numpy(array).to(self._network.device, non_blocking=True)
+
+
+@contextmanager
+def _uncollected() -> Generator[None]:
+    """The collector may free an earlier engine's graphs, which would make CUDA fail a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _graph_heights(slots: int) -> list[int]:
