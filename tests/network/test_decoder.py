@@ -11,13 +11,17 @@ TOKENS = random_tokens(277)
 
 
 @torch.no_grad()
-def assert_logits_agree(folder, tokens, device, tolerance=1e-4):
-    exact = reference_logits(reference_of(folder), tokens)
+def assert_logits_agree(folder, tokens, device, more=()):
+    """bfloat16 is also judged on `more` sequences: the tail of one alone is a single token's luck."""
+    reference, rounded = reference_of(folder), reference_of(folder, "bfloat16")
+    exact = reference_logits(reference, tokens)
     ours = scorer_of(folder, device).logits(tokens).cpu()
-    torch.testing.assert_close(ours, exact, rtol=0, atol=tolerance)
+    torch.testing.assert_close(ours, exact, rtol=0, atol=1e-4)
 
-    their_error = (reference_logits(reference_of(folder, "bfloat16"), tokens) - exact).abs()
-    our_error = (scorer_of(folder, device, "bfloat16").logits(tokens).cpu().float() - exact).abs()
+    scorer, sequences = scorer_of(folder, device, "bfloat16"), [tokens, *more]
+    truth = torch.cat([exact, *(reference_logits(reference, x) for x in more)])
+    their_error = (torch.cat([reference_logits(rounded, x) for x in sequences]) - truth).abs()
+    our_error = (torch.cat([scorer.logits(x).cpu().float() for x in sequences]) - truth).abs()
     assert our_error.mean() > 10 * (ours - exact).abs().mean(), "bfloat16 was not used"
     assert our_error.mean() <= 1.5 * their_error.mean()
     assert our_error.norm() <= 1.5 * their_error.norm()
@@ -28,7 +32,8 @@ def assert_logits_agree(folder, tokens, device, tolerance=1e-4):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logits_agree_with_transformers(checkpoint, name, device):
-    assert_logits_agree(checkpoint(name), TOKENS, device)
+    more = [random_tokens(len(TOKENS), seed) for seed in range(1, 8)]
+    assert_logits_agree(checkpoint(name), TOKENS, device, more)
 
 
 def test_pretrained_logits_agree_with_transformers(smollm2, device):
