@@ -60,6 +60,10 @@ def test_every_device_packs_and_unpacks_alike(kind):
         assert torch.equal(gpu.values(here, dtype).cpu(), there.values().to(dtype))
 
 
+fusing = pytest.mark.skipif(bool(torch.version.hip), reason="AMD rotates in a kernel of its own")
+
+
+@fusing
 @dtypes
 @pytest.mark.parametrize("dim", [256, 768] if INTERPRETED else [256, 2560, 4096])
 def test_a_fused_rotation_changes_no_bit(dtype, dim):
@@ -75,6 +79,7 @@ def test_a_fused_rotation_changes_no_bit(dtype, dim):
         same(gpu.rotate(fused, None), gpu.rotate(plain, None))
 
 
+@fusing
 @dtypes
 @pytest.mark.parametrize(("heads", "dim"), [(6, 128), (3, 256), (8, 96)])
 def test_a_rotation_fused_across_heads_changes_no_bit(dtype, heads, dim):

@@ -139,7 +139,8 @@ def fuse_rotation(out: Tensor, reader: Weight | None) -> tuple[int, Tensor | Non
     """
     plain = isinstance(reader, Packed) and reader.rotated and reader.awq is None
     whole_groups = out.shape[-1] % GROUP == 0 or GROUP % out.shape[-1] == 0  # in each program's tile
-    if not plain or not whole_groups or len(out) > _FUSED_ROWS:
+    # AMD's compiler gives so short a product other instructions than `_rotate`'s, and so other bits.
+    if not plain or not whole_groups or len(out) > _FUSED_ROWS or torch.version.hip:
         return 1, None, None
     vars(out)["rotated"] = rotated = _for_products(out.flatten(1))
     return GROUP // 32, rotation(out.device, out.dtype), rotated
