@@ -1,7 +1,8 @@
 """Waiting for the tasks of a request."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections import deque
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -9,18 +10,19 @@ T = TypeVar("T")
 REFUSAL_SECONDS = 2.0
 
 
-async def first_word(queue: asyncio.Queue[T], streamed: bool) -> list[T]:
-    """Gives sampling tasks time to refuse, and returns what that took from their queue.
+async def await_refusals(queue: asyncio.Queue[T], settled: Callable[[], bool]) -> deque[T]:
+    """Gives sampling tasks time to refuse, until `settled`. Returns what that took from their queue.
 
     The engine refuses on its first step, but only once the adapter is loaded, and a remote sampler after a
-    round trip. An open stream has no status left to give, so it waits a while for the first token.
+    round trip. An open stream has no status left to give, so it waits a while for each choice's first token.
     """
+    taken: deque[T] = deque()
     await asyncio.sleep(0)
-    if streamed:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(REFUSAL_SECONDS):
-                return [await queue.get()]
-    return []
+    with suppress(TimeoutError):
+        async with asyncio.timeout(REFUSAL_SECONDS):
+            while not settled():
+                taken.append(await queue.get())
+    return taken
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:

@@ -17,7 +17,7 @@ from hipfire_adapters.observer import Accepted, Observer, Plan
 from hipfire_adapters.records import Turn
 from hipfire_adapters.sampling import Sampler, SamplerError
 from hipfire_adapters.settings import Settings
-from hipfire_adapters.tasks import first_word, uninterrupted
+from hipfire_adapters.tasks import await_refusals, uninterrupted
 from hipfire_adapters.validation import validate
 
 if TYPE_CHECKING:
@@ -50,14 +50,13 @@ class _Run:
         raise SamplerError("The sampler stopped before it finished the sequence.")
 
     async def events(self) -> AsyncGenerator[Event, None]:
-        taken = await first_word(self._queue, self.accepted.plan.turn.streamed)
-        for task, draft in zip(self._tasks, self.accepted.drafts, strict=True):
-            if not draft.ids:
-                _raise_failure(task)
+        taken = await await_refusals(self._queue, self._settled)
+        for task in self._silent():
+            _raise_failure(task)
         yield self.accepted.started
         running = len(self._tasks)
         while running:
-            item = taken.pop() if taken else await self._queue.get()
+            item = taken.popleft() if taken else await self._queue.get()
             if isinstance(item, asyncio.Task):
                 _raise_failure(item)
                 if item.cancelled() and not self.aborted:
@@ -65,6 +64,13 @@ class _Run:
                 running -= 1
             else:
                 yield item
+
+    def _silent(self) -> list[asyncio.Task[None]]:
+        return [task for task, draft in zip(self._tasks, self.accepted.drafts, strict=True) if not draft.ids]
+
+    def _settled(self) -> bool:
+        silent = self._silent() if self.accepted.plan.turn.streamed else []
+        return not silent or any(task.done() for task in silent)
 
     def cancel(self) -> None:
         for task in self._tasks:
@@ -124,8 +130,13 @@ class Pipeline:
         if self._replica:
             await self._replica.close()
 
-    async def stream(self, turn: Turn) -> AsyncGenerator[Event, None]:
-        """Raises only TurnError. Closing or cancelling before the commit frees the slots and the claim."""
+    async def stream(
+        self, turn: Turn, *, on_accept: Callable[[str], None] | None = None
+    ) -> AsyncGenerator[Event, None]:
+        """Raises only TurnError. Closing or cancelling before the commit frees the slots and the claim.
+
+        `on_accept` gets the turn's id as soon as `cancel` knows it, which may be well before `Started`.
+        """
         try:
             begun = await self._begin(turn)
         except TurnError as error:
@@ -139,6 +150,8 @@ class Pipeline:
 
         run = self._runs[begun.id] = _Run(begun, self.sampler)
         try:
+            if on_accept:
+                on_accept(begun.id)
             async with aclosing(run.events()) as events:
                 async for event in events:
                     yield event

@@ -1,7 +1,8 @@
 """What needs no Ray process."""
 
+import asyncio
 import os
-from collections import Counter
+from collections import Counter, OrderedDict
 from contextlib import closing
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -17,13 +18,15 @@ from art_hipfire.cluster import ClusterBackend, crew, fleet, runtime
 from art_hipfire.cluster.flight import Flight, _Told
 from art_hipfire.cluster.learner import deal
 from art_hipfire.cluster.placement import Placement
-from art_hipfire.cluster.worker import Hello, Spec
+from art_hipfire.cluster.worker import Hello, Spec, Worker
 from art_hipfire.experiment import Experiment
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.events import Reply, TextDelta, Tokens
+from hipfire_adapters.records import Message, Turn
 from hipfire_adapters.sampling import SampleChunk
 from hipfire_adapters.settings import Settings
-from tests.support.serving import until
+from tests.support.scripted import Pause
+from tests.support.serving import Served, until
 
 
 def test_items_are_dealt_by_size_and_keep_their_order():
@@ -199,3 +202,16 @@ def test_a_script_that_has_its_own_workers_or_store_keeps_them():
 def test_serve_refuses_what_workers_cannot_do(flags, message):
     result = CliRunner().invoke(app, ["serve", "m", "--port", "0", *flags], env={"COLUMNS": "200"})
     assert result.exit_code and message in result.output
+
+
+async def test_a_worker_aborts_a_stream_that_has_no_token_yet(monkeypatch):
+    monkeypatch.setattr("hipfire_adapters.tasks.REFUSAL_SECONDS", 3600)
+    served, one = Served([prefill := Pause(), "late"]), Worker()
+    one._pipeline, one._jobs, one._ring, one._stops = served.pipeline, {}, None, OrderedDict()
+    turn = Turn(model="m", messages=(Message("user", "Hi"),), streamed=True)
+    first = asyncio.ensure_future(anext(batches := one.turn("ticket", None, turn, [], whole=False)))
+    await prefill.reached.wait()
+    await one.stop("ticket", gracefully=True)
+    await until(lambda: not served.sampler.running)
+    messages = [*await first, *[message async for batch in batches for message in batch]]
+    assert isinstance(messages[-1], Reply) and not messages[-1].choices[0].ids

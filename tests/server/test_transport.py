@@ -101,6 +101,18 @@ async def test_a_refusal_that_waited_for_a_load_keeps_its_status(create):
         await asking
 
 
+@pytest.mark.parametrize("api", ["chat", "completions"])
+async def test_so_does_that_of_a_choice_whose_sibling_has_begun(api):
+    served = Served(["word", begun := Pause()], [loading := Pause(), OverloadedError("full")])
+    asking = asyncio.ensure_future(CREATE[api](served.client, stream=True, n=2))
+    await begun.reached.wait()
+    await asyncio.sleep(0.05)
+    loading.resume.set()
+    with pytest.raises(openai.RateLimitError):
+        await asking
+    assert not served.sampler.running
+
+
 async def test_a_dead_sampler_is_not_retried(served):
     served.sampler.say(SamplerDeadError("gone"), HELLO)
     with pytest.raises(openai.InternalServerError, match="gone"):

@@ -48,7 +48,7 @@ class Responses:
         return last["response"]
 
     async def stream(self, request: ResponsesRequest) -> AsyncGenerator[Json, None]:
-        """Every refusal is raised before the first event."""
+        """A refusal is raised before the first event. Under `background`, a late one fails the response."""
         tenant = request.turn.caller.tenant
         turn, inputs = await self._turn(request, tenant)
         async with aclosing(self._pipeline.stream(replace(turn, streamed=request.stream))) as events:

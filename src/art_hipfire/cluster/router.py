@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from itertools import count, takewhile
@@ -41,9 +41,13 @@ class Router(Roaming):
         self._flights: defaultdict[tuple[str, str], set[Flight]] = defaultdict(set)  # by session
         self._started: dict[tuple[str, str], Flight] = {}  # by turn
 
-    async def stream(self, turn: Turn) -> AsyncGenerator[Event, None]:
+    async def stream(
+        self, turn: Turn, *, on_accept: Callable[[str], None] | None = None
+    ) -> AsyncGenerator[Event, None]:
         async with aclosing(self._route(turn, whole=False)) as events:
             async for event in events:
+                if on_accept and isinstance(event, Started):
+                    on_accept(event.id)
                 yield event
 
     async def complete(self, turn: Turn) -> Reply:

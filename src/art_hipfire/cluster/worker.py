@@ -24,7 +24,7 @@ from art_hipfire.train.optimizer import State
 from art_hipfire.train.scorer import Sample
 from art_hipfire.train.trainer import Metrics, Rollout, Trainer
 from hipfire_adapters.errors import TurnError
-from hipfire_adapters.events import Reply, Started
+from hipfire_adapters.events import Reply
 from hipfire_adapters.handover import Handover, Roaming
 from hipfire_adapters.history.certificate_policy import POLICY, Policy
 from hipfire_adapters.records import Turn
@@ -124,11 +124,12 @@ class Worker:
         """The turn's events in batches; only its reply if `whole`. A failure is the last message."""
 
         async def work(job: _Job) -> None:
-            async with aclosing(self._pipeline.stream(turn)) as events:
+            def accepted(id: str) -> None:
+                job.abort = lambda: self._pipeline.cancel(id, tenant=turn.caller.tenant)
+                self._obey(ticket)
+
+            async with aclosing(self._pipeline.stream(turn, on_accept=accepted)) as events:
                 async for event in events:
-                    if isinstance(event, Started):
-                        job.abort = lambda id=event.id: self._pipeline.cancel(id, tenant=turn.caller.tenant)
-                        self._obey(ticket)
                     if not whole or isinstance(event, Reply):
                         job.send(event)
 

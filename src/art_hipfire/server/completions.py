@@ -16,7 +16,7 @@ from hipfire_adapters.errors import TurnError, too_long
 from hipfire_adapters.fields import Fields, typed, unsupported
 from hipfire_adapters.records import Caller, Turn
 from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplerError, SamplingParams
-from hipfire_adapters.tasks import first_word
+from hipfire_adapters.tasks import await_refusals
 from hipfire_adapters.turn import Pipeline
 from hipfire_adapters.validation import check_sampling, sampling_params
 
@@ -184,13 +184,13 @@ async def _pieces(pipeline: Pipeline, choices: list[_Choice]) -> AsyncGenerator[
     refusals: list[Exception] = []
     tasks = [asyncio.create_task(sample(choice)) for choice in choices]
     try:
-        taken = await first_word(queue, streamed=True)
+        taken = await await_refusals(queue, lambda: bool(refusals) or all(x.tokens for x in choices))
         if refusals:
             raise refusals[0]
         yield None
         running = len(choices)
         while running:
-            if isinstance(piece := taken.pop() if taken else await queue.get(), Exception):
+            if isinstance(piece := taken.popleft() if taken else await queue.get(), Exception):
                 raise piece
             running -= bool(piece["finish_reason"])
             yield piece
