@@ -1,10 +1,12 @@
 """Causal attention through a table of rows, batched over runs of like shape."""
 
 from collections import defaultdict
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hipfire_kernels.layout import Run, Runs, Tree
@@ -16,22 +18,31 @@ _SCORES = 1 << 17  # (query token, key) pairs in a batch: bounds memory and keep
 
 
 class _Batch(NamedTuple):
-    queries: Tensor  # [pieces, tokens] rows of q; padding repeats the last
+    queries: Tensor  # [pieces * kv heads, tokens * heads per kv head] vectors of q; padding repeats the last
     keys: Tensor  # [pieces * kv heads, positions] vectors of k and v; padding repeats the last
     bias: Tensor  # [pieces, 1, tokens, 1, positions]
-    real: Tensor  # [pieces, tokens] bool
+    real: Tensor  # which of `queries` are no padding
     kept: Tensor  # where `real` is true, flattened
+    targets: Tensor  # `queries` there
+    bags: tuple[Tensor, Tensor] | None  # for single tokens: each head's `keys`, and where its blocks start
+
+
+class _Method(NamedTuple):
+    operands: torch.dtype  # of the products
+    bagged: bool = False  # whether a single token sums its values where they lie, which saves copying them
 
 
 def store_kv(k: Tensor, v: Tensor, pool: Tensor, pages: Tensor) -> None:
-    pool[0, pages], pool[1, pages] = k, v
+    pages = pages.long()
+    pool[0].index_copy_(0, pages, k)
+    pool[1].index_copy_(0, pages, v)
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, runs: Runs, keep: bool = False
 ) -> tuple[Tensor]:
-    dtype = _operands(q.dtype, q.shape[2], q.shape[1] // k.shape[1], torch.get_num_threads())
-    return (_attend(q, k, v, table, runs, dtype),)
+    method = _method(q.dtype, q.shape[2], q.shape[1] // k.shape[1], torch.get_num_threads())
+    return (_attend(q, k, v, table, runs, method),)
 
 
 def store_q8(k: Tensor, v: Tensor, pool: Q8Pool, pages: Tensor) -> None:
@@ -49,12 +60,13 @@ def attention_q8(q: Tensor, pool: Q8Pool, table: Tensor, runs: Runs) -> Tensor:
 
 
 def attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *, tree: Tree) -> tuple[Tensor, ...]:
+    q, k, v, grad = (x.contiguous() for x in (q, k, v, grad))
     dq, dk, dv = torch.empty_like(q), torch.zeros(k.shape), torch.zeros(v.shape)
-    scale, kv_heads = q.shape[2] ** -0.5, k.shape[1]
-    for batch in _plan(tree.table, tree.runs, kv_heads):
-        queries, dout = (_queries(x, batch, kv_heads) for x in (q, grad))
-        keys, values = (_keys(x, batch.keys) for x in (k, v))
-        dout.view(len(batch.real), kv_heads, batch.real.shape[1], -1).mul_(batch.real[:, None, :, None])
+    scale = q.shape[2] ** -0.5
+    for batch in _plan(tree.table, tree.runs, q.shape[1], k.shape[1]):
+        queries, dout = (_gather(x, batch.queries) for x in (q, grad))
+        keys, values = (_gather(x, batch.keys) for x in (k, v))
+        dout.mul_(batch.real[..., None])
         weights = _weights(torch.bmm(queries, keys.mT).float(), scale, batch)
         dweights = torch.bmm(dout, values.mT).float()
         dscores = torch.ops.aten._softmax_backward_data(dweights, weights, -1, weights.dtype).to(q.dtype)
@@ -67,21 +79,30 @@ def attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *, tree: T
     return dq, dk.mul_(scale).to(k.dtype), dv.to(v.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor, runs: Runs, dtype: torch.dtype) -> Tensor:
-    """`dtype` is that of the products' operands."""
-    out, kv_heads = torch.empty(q.shape, dtype=q.dtype), k.shape[1]
-    for batch in _plan(table, runs, kv_heads):
-        queries, keys = _queries(q, batch, kv_heads).to(dtype), _keys(k, batch.keys).to(dtype)
-        rows = queries.shape[1]
-        if rows % 4:  # only for single tokens: BLAS libraries have other kernels for the odd rows
-            queries = torch.nn.functional.pad(queries, (0, 0, 0, -rows % 4))
+def _attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor, runs: Runs, method: _Method) -> Tensor:
+    out, dtype = torch.empty(q.shape, dtype=q.dtype), method.operands
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()  # or each gather would copy them whole
+    for batch in _plan(table, runs, q.shape[1], k.shape[1]):
+        queries, keys = _gather(q, batch.queries).to(dtype), _gather(k, batch.keys).to(dtype)
         weights = _weights(_scores(queries, keys), q.shape[2] ** -0.5, batch).to(dtype)
-        blocks = zip(weights.split(_KEYS, 2), batch.keys.split(_KEYS, 1), strict=True)
-        total, *rest = (torch.bmm(a.contiguous(), _keys(v, at).to(dtype)) for a, at in blocks)
-        for part in rest:
-            total = _wide(total).add_(part)
-        _scatter(out, total[:, :rows], batch)
+        if method.bagged and batch.bags:
+            rows = _bag_sums(weights.flatten(0, 1).index_select(0, batch.kept), v, *batch.bags)
+            out.flatten(0, 1).index_copy_(0, batch.targets, _total(rows))
+        else:
+            blocks = zip(weights.split(_KEYS, 2), batch.keys.split(_KEYS, 1), strict=True)
+            sums = (torch.bmm(a.contiguous(), _gather(v, at).to(dtype)) for a, at in blocks)
+            _scatter(out, _total(sums), batch)
     return out
+
+
+def _bag_sums(weights: Tensor, v: Tensor, keys: Tensor, starts: Tensor) -> tuple[Tensor, ...]:
+    """Each block's weighted sum of values."""
+    sums = F.embedding_bag(keys, v.flatten(0, 1), starts, mode="sum", per_sample_weights=weights.flatten())
+    return sums.view(len(weights), -1, v.shape[2]).unbind(1)
+
+
+def _total(blocks: Iterable[Tensor]) -> Tensor:
+    return reduce(lambda total, block: _wide(total).add_(block), blocks)
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -102,31 +123,21 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
 
 def _weights(scores: Tensor, scale: float, batch: _Batch) -> Tensor:
     pieces, _, tokens, _, positions = batch.bias.shape
-    scores.mul_(scale).view(pieces, len(scores) // pieces, tokens, -1, positions).add_(batch.bias)
+    grouped = scores.view(pieces, len(scores) // pieces, tokens, -1, positions)
+    torch.add(batch.bias, grouped, alpha=scale, out=grouped)
     return scores.softmax(-1)
 
 
-def _queries(x: Tensor, batch: _Batch, kv_heads: int) -> Tensor:
-    """[pieces * kv heads, tokens * heads per kv head, dim]."""
-    taken = (
-        x.index_select(0, batch.queries.flatten()).view(*batch.queries.shape, kv_heads, -1).transpose(1, 2)
-    )
-    return taken.reshape(len(batch.keys), -1, x.shape[2])
-
-
-def _keys(x: Tensor, at: Tensor) -> Tensor:
-    """[pieces * kv heads, positions, dim]."""
+def _gather(x: Tensor, at: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, at.flatten()).view(*at.shape, -1)
 
 
 def _scatter(out: Tensor, grouped: Tensor, batch: _Batch) -> None:
-    pieces, tokens = batch.real.shape
-    rows = grouped.to(out.dtype).reshape(pieces, len(grouped) // pieces, tokens, -1).transpose(1, 2)
-    rows = rows.reshape(-1, *out.shape[1:]).index_select(0, batch.kept)
-    out.index_copy_(0, batch.queries.take(batch.kept), rows)
+    rows = grouped.flatten(0, 1).index_select(0, batch.kept).to(out.dtype)
+    out.flatten(0, 1).index_copy_(0, batch.targets, rows)
 
 
-def _plan(table: Tensor, runs: Runs, kv_heads: int) -> list[_Batch]:
+def _plan(table: Tensor, runs: Runs, heads: int, kv_heads: int) -> list[_Batch]:
     if "attention" not in runs.memo:
         shapes: dict[tuple[int, int], list[Run]] = defaultdict(list)
         for run in runs.host:
@@ -137,7 +148,7 @@ def _plan(table: Tensor, runs: Runs, kv_heads: int) -> list[_Batch]:
                 end = piece.position + length
                 shapes[tokens, end + -end % (32 if end < 1024 else 256)].append(piece)
         runs.memo["attention"] = [
-            _batch(pieces[at : at + step], tokens, positions, table, kv_heads)
+            _batch(pieces[at : at + step], tokens, positions, table, heads, kv_heads)
             for (tokens, positions), pieces in shapes.items()
             for step in [max(1, _SCORES // (max(tokens, 16) * positions))]
             for at in range(0, len(pieces), step)
@@ -145,19 +156,31 @@ def _plan(table: Tensor, runs: Runs, kv_heads: int) -> list[_Batch]:
     return runs.memo["attention"]
 
 
-def _batch(pieces: list[Run], tokens: int, positions: int, table: Tensor, kv_heads: int) -> _Batch:
+def _batch(
+    pieces: list[Run], tokens: int, positions: int, table: Tensor, heads: int, kv_heads: int
+) -> _Batch:
     start, length, position, sequence = torch.tensor(pieces).T[:4, :, None]
     offsets, at = torch.arange(tokens).minimum(length - 1), torch.arange(positions)
     keys = table[sequence, at.minimum(position + length - 1)].long()
     keys = (keys[:, None] * kv_heads + torch.arange(kv_heads)[:, None]).flatten(0, 1)
     bias = torch.where(at > (position + offsets)[..., None], -torch.inf, 0.0)
-    real = torch.arange(tokens) < length
-    return _Batch(start + offsets, keys, bias[:, None, :, None], real, real.flatten().nonzero()[:, 0])
+    group, bags = heads // kv_heads, None
+    # Only single tokens need more padding: BLAS libraries have other kernels for the odd rows.
+    rows = torch.arange(tokens * group + -tokens * group % 4)
+    real = (rows < length * group).repeat_interleave(kv_heads, 0)
+    rows = rows.minimum(length * group - 1)
+    queries = (start + rows // group) * heads + rows % group
+    queries = (queries[:, None] + torch.arange(0, heads, group)[:, None]).flatten(0, 1)
+    if tokens == 1:
+        starts = torch.arange(len(pieces) * heads)[:, None] * positions + at[::_KEYS]
+        bags = keys.repeat_interleave(group, 0).flatten(), starts.flatten()
+    kept = real.flatten().nonzero()[:, 0]
+    return _Batch(queries, keys, bias[:, None, :, None], real, kept, queries.take(kept), bags)
 
 
 @cache
-def _operands(dtype: torch.dtype, dim: int, group: int, threads: int) -> torch.dtype:
-    """The fastest type in which this CPU sums a row alike in every batch shape.
+def _method(dtype: torch.dtype, dim: int, group: int, threads: int) -> _Method:
+    """The fastest way in which this CPU sums a row alike in every batch shape.
 
     Failing all, float64, whose differences almost always round away.
     """
@@ -165,14 +188,15 @@ def _operands(dtype: torch.dtype, dim: int, group: int, threads: int) -> torch.d
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(tokens, heads, dim, generator=generator).to(dtype) for heads in (2 * group, 2, 2))
 
-    def in_cuts_of(size: int, operands: torch.dtype) -> Tensor:
+    def in_cuts_of(size: int, method: _Method) -> Tensor:
         runs = [Run(at, min(size, tokens - at), at, 0, 0, 0) for at in range(0, tokens, size)]
-        return _attend(q, k, v, torch.arange(tokens)[None], Runs.of(runs, cpu), operands)
+        return _attend(q, k, v, torch.arange(tokens)[None], Runs.of(runs, cpu), method)
 
     # Below this head size, torch sends the smallest bfloat16 products through a loop of its own.
     native = dtype == torch.bfloat16 and dim >= 64 and torch.cpu._is_avx512_bf16_supported()
-    for operands in [torch.bfloat16] * native + [torch.float32]:
-        whole = in_cuts_of(tokens, operands)
-        if all(torch.equal(in_cuts_of(size, operands), whole) for size in (1, 3, 11, 40)):
-            return operands
-    return torch.float64
+    fast = [_Method(dtype, bagged=not native)] if native or dtype == torch.float32 else []
+    for method in [*fast, _Method(torch.float32)]:
+        whole = in_cuts_of(tokens, method)
+        if all(torch.equal(in_cuts_of(size, method), whole) for size in (1, 3, 11, 40)):
+            return method
+    return _Method(torch.float64)

@@ -22,7 +22,6 @@ _HEIGHTS = (4, 8, 16, _REFERENCE, 48, 64, 96, 128, 192, 256, 384, 512)
 _UNPACKED = 1 << 20  # weights at a time, so that they stay in the cache
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 _BLOCKED_BYTES = 2 << 30
-_LARGE = 1 << 18  # weights
 _layouts, _blocked_bytes = WeakTensorKeyDictionary(), [0]
 
 
@@ -43,18 +42,19 @@ def linear(
                 out += update
             else:
                 out[rows] += update
+    out = out.contiguous()
     if bias is not None:
         out += bias
     return out if residual is None else out.add_(residual)
 
 
 def logits(x: Tensor, weight: Tensor | Packed) -> Tensor:
-    return _base(x, weight).float()
+    return _base(x, weight).float().contiguous()
 
 
 def rotate(x: Tensor, awq: Tensor | None) -> Tensor:
     x = x if awq is None else (x / awq).to(x.dtype)
-    return _product(x.reshape(-1, GROUP), rotation(x.device, x.dtype)).view(x.shape)
+    return _product(x.reshape(-1, GROUP), rotation(x.device, x.dtype)).reshape(x.shape)
 
 
 def values(weight: Packed, dtype: torch.dtype) -> Tensor:
@@ -70,37 +70,40 @@ def _base(x: Tensor, weight: Tensor | Packed) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """The result may lie by columns, so that a sum of products is transposed only once."""
     x, blocked = x.contiguous(), _blocked(weight)
     pieces, done, total = [], 0, x.shape[0]
+    probe = weight.shape, weight.dtype, torch.get_num_threads()
     while done < total:
         height = _HEIGHTS[min(bisect_left(_HEIGHTS, total - done), len(_HEIGHTS) - 1)]
-        probe = weight.shape, weight.dtype, torch.get_num_threads()
-        if blocked is not None and _agrees(height, _blocked_product, *probe):
-            product, operand = _blocked_product, blocked
-        elif _turning_pays(height, weight) and _agrees(height, _turned_product, *probe):
-            product, operand = _turned_product, weight
-        else:
-            product, operand = F.linear, weight
-            height = height if _agrees(height, F.linear, *probe) else _REFERENCE
+        height, product = _method(height, blocked is not None, *probe)
         rows = min(height, total - done)
         tile = x if rows == total else x[done : done + rows]
         tile = tile if rows == height else F.pad(tile, (0, 0, 0, height - rows))
-        out = product(tile, operand)
+        out = product(tile, blocked if product is _blocked_product else weight)
         pieces.append(out if rows == height else out[:rows])
         done += rows
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
-def _turning_pays(height: int, weight: Tensor) -> bool:
+@cache
+def _method(
+    height: int, blocked: bool, shape: torch.Size, dtype: torch.dtype, threads: int
+) -> tuple[int, Callable[..., Tensor]]:
+    """The fastest product that keeps the bits at this height. Failing all, the reference."""
+    turned = dtype == torch.float32 and 32 <= height <= 64
+    for product in [_blocked_product] * blocked + [_turned_product] * turned + [F.linear]:
+        if _agrees(height, product, shape, dtype, threads):
+            return height, product
+    return _REFERENCE, F.linear
+
+
+def _turned_product(x: Tensor, weight: Tensor) -> Tensor:
     """MKL shares a short product out better if the weight comes first.
 
     oneDNN would be as fast, but its float32 rounding takes logits further than 1e-4 from transformers'.
     """
-    return weight.dtype == torch.float32 and 32 <= height <= 64 and weight.numel() >= _LARGE
-
-
-def _turned_product(x: Tensor, weight: Tensor) -> Tensor:
-    return (weight @ x.T).T.contiguous()
+    return (weight @ x.T).T
 
 
 def _blocked(weight: Tensor) -> Tensor | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hipfire_kernels.packed import Weight
 
+_PIECE = 128  # rows whose float32 temporaries stay in the cache
 _silu_backward = torch.ops.aten.silu_backward
 
 
@@ -23,8 +24,8 @@ def _inverse_rms(x: Tensor, eps: float) -> Tensor:
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, reader: Weight | None = None
 ) -> Tensor:
-    out = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    out.mul_(_inverse_rms(out, eps)).mul_(weight)
+    wide = x.float().contiguous()
+    out = (wide * _inverse_rms(wide, eps)).mul_(weight)
     if gate is not None:
         out.mul_(gate).div_(one_plus_exp_minus(gate))
     return out.to(x.dtype)
@@ -43,13 +44,11 @@ def rms_norm_backward(
 
 
 def swiglu(x: Tensor, reader: Weight | None = None) -> Tensor:
-    out = x.new_empty(len(x), x.shape[1] // 2)
-    # In pieces whose float32 temporaries stay in the cache.
-    for rows, into in zip(x.split(128), out.split(128), strict=True):
-        gate, up = rows.chunk(2, -1)
-        gate = gate.float()
-        into.copy_(torch.div(gate, one_plus_exp_minus(gate)).mul_(up.float()))
-    return out
+    if len(x) > _PIECE:
+        return torch.cat([swiglu(rows) for rows in x.split(_PIECE)])
+    gate, up = x.float().chunk(2, -1)
+    out = one_plus_exp_minus(gate)
+    return torch.div(gate, out, out=out).mul_(up).to(x.dtype)
 
 
 def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
@@ -68,9 +67,13 @@ def sigmoid_gate_backward(grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
-    first, second = x[..., : 2 * half].float().chunk(2, -1)
-    out = x.clone(memory_format=torch.contiguous_format)
-    out[..., :half] = (first * cos).sub_(second * sin)
-    out[..., half : 2 * half] = (second * cos).add_(first * sin)
-    return out
+    rows, heads, dim = x.shape
+    half = cos.shape[1]
+    if 2 * half < dim:
+        return torch.cat([rope(x[..., : 2 * half], cos, sin), x[..., 2 * half :]], -1)
+    halves = x.reshape(rows, 2 * heads, half)
+    out, crossed = ((halves * by[:, None]).view(rows, heads, 2, half) for by in (cos, sin))
+    (first, second), (of_first, of_second) = out.unbind(2), crossed.unbind(2)
+    first.sub_(of_second)
+    second.add_(of_first)
+    return out.reshape(x.shape).to(x.dtype)

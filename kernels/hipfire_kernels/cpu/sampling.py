@@ -17,10 +17,10 @@ def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None) -> Tensor:
 
 def draw(scores: Tensor, keys: Tensor) -> Tensor:
     """An exponential race: token i finishes at noise[i] / p[i]."""
-    tokens = []
-    for row, key in zip(scores, keys.tolist(), strict=True):
-        speeds = (row - row.max()).exp_().numpy() if key >= 0 else row.numpy()
+    tokens, noise = [], np.empty(scores.shape[1])
+    odds = (scores - scores.amax(1, keepdim=True)).exp_()
+    for row, p, key in zip(scores.numpy(), odds.numpy(), keys.tolist(), strict=True):
         if key >= 0:
-            speeds = speeds / np.random.default_rng(key).standard_exponential(len(speeds))
-        tokens.append(int(speeds.argmax()))
+            np.random.default_rng(key).standard_exponential(out=noise)
+        tokens.append(int((np.divide(p, noise, out=noise) if key >= 0 else row).argmax()))
     return torch.tensor(tokens)
