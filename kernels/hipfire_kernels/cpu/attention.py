@@ -18,13 +18,13 @@ _SCORES = 1 << 17  # (query token, key) pairs in a batch: bounds memory and keep
 
 
 class _Batch(NamedTuple):
-    queries: Tensor  # [pieces * kv heads, tokens * heads per kv head] vectors of q; padding repeats the last
+    queries: Tensor  # [pieces * kv heads, padded tokens * heads per kv head] vectors of q
     keys: Tensor  # [pieces * kv heads, positions] vectors of k and v; padding repeats the last
     bias: Tensor  # [pieces, 1, tokens, 1, positions]
     real: Tensor  # which of `queries` are no padding
     kept: Tensor  # where `real` is true, flattened
     targets: Tensor  # `queries` there
-    bags: tuple[Tensor, Tensor] | None  # for single tokens: each head's `keys`, and where its blocks start
+    bags: Tensor | None  # for single tokens: where each block starts in the real rows' flattened weights
 
 
 class _Method(NamedTuple):
@@ -85,9 +85,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor, runs: Runs, method: 
     for batch in _plan(table, runs, q.shape[1], k.shape[1]):
         queries, keys = _gather(q, batch.queries).to(dtype), _gather(k, batch.keys).to(dtype)
         weights = _weights(_scores(queries, keys), q.shape[2] ** -0.5, batch).to(dtype)
-        if method.bagged and batch.bags:
-            rows = _bag_sums(weights.flatten(0, 1).index_select(0, batch.kept), v, *batch.bags)
-            out.flatten(0, 1).index_copy_(0, batch.targets, _total(rows))
+        if method.bagged and batch.bags is not None:
+            out.flatten(0, 1).index_copy_(0, batch.targets, _total(_bag_sums(weights, v, batch)))
         else:
             blocks = zip(weights.split(_KEYS, 2), batch.keys.split(_KEYS, 1), strict=True)
             sums = (torch.bmm(a.contiguous(), _gather(v, at).to(dtype)) for a, at in blocks)
@@ -95,9 +94,14 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, table: Tensor, runs: Runs, method: 
     return out
 
 
-def _bag_sums(weights: Tensor, v: Tensor, keys: Tensor, starts: Tensor) -> tuple[Tensor, ...]:
-    """Each block's weighted sum of values."""
-    sums = F.embedding_bag(keys, v.flatten(0, 1), starts, mode="sum", per_sample_weights=weights.flatten())
+def _bag_sums(weights: Tensor, v: Tensor, batch: _Batch) -> tuple[Tensor, ...]:
+    """Each block's weighted sum of values, for the real rows."""
+    weights = weights.flatten(0, 1).index_select(0, batch.kept)
+    # Not kept in the plan, where it would hold a number for every head and position of the step.
+    keys = batch.keys[:, None].expand(-1, len(weights) // len(batch.keys), -1).flatten()
+    sums = F.embedding_bag(
+        keys, v.flatten(0, 1), batch.bags, mode="sum", per_sample_weights=weights.flatten()
+    )
     return sums.view(len(weights), -1, v.shape[2]).unbind(1)
 
 
@@ -172,8 +176,7 @@ def _batch(
     queries = (start + rows // group) * heads + rows % group
     queries = (queries[:, None] + torch.arange(0, heads, group)[:, None]).flatten(0, 1)
     if tokens == 1:
-        starts = torch.arange(len(pieces) * heads)[:, None] * positions + at[::_KEYS]
-        bags = keys.repeat_interleave(group, 0).flatten(), starts.flatten()
+        bags = (torch.arange(len(pieces) * heads)[:, None] * positions + at[::_KEYS]).flatten()
     kept = real.flatten().nonzero()[:, 0]
     return _Batch(queries, keys, bias[:, None, :, None], real, kept, queries.take(kept), bags)
 

@@ -54,7 +54,7 @@ def logits(x: Tensor, weight: Tensor | Packed) -> Tensor:
 
 def rotate(x: Tensor, awq: Tensor | None) -> Tensor:
     x = x if awq is None else (x / awq).to(x.dtype)
-    return _product(x.reshape(-1, GROUP), rotation(x.device, x.dtype)).reshape(x.shape)
+    return _product(x.reshape(-1, GROUP), rotation(x.device, x.dtype)).contiguous().view(x.shape)
 
 
 def values(weight: Packed, dtype: torch.dtype) -> Tensor:

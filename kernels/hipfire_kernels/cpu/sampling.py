@@ -17,10 +17,12 @@ def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None) -> Tensor:
 
 def draw(scores: Tensor, keys: Tensor) -> Tensor:
     """An exponential race: token i finishes at noise[i] / p[i]."""
+    sampled = scores.index_select(0, (keys >= 0).nonzero()[:, 0])
+    odds = iter(sampled.sub_(sampled.amax(1, keepdim=True)).exp_().numpy())
     tokens, noise = [], np.empty(scores.shape[1])
-    odds = (scores - scores.amax(1, keepdim=True)).exp_()
-    for row, p, key in zip(scores.numpy(), odds.numpy(), keys.tolist(), strict=True):
+    for speeds, key in zip(scores.numpy(), keys.tolist(), strict=True):
         if key >= 0:
             np.random.default_rng(key).standard_exponential(out=noise)
-        tokens.append(int((np.divide(p, noise, out=noise) if key >= 0 else row).argmax()))
+            speeds = np.divide(next(odds), noise, out=noise)
+        tokens.append(int(speeds.argmax()))
     return torch.tensor(tokens)
