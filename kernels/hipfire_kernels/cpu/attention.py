@@ -33,9 +33,7 @@ class _Method(NamedTuple):
 
 
 def store_kv(k: Tensor, v: Tensor, pool: Tensor, pages: Tensor) -> None:
-    pages = pages.long()
-    pool[0].index_copy_(0, pages, k)
-    pool[1].index_copy_(0, pages, v)
+    pool[0, pages], pool[1, pages] = k, v
 
 
 def attention(
@@ -197,8 +195,12 @@ def _method(dtype: torch.dtype, dim: int, group: int, threads: int) -> _Method:
 
     # Below this head size, torch sends the smallest bfloat16 products through a loop of its own.
     native = dtype == torch.bfloat16 and dim >= 64 and torch.cpu._is_avx512_bf16_supported()
-    fast = [_Method(dtype, bagged=not native)] if native or dtype == torch.float32 else []
-    for method in [*fast, _Method(torch.float32)]:
+    methods = [_Method(torch.float32)]
+    if native:
+        methods.insert(0, _Method(torch.bfloat16))
+    if dtype == torch.float32:
+        methods.insert(0, _Method(torch.float32, bagged=True))
+    for method in methods:
         whole = in_cuts_of(tokens, method)
         if all(torch.equal(in_cuts_of(size, method), whole) for size in (1, 3, 11, 40)):
             return method
