@@ -9,6 +9,8 @@ import asyncio
 import copy
 import itertools
 import json
+import math
+import re
 import sys
 import time
 import traceback
@@ -103,6 +105,7 @@ def some_schema(rng: Random, depth: int) -> Any:
         {"type": "integer", "minimum": rng.randrange(3), "maximum": 9},
         {"type": "string", "maxLength": rng.choice([1, 2.0]), "minLength": rng.randrange(2)},
         {"type": "string", "pattern": rng.choice(["^[0-9]$", "^(a|b)$", "^None$", "^a$|^/$"])},
+        {"type": "string", "pattern": rng.choice(["^[0-9]$", r"^\[[0-9]?\]$", r"^(\{\}|True|1\.5)$"])},
         {"type": rng.sample(["boolean", "null"], rng.randint(1, 2))},
         {"enum": rng.sample(VALUES, 3)},
         {"const": rng.choice(VALUES), "description": "Fixed."},
@@ -145,7 +148,7 @@ async def schema(rng: Random) -> str:
     d = dialogue(rng.choice(["qwen3.5-nothink", "qwen3.5-nothink", "qwen2.5", "smollm2"]))
     root = some_object(rng, 2)
     if rng.random() < 0.2:
-        root = {rng.choice(["anyOf", "allOf", "oneOf"]): [root, some_object(rng, 1)]}
+        root = {rng.choice(["anyOf", "allOf", "oneOf"]): [root, some_object(rng, rng.randrange(2))]}
     root["$defs"] = {"d": rng.choice([some_object(rng, 1), {"enum": rng.sample(VALUES, 2)}])}
     strict = rng.random() < 0.8
     tools = [{"type": "function", "function": {"name": "f", "parameters": root, "strict": strict}}]
@@ -160,9 +163,12 @@ async def schema(rng: Random) -> str:
     if len(ids) == body["max_tokens"]:
         return "length"
     choice = await d.ask(ASK, ids, **body)
-    assert choice["finish_reason"] == "tool_calls", (root, d.tokenizer.decode(ids))
+    text = d.tokenizer.decode(ids)
+    if any(math.isinf(float(number)) for number in re.findall(r"\d+(?:\.\d+)?[eE]\+?\d+", text)):
+        return "overflow"  # no grammar bounds an exponent
+    assert choice["finish_reason"] == "tool_calls", (root, text)
     fits = not strict or jsonschema.Draft202012Validator(root).is_valid(calls_of(choice)[0][1])
-    assert fits, (root, d.tokenizer.decode(ids))
+    assert fits, (root, text)
     return "called"
 
 

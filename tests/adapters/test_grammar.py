@@ -206,6 +206,20 @@ async def test_whatever_the_grammar_allows_parses_and_fits_the_schema(family):
         jsonschema.validate(json.loads(choice["message"]["content"]), schema)
 
 
+async def test_a_response_schema_whose_open_alternatives_overlap_is_refused():
+    schema = {"oneOf": [having(a=INTEGER), having(b=INTEGER) | {"required": []}]}
+    with pytest.raises(TurnError, match="the response cannot be enforced"):
+        await Dialogue().ask(ASK, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-nothink", "qwen2.5"])
+async def test_a_count_written_as_a_float_is_enforced(family):
+    d, kind = Dialogue(family), {"type": "array", "maxItems": 1.0, "items": STRING | {"maxLength": 2.0}}
+    values = {"good": ["ab"], "long": ["abc"], "many": ["a", "b"]}
+    samples = {name: d.call("f", x=json.dumps(x) if d.call is xml_call else x) for name, x in values.items()}
+    assert await allowed(d, samples, tools=[tool("f", strict=True, x=kind)]) == {"good"}
+
+
 async def test_structured_output_follows_the_reasoning():
     d = Dialogue()
     answer = {"type": "json_schema", "json_schema": {"name": "node", "schema": Node.model_json_schema()}}
@@ -227,11 +241,23 @@ def having(**properties):
     [
         having(x={"$ref": "#"}),
         having(x={"type": "array", "minItems": 1, "items": {"anyOf": [False, {"$ref": "#"}]}}),
+        having(x={"anyOf": [{"allOf": [INTEGER, STRING]}, {"$ref": "#"}]}),
+        having(x={"type": "string", "pattern": "^abc$", "maxLength": 1}),
         {"allOf": [having(a=INTEGER) | {"additionalProperties": False}, having(x=INTEGER)]},
         having(x={"oneOf": [{"type": "boolean"}, {"type": ["boolean", "null"]}]}),
+        {"oneOf": [having(a=INTEGER), having(b=INTEGER) | {"required": []}]},
         {"type": "object", "required": ["x"], "additionalProperties": False},
     ],
-    ids=["endless", "endless array", "closed half", "overlap", "undeclared"],
+    ids=[
+        "endless",
+        "endless array",
+        "false way out",
+        "no such string",
+        "closed half",
+        "overlap",
+        "open overlap",
+        "undeclared",
+    ],
 )
 async def test_a_strict_schema_is_refused_where_the_grammar_would_break_it(family, schema):
     d, function = Dialogue(family), {"name": "f", "parameters": schema}

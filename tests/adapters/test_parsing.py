@@ -31,6 +31,11 @@ ASK = [user("Go.")]
         ({"anyOf": [STRING, NULL]}, "1.10", "1.10", ()),
         ({"anyOf": [STRING, NULL]}, "None", None, ()),
         ({"anyOf": [{"enum": ["None", "Some"]}, NULL]}, "None", "None", ()),
+        ({"anyOf": [{"enum": [2, None]}, STRING]}, "7", "7", ()),
+        ({"anyOf": [{"enum": [2, None]}, STRING]}, "2", 2, ()),
+        ({"anyOf": [{"const": True}, {"const": 0}, STRING]}, "1", "1", ()),
+        ({"type": "null", "enum": ["None", None]}, "None", None, ()),
+        ({"enum": [2, "a"]}, "7", 7, ()),
         ({"$ref": "#/$defs/box"}, '{"w": 2}', {"w": 2}, ()),
         ({"allOf": [{"$ref": "#/$defs/box"}]}, '{"w": 2}', {"w": 2}, ()),
         ({"$ref": "#/$defs/loop"}, "7", 7, ()),
@@ -69,6 +74,40 @@ async def test_an_xml_value_takes_its_type_from_the_schema(schema, text, value, 
     choice = await d.ask(ASK, d.think() + xml_call("f", x=text), tools=[f])
     assert choice["message"]["tool_calls"][0]["function"]["arguments"] == json.dumps({"x": value})
     assert d.observation(choice).flags == flags
+
+
+@pytest.mark.parametrize(
+    ("other", "text", "value"),
+    [
+        ({"type": "integer", "minimum": 10}, "7", "7"),
+        ({"type": "integer", "minimum": 10}, "17", 17),
+        ({"type": "number", "minimum": 0, "maximum": 1}, "0.00001", 1e-5),
+        ({"type": "array", "items": {"type": "boolean"}}, "[1]", "[1]"),
+        ({"type": "array", "items": {"type": "boolean"}}, "[True,False]", [True, False]),
+        ({"type": "object", "required": ["a"]}, "{}", "{}"),
+    ],
+    ids=str,
+)
+async def test_a_strict_value_that_only_fits_as_a_string_stays_one(other, text, value):
+    d, f = Dialogue("qwen3.5-nothink"), tool("f", strict=True, x={"anyOf": [other, STRING]})
+    assert calls_of(await d.ask(ASK, xml_call("f", x=text), tools=[f])) == [("f", {"x": value})]
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(("by", "value"), [("code", "7"), ("row", 7)])
+async def test_a_tag_decides_the_type_of_the_values_beside_it(strict, by, value):
+    d, f = Dialogue("qwen3.5-nothink"), tool("f", strict=strict)
+    shapes = [tool("f", by={"const": tag}, key=kind) for tag, kind in (("row", INTEGER), ("code", STRING))]
+    f["function"]["parameters"] = {"oneOf": [shape["function"]["parameters"] for shape in shapes]}
+    choice = await d.ask(ASK, xml_call("f", by=by, key=7), tools=[f])
+    assert calls_of(choice) == [("f", {"key": value, "by": by})]
+
+
+async def test_a_number_that_no_float_holds_is_content_even_under_a_grammar():
+    d, f = Dialogue("qwen2.5"), tool("f", strict=True, x={"type": "number"})
+    text = d.call("f", x=1).replace("1", "2e729")
+    choice = await d.ask(ASK, text, tools=[f], tool_choice="required")
+    assert choice["message"]["content"] == text and d.observation(choice).flags == ("malformed_call",)
 
 
 async def test_a_call_that_ends_unclosed_reasoning_is_recovered():

@@ -89,8 +89,8 @@ class Grammars:
         for attempt in [closed(schema), schema] + ([] if tool.strict else [{"type": "object"}]):
             try:
                 require_end(attempt)
-                if tool.strict and '"oneOf"' in json.dumps(attempt):
-                    _json_rule(attempt)  # only llguidance can tell that the alternatives exclude each other
+                if tool.strict:
+                    _require_exclusive(schema)
                 rules = self._dialect.calls.rules(rule, tool, attempt, self._spelled(END_CALL))
                 return _compiled(rule, rules)
             except ValueError as error:
@@ -103,6 +103,7 @@ class Grammars:
         for attempt in (closed(turn.response_schema), turn.response_schema):
             try:
                 require_end(attempt)
+                _require_exclusive(turn.response_schema)
                 return _json_rule(attempt)
             except ValueError as error:
                 problem = str(error)
@@ -126,6 +127,12 @@ def _compiled(rule: str, rules: list[str]) -> list[str]:
 
 def _json_rule(schema: Schema) -> str:
     return _compiled("answer", [f"answer: {lark.json_value(schema, strict=True)}"])[0]
+
+
+def _require_exclusive(schema: Schema) -> None:
+    """Only llguidance can tell. It gets the schema as given, since closing it could hide an overlap."""
+    if '"oneOf"' in json.dumps(schema):
+        _json_rule(schema)
 
 
 def _refusal(what: str, problem: str, param: str) -> TurnError:

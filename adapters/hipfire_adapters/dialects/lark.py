@@ -2,8 +2,11 @@
 
 import json
 import re
+from functools import cache
 
-from hipfire_adapters.dialects.schema import Schema
+from llguidance import LLMatcher, LLTokenizer
+
+from hipfire_adapters.dialects.schema import Schema, with_integer_counts
 
 ANYTHING = "/(?s:.*)/"
 
@@ -26,4 +29,28 @@ def json_value(schema: Schema, strict: bool) -> str:
     """JSON with the one spacing that templates write. Unless strict, what cannot be enforced is skipped."""
     options = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     options |= {"lenient": not strict, "coerce_one_of": not strict}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
+    return "%json " + json.dumps({**with_integer_counts(schema), "x-guidance": options})
+
+
+def accepts(expression: str, texts: list[str]) -> bool:
+    """Whether any of `texts` is a whole sentence of `expression`."""
+    start = LLMatcher(_bytes(), f"start: {expression}", log_level=0)
+    for text in texts:
+        matcher, ids = start.deep_copy(), list(text.encode())
+        if matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting():
+            return True
+    return False
+
+
+def has_sentence(terminal: str) -> bool:
+    """An intersection may be empty, and llguidance would only notice in the middle of a sample."""
+    matcher = LLMatcher(_bytes(), f'start: TEXT\nTEXT: ({terminal}) "."', log_level=0)
+    if matcher.is_error():
+        return True  # compiling the whole grammar names the fault
+    matcher.compute_bitmask()
+    return not matcher.is_error()
+
+
+@cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte")

@@ -17,6 +17,7 @@ _LISTED = {"anyOf", "oneOf", "allOf", "prefixItems"}
 _NAMED = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _NOTES = {"title", "description", "default", "examples", "$defs", "definitions", "$id", "$schema"}
 _MERGEABLE = {"type", "required", "properties", *_NOTES}
+_COUNTS = {f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties")}
 _MAX_BRANCHES = 4096
 _MAX_REFERENCES = 16  # one within another, with no object or array between
 
@@ -162,6 +163,8 @@ def require_end(root: Schema) -> None:
             if ref in within or not ends(_follow(ref, root), within | {ref}):
                 return False
             ending.add(ref)
+        if not any(map(types, branches(node, root, effort) if "allOf" in node else [node])):
+            return False  # llguidance drops this alternative, so it is no way out
         needed = list(node.get("allOf", ()))
         if node.get("type") in ("object", ["object"]):
             needed += (node.get("properties", {}).get(name) for name in node.get("required", ()))
@@ -246,6 +249,16 @@ def closed(schema: Schema) -> Schema:
 
     tight = _rewrite(schema, close)
     return schema if composed else tight
+
+
+def with_integer_counts(schema: Schema) -> Schema:
+    """JSON Schema takes 2.0 for 2, as protobuf's Struct writes it. llguidance does not."""
+
+    def convert(node: Schema) -> Schema:
+        counts = {key: int(node[key]) for key in node.keys() & _COUNTS if type_of(node[key]) == "integer"}
+        return {**node, **counts}
+
+    return _rewrite(schema, convert)
 
 
 def bare(schema: Any) -> Any:

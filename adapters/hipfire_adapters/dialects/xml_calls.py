@@ -1,16 +1,15 @@
-"""Calls as Qwen3.5 writes them. A value carries no type, so the schema gives it one."""
+"""Calls as Qwen3.5 writes them: their tags, and their grammar."""
 
-import ast
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hipfire_adapters.dialects import lark
 from hipfire_adapters.dialects.schema import Schema, bare, branches, constants, embedded, type_of, types
-from hipfire_adapters.dialects.values import ParsedCall, read_json, write_json
+from hipfire_adapters.dialects.values import ParsedCall, write_json
+from hipfire_adapters.dialects.xml_values import Typist
 from hipfire_adapters.records import Tool
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
@@ -18,7 +17,6 @@ _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<par
 _END = "\n</parameter>\n"
 _STRUCTURED = {"integer", "number", "object", "array"}  # llguidance enforces these as JSON
 _MAX_GROWTH = 64  # characters of grammar for each of the schema's
-_PYTHON = {"True": True, "False": False, "None": None}
 
 _HEX = "[0-9a-fA-F]"
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
@@ -54,20 +52,22 @@ class XmlCalls:
         if not (function := _FUNCTION.fullmatch(body)):
             raise ValueError("not one function")
         name, inside = function[1], function[2].rstrip()
-        root = (tools[name].parameters if name in tools else None) or {}
-        shapes = branches(root, root)
-        arguments: dict[str, Any] = {}
-        flags: set[str] = set()
+        texts: list[tuple[str, str]] = []
         at = 0
         while at < len(inside):
             if not (parameter := _PARAMETER.match(inside, at)):
                 raise ValueError("text outside a parameter")
-            key, text, at = parameter[1], parameter[2].removeprefix("\n").removesuffix("\n"), parameter.end()
-            if key in arguments:
-                flags.add("duplicate_key")
-            arguments[key] = _typed(text, _options(key, shapes, root), flags)
-            if isinstance(arguments[key], str) and "<parameter=" in text:
-                raise ValueError("a parameter that was not closed")
+            texts.append((parameter[1], parameter[2].removeprefix("\n").removesuffix("\n")))
+            at = parameter.end()
+        tool = tools.get(name)
+        typist = Typist(tool.parameters or {}, tool.strict) if tool else Typist({}, False)
+        readings = typist.read(texts)
+        if any(isinstance(read.value, str) and "<parameter=" in read.text for read in readings):
+            raise ValueError("a parameter that was not closed")
+        arguments = {read.key: read.value for read in readings}
+        flags = {flag for read in readings for flag in read.flags}
+        if len(arguments) < len(readings):
+            flags.add("duplicate_key")
         return ParsedCall(name, arguments, frozenset(flags))
 
     def rules(self, rule: str, tool: Tool, schema: Schema, banned: tuple[str, ...]) -> list[str]:
@@ -131,7 +131,8 @@ class XmlCalls:
             words += [value for value in (True, False, None) if type_of(value) in allowed]
             structured |= allowed & _STRUCTURED
             if "string" in allowed:
-                strings.append(" & ".join([text, *_string_limits(branch, tool)]))
+                string = " & ".join([text, *_string_limits(branch, tool)])
+                strings += [string] if string == text or lark.has_sentence(string) else []
         options = [*map(lark.literal, dict.fromkeys(map(self._spell, words))), *(f"({s})" for s in strings)]
         rules, choices = [], []
         if options:
@@ -170,52 +171,3 @@ def _string_limits(branch: Schema, tool: Tool) -> list[str]:
         inner = re.sub(r"(^|(?<=\|))\^|(?<!\\)\$($|(?=\|))", "", pattern)
         limits.append(lark.regex(f"{before}(?:{inner}){after}"))
     return limits
-
-
-def _options(key: str, shapes: list[Schema], root: Schema) -> list[Schema]:
-    """The alternatives that the schema gives one parameter."""
-    kinds = [shape["properties"][key] for shape in shapes if key in shape.get("properties", {})]
-    kinds = kinds or [shape.get("additionalProperties", {}) for shape in shapes]
-    return [branch for kind in kinds for branch in branches(kind, root)]
-
-
-def _typed(text: str, options: list[Schema], flags: set[str]) -> Any:
-    """Read `text` as another type only where the schema allows that type."""
-    allowed = {kind for option in options for kind in types(option)}
-    if allowed == {"string"} or any(text in (constants(option) or ()) for option in options):
-        return text
-    noticed: set[str] = set()
-    try:
-        value = _read(text.strip(), noticed)
-        if type_of(value) in allowed - {"string"}:
-            flags |= noticed
-            return value
-    except ValueError:
-        pass
-    if "string" not in allowed:
-        flags.add("type_mismatch")
-    return text
-
-
-def _read(text: str, flags: set[str]) -> Any:
-    if text in _PYTHON:
-        return _PYTHON[text]
-    try:
-        return read_json(text, flags)
-    except ValueError:
-        if not text.startswith(("[", "{")):
-            raise
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text, mode="eval")
-        value = ast.literal_eval(tree)
-        if read_json(write_json(value), set()) != value:
-            raise ValueError("a Python value that JSON does not have")
-    except (SyntaxError, TypeError, OverflowError, MemoryError, RecursionError) as error:
-        raise ValueError("not a literal") from error
-    if text.count("#") > write_json(value).count("#"):
-        flags.add("dropped_text")  # a comment
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Dict) and len(ast.literal_eval(node)) < len(node.keys):
-            flags.add("duplicate_key")
-    return value

@@ -1,0 +1,133 @@
+"""The values of an XML call. They carry no type, so the schema gives them one."""
+
+import ast
+import warnings
+from collections.abc import Set
+from functools import cache
+from typing import Any, NamedTuple
+
+from hipfire_adapters.dialects import lark
+from hipfire_adapters.dialects.schema import Schema, bare, branches, constants, embedded, type_of, types
+from hipfire_adapters.dialects.values import read_json, write_json
+
+_PYTHON = {"True": True, "False": False, "None": None}
+
+
+class Reading(NamedTuple):
+    key: str
+    text: str
+    value: Any
+    flags: Set[str] = frozenset()
+
+
+class Typist:
+    """Reads one call. `7` may be a number or a string, and only one of them may fit the schema."""
+
+    def __init__(self, root: Schema, strict: bool) -> None:
+        self._root, self._strict = root, strict
+        self._literal = cache(_literal)
+        # The alternatives of one schema share their subschemas, so these go by identity.
+        self._options: dict[int, list[Schema]] = {}
+        self._verdicts: dict[tuple[int, str, bool], bool] = {}
+
+    def read(self, texts: list[tuple[str, str]]) -> list[Reading]:
+        shapes = branches(self._root, self._root)
+        loose = [self._typed(key, text, _kinds(key, shapes)) for key, text in texts]
+        if len(shapes) < 2 or any(self._has_shape(loose, shape) for shape in shapes):
+            return loose
+        # Another parameter, such as a tag, may tell which alternative is meant.
+        for shape in shapes:
+            own = [self._typed(key, text, _kinds(key, [shape])) for key, text in texts]
+            if self._has_shape(own, shape):
+                return own
+        return loose
+
+    def _typed(self, key: str, text: str, kinds: list[Any]) -> Reading:
+        """Read `text` as another type only where the schema allows that type."""
+        options = [option for kind in kinds for option in self._branches(kind)]
+        allowed = {name for option in options for name in types(option)}
+        string = Reading(key, text, text)
+        words = (constants(option) or () for option in options if "string" in types(option))
+        if allowed == {"string"} or any(text in listed for listed in words):
+            return string
+        literal = self._literal(text)
+        if literal is None or type_of(literal[0]) not in allowed - {"string"}:
+            return string if "string" in allowed else string._replace(flags={"type_mismatch"})
+        other = Reading(key, text, *literal)
+        misread = "string" in allowed and not self._fits(other, kinds) and self._fits(string, kinds)
+        return string if misread else other
+
+    def _has_shape(self, readings: list[Reading], shape: Schema) -> bool:
+        complete = {read.key for read in readings}.issuperset(shape.get("required", ()))
+        return complete and all(self._fits(read, _kinds(read.key, [shape])) for read in readings)
+
+    def _fits(self, read: Reading, kinds: list[Any]) -> bool:
+        for kind in kinds:
+            if (key := (id(kind), read.text, isinstance(read.value, str))) not in self._verdicts:
+                self._verdicts[key] = self._judge(read, kind)
+            if self._verdicts[key]:
+                return True
+        return False
+
+    def _judge(self, read: Reading, kind: Any) -> bool:
+        """By type and constants; for a strict tool, by every constraint."""
+        name, constrained = type_of(read.value), False
+        for option in self._branches(kind):
+            if name not in types(option):
+                continue
+            if (values := constants(option)) is not None:
+                if any(type_of(value) == name and value == read.value for value in values):
+                    return True
+            elif self._strict and name not in ("boolean", "null") and bare(option).keys() - {"type"}:
+                constrained = True
+            else:
+                return True
+        if not constrained:
+            return False
+        # Python may spell a number in a way that the grammar does not, so the sampled text counts too.
+        spellings = [write_json(read.value), *([] if name == "string" else [read.text])]
+        return lark.accepts(lark.json_value(embedded(kind, self._root), strict=False), spellings)
+
+    def _branches(self, kind: Any) -> list[Schema]:
+        if id(kind) not in self._options:
+            self._options[id(kind)] = branches(kind, self._root)
+        return self._options[id(kind)]
+
+
+def _kinds(key: str, shapes: list[Schema]) -> list[Any]:
+    """The subschemas that `shapes` give one parameter."""
+    declared = [shape["properties"][key] for shape in shapes if key in shape.get("properties", {})]
+    kinds = declared or [shape.get("additionalProperties", True) for shape in shapes]
+    return list({id(kind): kind for kind in kinds}.values())
+
+
+def _literal(text: str) -> tuple[Any, set[str]] | None:
+    flags: set[str] = set()
+    try:
+        return _read(text.strip(), flags), flags
+    except ValueError:
+        return None
+
+
+def _read(text: str, flags: set[str]) -> Any:
+    if text in _PYTHON:
+        return _PYTHON[text]
+    try:
+        return read_json(text, flags)
+    except ValueError:
+        if not text.startswith(("[", "{")):
+            raise
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text, mode="eval")
+        value = ast.literal_eval(tree)
+        if read_json(write_json(value), set()) != value:
+            raise ValueError("a Python value that JSON does not have")
+    except (SyntaxError, TypeError, OverflowError, MemoryError, RecursionError) as error:
+        raise ValueError("not a literal") from error
+    if text.count("#") > write_json(value).count("#"):
+        flags.add("dropped_text")  # a comment
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Dict) and len(ast.literal_eval(node)) < len(node.keys):
+            flags.add("duplicate_key")
+    return value
