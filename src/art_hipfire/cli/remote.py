@@ -77,5 +77,5 @@ async def _open_tinker(
     stack.push_async_callback(host.service.close)
     for name, path in adapters.items():
         await host.client(str(path))
-        host.fixed[name] = Snapshot(str(path))
-    return host.service.pipeline, host.names()
+        host.catalog.fixed[name] = Snapshot(str(path))
+    return host.service.pipeline, host.catalog.names()

@@ -80,7 +80,7 @@ class LocalBackend(OwnWeightsBackend):
             "spill_gib": spill_gib,
         }
         self._options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        self._store = Settings(store=store).store
+        self._turns = Settings(store=store)
         self._hosts: dict[str, Host] = {}
 
     async def _learner(self, name: str, base_model: str, run: Run, hints: dict[str, Any]) -> Learner[Any]:
@@ -89,7 +89,7 @@ class LocalBackend(OwnWeightsBackend):
         from art_hipfire.local.learner import LocalLearner
         from art_hipfire.local.remote import RemoteHost
 
-        options: dict[str, Any] = hints | self._options | {"turns": Settings(store=self._store)}
+        options: dict[str, Any] = hints | self._options | {"turns": self._turns}
         if self._remote and base_model not in self._hosts:
             self._hosts[base_model] = await RemoteHost.open(base_model, *self._remote, **options)
         if base_model not in self._hosts:

@@ -1,10 +1,9 @@
 """Which adapter a model's name stands for. `A` is an adapter in whatever form its backend keeps it."""
 
-import asyncio
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
+from art_hipfire._recent import Recent
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Checkpoint, Run
 from hipfire_adapters.sampling import UnknownModelError
@@ -20,30 +19,16 @@ class Versions(Generic[A]):
 
     def __init__(self, run: Run, load: Callable[[Checkpoint], Awaitable[A]]) -> None:
         self.run, self._load = run, load
-        self._recent: OrderedDict[int, A] = OrderedDict()
-        self._loading = asyncio.Lock()
+        self.recent = Recent[int, A](KEPT_STEPS)
 
     def publish(self, adapter: A, step: int) -> None:
         self._latest, self.step = adapter, step
-        self._keep(step, adapter)
+        self.recent.keep(step, adapter)
 
     async def at(self, step: int | None) -> A:
         if step is None or step == self.step:
             return self._latest
-        if step in self._recent:  # without waiting for another step's load
-            return self._keep(step, self._recent[step])
-        async with self._loading:  # a group's members all ask at once
-            adapter = self._recent.get(step)
-            if adapter is None:
-                adapter = await self._load(self.run.checkpoint(step))
-            return self._keep(step, adapter)
-
-    def _keep(self, step: int, adapter: A) -> A:
-        self._recent[step] = adapter
-        self._recent.move_to_end(step)
-        while len(self._recent) > KEPT_STEPS:
-            self._recent.popitem(last=False)
-        return adapter
+        return await self.recent.load(step, lambda: self._load(self.run.checkpoint(step)))
 
 
 class Catalog(Generic[A]):

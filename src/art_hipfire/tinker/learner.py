@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import warnings
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from art_hipfire.episodes import Episode
 from art_hipfire.learner import Demonstration, Metrics
+from art_hipfire.local.versions import Versions
 from art_hipfire.runs.files import RunError, read_json, write_json
 from art_hipfire.runs.folder import Checkpoint, Run
 from art_hipfire.settings import LoRAConfig, TrainSettings, summarise
@@ -28,7 +28,6 @@ from hipfire_adapters.sampling import SamplerError
 
 _FILE = "tinker.json"
 _ALPHA = 32
-_KEPT_STEPS = 6  # rollouts may be a few updates behind, also when their checkpoints are deleted
 
 
 @dataclass(eq=False)
@@ -47,6 +46,11 @@ class Weights:
         return cls(checkpoint.version, paths["state"], paths["sampler"])
 
 
+async def _stored(checkpoint: Checkpoint) -> Snapshot:
+    weights = Weights.read(checkpoint)
+    return Snapshot(weights.sampler, weights.version)
+
+
 class TinkerLearner:
     _client: tinker.TrainingClient
 
@@ -55,7 +59,7 @@ class TinkerLearner:
         self.setup = {"device": "tinker", "tinker": installed("tinker")}
         self._host, self._name, self._run, self._wait = host, name, run, host.connection.wait
         self._held: Weights | None = None  # what the client has: after a failed step, nothing that we know
-        self._recent: OrderedDict[int, Weights] = OrderedDict()
+        self._versions = Versions(run, _stored)
         self._saved: set[str] = set()
         self.service.on_close.append(self._close)
 
@@ -83,15 +87,14 @@ class TinkerLearner:
         weights.state, weights.sampler = (await self._wait(state)).path, (await self._wait(sampler)).path
         write_json(folder / _FILE, {"state": weights.state, "sampler": weights.sampler})
         with suppress(SamplerError):  # tried again at the next save
-            for path in self._deleted() - {weights.sampler for weights in self._recent.values()}:
+            # Rollouts may be a few updates behind, also when their checkpoints are deleted.
+            for path in self._deleted() - {snapshot.path for snapshot in self._versions.recent.values()}:
                 await self._wait(self._delete(path))
         self._saved |= {weights.state, weights.sampler}
 
     def publish(self, weights: Weights, step: int) -> None:
-        self._recent[step] = weights
-        while len(self._recent) > _KEPT_STEPS:
-            self._recent.popitem(last=False)
-        self._host.models[self._name] = self._snapshot
+        self._versions.publish(Snapshot(weights.sampler, weights.version), step)
+        self._host.catalog.versions[self._name] = self._versions
 
     async def reinforce(
         self, weights: Weights, groups: Sequence[Sequence[Episode]], settings: TrainSettings, version: int
@@ -155,7 +158,7 @@ class TinkerLearner:
 
     async def _drifts(self, flats: list[list[Flat]], step: int | None) -> list[Tensor]:
         """Per trained token, the learner's logprob less the reference's."""
-        reference = await self._host.client(None if step is None else self._snapshot(step).path)
+        reference = await self._host.client(None if step is None else (await self._versions.at(step)).path)
         inputs = [tinker.ModelInput.from_ints(list(flat.tokens)) for own in flats for flat in own]
         anchors = await self._wait(asyncio.gather(*map(reference.compute_logprobs, inputs)))
         data = _data(flats, weights=[torch.zeros(sum(len(flat.rows) for flat in own)) for own in flats])
@@ -183,11 +186,6 @@ class TinkerLearner:
         if self._held is not weights:
             load = self._host.connection.client.create_training_client_from_state_with_optimizer
             self._client, self._held = await self._wait(load(weights.state)), weights
-
-    def _snapshot(self, step: int | None) -> Snapshot:
-        step = next(reversed(self._recent)) if step is None else step
-        weights = self._recent.get(step) or Weights.read(self._run.checkpoint(step))
-        return Snapshot(weights.sampler, weights.version)
 
     def _on_disk(self) -> set[str]:
         kept = [Weights.read(self._run.checkpoint(step)) for step in self._run.steps()]

@@ -1,9 +1,7 @@
 """One client's session: its models, its samplers and its futures."""
 
-import asyncio
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +11,7 @@ from typing import Any
 from tinker import types
 from tinker.proto import tinker_public_pb2 as pb
 
+from art_hipfire._recent import Recent
 from art_hipfire.engine import Engine
 from art_hipfire.network.decoder import Network
 from art_hipfire.network.lora import Adapter
@@ -70,10 +69,9 @@ class Session:
         self.samplers: dict[str, str | None] = {}  # to a checkpoint's path, itself, or None for the base
         self._base, self._checkpoints, self._patience = base, checkpoints, patience
         self._orders: dict[str, Order] = {}
-        self._snapshots: OrderedDict[str, Adapter] = OrderedDict()
+        self._snapshots = Recent[str, Adapter](_KEPT_SNAPSHOTS)
         self._latest: dict[str, tuple[str, Adapter]] = {}  # each model's last unnamed sampler
         self._drawing = 0
-        self._loading = asyncio.Lock()
 
     def model(self, id: str) -> LoraModel:
         if id not in self.models:
@@ -142,7 +140,7 @@ class Session:
             return await self._save(request, "sampler_weights", adapter.save, overwrite=False)
         id = f"{self.id}:sample:{request.sampling_session_seq_id}"
         self.samplers[id], self._latest[request.model_id] = id, (id, adapter)
-        self._keep(id, adapter)
+        self._snapshots.keep(id, adapter)
         return {"sampling_session_id": id}
 
     def create_sampler(self, request: types.CreateSamplingSessionRequest) -> Json:
@@ -236,18 +234,8 @@ class Session:
                     f"These weights are gone: a session keeps the {_KEPT_SNAPSHOTS} that it used last, "
                     "and each model's latest. Save with save_weights_for_sampler(name) to keep them."
                 )
-            return self._keep(source, adapter)
+            return self._snapshots.keep(source, adapter)
         folder, record = self._find(source)
         key = f"{source} {record['time']}"  # a name may be saved again
-        async with self._loading:  # a group's members all ask at once, and the engine caches by identity
-            adapter = self._snapshots.get(key) or await self._base.engine.run(
-                partial(Adapter.load, folder, self._base.network)
-            )
-            return self._keep(key, adapter)
-
-    def _keep(self, key: str, adapter: Adapter) -> Adapter:
-        self._snapshots[key] = adapter
-        self._snapshots.move_to_end(key)
-        while len(self._snapshots) > _KEPT_SNAPSHOTS:
-            self._snapshots.popitem(last=False)
-        return adapter
+        load = partial(Adapter.load, folder, self._base.network)
+        return await self._snapshots.load(key, lambda: self._base.engine.run(load))
