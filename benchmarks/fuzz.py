@@ -66,6 +66,8 @@ VALUES = [
 ]
 ODD = [*VALUES, 2**63, 10**400, 1e308, "#", "#/properties/a", "\ud800", "<|im_end|>", "(", [[]], [{}], ["a"]]
 NAMES = ["a", "b", "type", "$ref", "x y"]
+# Each allows one character: a pattern that no length fits is only noticed while sampling.
+PATTERNS = ["^[0-9]$", "^(a|b)$", "^(None|a)$", "^a$|^/$", r"^\[[0-9]?\]$|^1$", r"^(\{\}|True|1\.5|1)$"]
 dialogue = cache(Dialogue)
 
 
@@ -104,8 +106,7 @@ def some_schema(rng: Random, depth: int) -> Any:
     leaves: list[Any] = [
         {"type": "integer", "minimum": rng.randrange(3), "maximum": 9},
         {"type": "string", "maxLength": rng.choice([1, 2.0]), "minLength": rng.randrange(2)},
-        {"type": "string", "pattern": rng.choice(["^[0-9]$", "^(a|b)$", "^None$", "^a$|^/$"])},
-        {"type": "string", "pattern": rng.choice(["^[0-9]$", r"^\[[0-9]?\]$", r"^(\{\}|True|1\.5)$"])},
+        {"type": "string", "pattern": rng.choice(PATTERNS)},
         {"type": rng.sample(["boolean", "null"], rng.randint(1, 2))},
         {"enum": rng.sample(VALUES, 3)},
         {"const": rng.choice(VALUES), "description": "Fixed."},

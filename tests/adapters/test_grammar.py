@@ -28,6 +28,10 @@ async def allowed(d, samples, **body):
     return {name for name, text in samples.items() if d.sampler.allows(grammar, d.tokenizer.encode(text))}
 
 
+def having(**properties):
+    return {"type": "object", "properties": properties, "required": [*properties]}
+
+
 def choices(matcher):
     return (
         np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
@@ -206,9 +210,37 @@ async def test_whatever_the_grammar_allows_parses_and_fits_the_schema(family):
         jsonschema.validate(json.loads(choice["message"]["content"]), schema)
 
 
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: Literal[9]
+
+
+class Box(BaseModel):
+    kind: Literal["box"] = "box"
+    inside: "Cat | Box" = Field(discriminator="kind")
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-nothink", "qwen2.5"])
+@pytest.mark.parametrize(
+    "schema",
+    [Box.model_json_schema(), having(x={"oneOf": [having(path={"const": 1}), having(url={"const": 1})]})],
+    ids=["recursive with default tags", "by required keys"],
+)
+async def test_alternatives_that_plainly_exclude_each_other_are_enforced(family, schema):
+    d, rng = Dialogue(family), random.Random(0)
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    body = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    grammar, seen = await grammar_of(d, **body), set()
+    for _ in range(12):
+        ((_, arguments),) = calls_of(await d.ask(ASK, wander(d, grammar, rng), **body))
+        jsonschema.validate(arguments, schema)
+        seen.add(json.dumps(arguments))
+    assert len(seen) > 1
+
+
 async def test_a_response_schema_whose_open_alternatives_overlap_is_refused():
     schema = {"oneOf": [having(a=INTEGER), having(b=INTEGER) | {"required": []}]}
-    with pytest.raises(TurnError, match="the response cannot be enforced"):
+    with pytest.raises(TurnError, match="may overlap; give each a required constant tag"):
         await Dialogue().ask(ASK, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
 
@@ -231,10 +263,6 @@ async def test_structured_output_follows_the_reasoning():
         )
 
 
-def having(**properties):
-    return {"type": "object", "properties": properties, "required": [*properties]}
-
-
 @pytest.mark.parametrize("family", ["qwen3.5-nothink", "qwen2.5"])
 @pytest.mark.parametrize(
     "schema",
@@ -242,7 +270,6 @@ def having(**properties):
         having(x={"$ref": "#"}),
         having(x={"type": "array", "minItems": 1, "items": {"anyOf": [False, {"$ref": "#"}]}}),
         having(x={"anyOf": [{"allOf": [INTEGER, STRING]}, {"$ref": "#"}]}),
-        having(x={"type": "string", "pattern": "^abc$", "maxLength": 1}),
         {"allOf": [having(a=INTEGER) | {"additionalProperties": False}, having(x=INTEGER)]},
         having(x={"oneOf": [{"type": "boolean"}, {"type": ["boolean", "null"]}]}),
         {"oneOf": [having(a=INTEGER), having(b=INTEGER) | {"required": []}]},
@@ -252,7 +279,6 @@ def having(**properties):
         "endless",
         "endless array",
         "false way out",
-        "no such string",
         "closed half",
         "overlap",
         "open overlap",

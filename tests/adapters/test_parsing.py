@@ -85,11 +85,21 @@ async def test_an_xml_value_takes_its_type_from_the_schema(schema, text, value, 
         ({"type": "array", "items": {"type": "boolean"}}, "[1]", "[1]"),
         ({"type": "array", "items": {"type": "boolean"}}, "[True,False]", [True, False]),
         ({"type": "object", "required": ["a"]}, "{}", "{}"),
+        ({"type": "number", "exclusiveMinimum": 0}, "1e-5", 1e-5),
+        (
+            {"type": "object", "properties": {"a": INTEGER, "b": INTEGER}},
+            '{"b": 1, "a": 2}',
+            {"b": 1, "a": 2},
+        ),
+        ({"type": "array", "items": {"pattern": "(?=a)a"}}, '["a"]', ["a"]),
+        ({"type": "array", "items": {"pattern": "^(a+)+$"}}, f'["{"a" * 50}b"]', f'["{"a" * 50}b"]'),
+        ({"type": "array", "uniqueItems": True}, "[1, 1]", "[1, 1]"),
+        ({"enum": [[1], [0]]}, "[true]", "[true]"),
     ],
     ids=str,
 )
-async def test_a_strict_value_that_only_fits_as_a_string_stays_one(other, text, value):
-    d, f = Dialogue("qwen3.5-nothink"), tool("f", strict=True, x={"anyOf": [other, STRING]})
+async def test_a_value_that_only_fits_as_a_string_stays_one(other, text, value):
+    d, f = Dialogue("qwen3.5-nothink"), tool("f", x={"anyOf": [other, STRING]})
     assert calls_of(await d.ask(ASK, xml_call("f", x=text), tools=[f])) == [("f", {"x": value})]
 
 

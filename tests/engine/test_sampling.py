@@ -163,6 +163,7 @@ async def test_a_stop_token_ends_the_turn_and_is_part_of_it(engine):
         (request((1,), top_logprobs=21), "top_logprobs"),
         (request((1,), grammar="start: (", stop_ids=(END,)), "grammar"),
         (request((1,), grammar='{"grammars": 3}', stop_ids=(END,)), "grammar"),
+        (request((1,), grammar="start: A\nA: /abc/ & /.?/", stop_ids=(END,)), "contradict each other"),
         (request((1,), grammar='start: "a"'), "stop token"),
         (request((1,), top_k=2.0), "integers"),
         (request((1,), top_logprobs=2.0), "integers"),

@@ -249,11 +249,17 @@ def test_checkpoints_are_listed_kept_overwritten_deleted_and_expire(rig, service
     assert [file.name for file in folder_of(rig, client, "b").parent.iterdir()] == ["b"]
 
 
-def test_unnamed_snapshots_are_bounded_and_named_ones_come_back(rig, request, monkeypatch):
-    monkeypatch.setattr(session, "_KEPT_SNAPSHOTS", 2)
-    service = request.getfixturevalue("service")  # a session takes its bound as it opens
-    client, prompt = new(service, rig), DATA[0].model_input
-    named = service.create_sampling_client(client.save_weights_for_sampler("a").result().path).result()
+@pytest.fixture
+def forgetful(rig, monkeypatch):
+    """A session that keeps one snapshot."""
+    monkeypatch.setattr(session, "_KEPT_SNAPSHOTS", 1)
+    with tinker.ServiceClient(base_url=rig.url, api_key=KEY) as service:
+        yield service
+
+
+def test_unnamed_snapshots_are_bounded_and_named_ones_come_back(rig, forgetful):
+    client, prompt = new(forgetful, rig), DATA[0].model_input
+    named = forgetful.create_sampling_client(client.save_weights_for_sampler("a").result().path).result()
     before = named.compute_logprobs(prompt).result()
     first, _, _ = (client.save_weights_and_get_sampling_client().result() for _ in range(3))
     with pytest.raises(tinker.RequestFailedError, match="save_weights_for_sampler"):
@@ -261,10 +267,8 @@ def test_unnamed_snapshots_are_bounded_and_named_ones_come_back(rig, request, mo
     assert named.compute_logprobs(prompt).result() == before
 
 
-def test_each_model_keeps_its_latest_unnamed_snapshot(rig, request, monkeypatch):
-    monkeypatch.setattr(session, "_KEPT_SNAPSHOTS", 1)
-    service = request.getfixturevalue("service")
-    samplers = [new(service, rig).save_weights_and_get_sampling_client().result() for _ in range(2)]
+def test_each_model_keeps_its_latest_unnamed_snapshot(rig, forgetful):
+    samplers = [new(forgetful, rig).save_weights_and_get_sampling_client().result() for _ in range(2)]
     first, second = (sampler.compute_logprobs(DATA[0].model_input).result() for sampler in samplers)
     assert first == second
 

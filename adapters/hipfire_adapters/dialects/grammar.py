@@ -4,11 +4,14 @@ A call has one spelling, the template's, so that only its name and its values ar
 """
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 
 from llguidance import LLMatcher
 
 from hipfire_adapters.dialects import lark
 from hipfire_adapters.dialects.dialect import CALL, END_CALL, END_THINK, THINK, Dialect, Frame, Thinking
+from hipfire_adapters.dialects.one_of import settled
 from hipfire_adapters.dialects.schema import COMBINATORS, Schema, closed, require_end
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.memo import Memo
@@ -44,7 +47,7 @@ class Grammars:
             rules += self._free_text(bool(tools))
         elif choice in ("auto", "none"):
             answers = f"answer | {self._tag(CALL)} calls" if tools else "answer"
-            rules += [f"action: {answers}", self._answer(turn)]
+            rules += [f"action: {answers}", *self._answer(turn)]
         else:
             rules.append(f"action: {self._tag(CALL)} calls")
         return "\n".join([*self._start(thinking, free), *rules])
@@ -80,34 +83,26 @@ class Grammars:
         ]
 
     def _tool(self, rule: str, tool: Tool) -> list[str]:
-        """The tightest rules that compile. Only a strict tool must keep its schema."""
         assert self._dialect.calls is not None
         schema = tool.parameters or _NO_ARGUMENTS
         if schema.get("properties") == {} and not (schema.get("required") or schema.keys() & COMBINATORS):
             schema = {**_NO_ARGUMENTS, **schema}
-        problem = ""
-        for attempt in [closed(schema), schema] + ([] if tool.strict else [{"type": "object"}]):
-            try:
-                require_end(attempt)
-                if tool.strict:
-                    _require_exclusive(schema)
-                rules = self._dialect.calls.rules(rule, tool, attempt, self._spelled(END_CALL))
-                return _compiled(rule, rules)
-            except ValueError as error:
-                problem = str(error)
-        raise _refusal(f"the strict tool {tool.name!r}", problem, "tools")
+        calls, banned = self._dialect.calls, self._spelled(END_CALL)
 
-    def _answer(self, turn: Turn) -> str:
+        def write(attempt: Schema) -> list[str]:
+            return _compiled(rule, calls.rules(rule, tool, attempt, banned))
+
+        try:
+            return _tightest(schema, tool.strict, write)
+        except ValueError as error:
+            raise _refusal(f"the strict tool {tool.name!r}", str(error), "tools") from None
+
+    def _answer(self, turn: Turn) -> list[str]:
         assert turn.response_schema is not None
-        problem = ""
-        for attempt in (closed(turn.response_schema), turn.response_schema):
-            try:
-                require_end(attempt)
-                _require_exclusive(turn.response_schema)
-                return _json_rule(attempt)
-            except ValueError as error:
-                problem = str(error)
-        raise _refusal("the response", problem, "response_format")
+        try:
+            return _tightest(turn.response_schema, True, _json_rules)
+        except ValueError as error:
+            raise _refusal("the response", str(error), "response_format") from None
 
     def _tag(self, tag: str) -> str:
         id = self._dialect.tag_ids.get(tag)
@@ -125,17 +120,34 @@ def _compiled(rule: str, rules: list[str]) -> list[str]:
     return rules
 
 
-def _json_rule(schema: Schema) -> str:
-    return _compiled("answer", [f"answer: {lark.json_value(schema, strict=True)}"])[0]
+def _json_rules(schema: Schema) -> list[str]:
+    return _compiled("answer", [f"answer: {lark.json_value(schema, strict=True)}"])
 
 
-def _require_exclusive(schema: Schema) -> None:
-    """Only llguidance can tell. It gets the schema as given, since closing it could hide an overlap."""
-    if '"oneOf"' in json.dumps(schema):
-        _json_rule(schema)
+def _tightest(schema: Schema, strict: bool, write: Callable[[Schema], list[str]]) -> list[str]:
+    """The tightest rules that compile. Only under `strict` must they keep the schema."""
+
+    def attempt(closing: bool) -> list[str]:
+        given = settled(schema, closing)
+        require_end(tight := closed(given) if closing else given)
+        if strict and '"oneOf"' in json.dumps(given):
+            _json_rules(given)  # refuses alternatives that overlap, which closing could hide
+        return write(tight)
+
+    if closed(schema) is not schema:
+        with suppress(ValueError):
+            return attempt(closing=True)
+    try:
+        return attempt(closing=False)
+    except ValueError:
+        if strict:
+            raise
+        return write({"type": "object"})
 
 
 def _refusal(what: str, problem: str, param: str) -> TurnError:
+    if "coerce_one_of" in problem:  # llguidance's advice names an option that clients do not have
+        problem = "a oneOf's alternatives may overlap; give each a required constant tag, or use anyOf"
     return TurnError(
         f"The schema of {what} cannot be enforced: {problem}", code="unsupported_schema", param=param
     )

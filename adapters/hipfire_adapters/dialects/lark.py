@@ -32,23 +32,11 @@ def json_value(schema: Schema, strict: bool) -> str:
     return "%json " + json.dumps({**with_integer_counts(schema), "x-guidance": options})
 
 
-def accepts(expression: str, texts: list[str]) -> bool:
-    """Whether any of `texts` is a whole sentence of `expression`."""
-    start = LLMatcher(_bytes(), f"start: {expression}", log_level=0)
-    for text in texts:
-        matcher, ids = start.deep_copy(), list(text.encode())
-        if matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting():
-            return True
-    return False
-
-
-def has_sentence(terminal: str) -> bool:
-    """An intersection may be empty, and llguidance would only notice in the middle of a sample."""
-    matcher = LLMatcher(_bytes(), f'start: TEXT\nTEXT: ({terminal}) "."', log_level=0)
-    if matcher.is_error():
-        return True  # compiling the whole grammar names the fault
-    matcher.compute_bitmask()
-    return not matcher.is_error()
+def rejects(expression: str, text: str) -> bool:
+    """False also where llguidance cannot tell."""
+    matcher, ids = LLMatcher(_bytes(), f"start: {expression}", log_level=0), list(text.encode())
+    accepted = matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+    return not accepted and not matcher.is_error()
 
 
 @cache

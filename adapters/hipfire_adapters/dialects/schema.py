@@ -47,13 +47,13 @@ class TooComplexError(ValueError):
     """References and alternatives multiply, so a short schema can stand for a huge one."""
 
 
-class _Effort:
-    def __init__(self) -> None:
-        self.steps = 0
+class Effort:
+    def __init__(self, most: int = MAX_STEPS) -> None:
+        self.steps, self._most = 0, most
 
     def spend(self, steps: int) -> None:
         self.steps += steps
-        if self.steps > MAX_STEPS:
+        if self.steps > self._most:
             raise TooComplexError("it has too many alternatives")
 
 
@@ -73,8 +73,8 @@ def check(root: Schema) -> int:
                 raise ValueError(f"{keyword} cannot be {repr(value)[:100]} (at {where!r})")
         waiting += ((f"{where}/{step}"[-200:], child) for step, child in _children(node))
         if "$ref" in node:
-            waiting.append((node["$ref"][-200:], _follow(node["$ref"], root)))
-    effort = _Effort()
+            waiting.append((node["$ref"][-200:], follow(node["$ref"], root)))
+    effort = Effort()
     for shape in branches(root, root, effort):
         for kind in (*shape.get("properties", {}).values(), shape.get("additionalProperties")):
             branches(kind, root, effort)
@@ -96,9 +96,9 @@ def _is_listed(keyword: str, value: Any) -> bool:
     return keyword in _LISTED or (keyword == "items" and isinstance(value, list))
 
 
-def branches(schema: Any, root: Schema, effort: _Effort | None = None) -> list[Schema]:
+def branches(schema: Any, root: Schema, effort: Effort | None = None) -> list[Schema]:
     """`schema` as alternatives. A cycle adds nothing. One that keeps `allOf` has lost a constraint."""
-    spend = (effort or _Effort()).spend
+    spend = (effort or Effort()).spend
 
     def expand(node: Any, seen: frozenset[str]) -> list[Schema]:
         if len(seen) > _MAX_REFERENCES:
@@ -109,7 +109,7 @@ def branches(schema: Any, root: Schema, effort: _Effort | None = None) -> list[S
         spend(4 + len(node) + len(node.get("enum", ())))
         parts = [expand(part, seen) for part in node.get("allOf", ())]
         if isinstance(ref := node.get("$ref"), str):
-            parts.append([] if ref in seen else expand(_follow(ref, root), seen | {ref}))
+            parts.append([] if ref in seen else expand(follow(ref, root), seen | {ref}))
         for keyword in ("anyOf", "oneOf"):
             if keyword in node:
                 parts.append([branch for option in node[keyword] for branch in expand(option, seen)])
@@ -153,17 +153,24 @@ def _limits(one: Schema, other: Schema) -> bool:
 
 def require_end(root: Schema) -> None:
     """Raises ValueError if a definition must hold itself. A grammar for it would force tokens for ever."""
-    effort, ending = _Effort(), set[str]()
+    effort, ending = Effort(), set[str]()
+    merging = Effort(MAX_STEPS // 50)
+
+    def contradictory(node: Schema) -> bool:
+        try:
+            return not any(map(types, branches(node, root, merging)))
+        except TooComplexError:
+            return False
 
     def ends(node: Any, within: frozenset[str]) -> bool:
         if not isinstance(node, Mapping):
             return node is not False
         effort.spend(1 + len(within) + len(node.get("required", ())))
         if (ref := node.get("$ref")) is not None and ref not in ending:
-            if ref in within or not ends(_follow(ref, root), within | {ref}):
+            if ref in within or not ends(follow(ref, root), within | {ref}):
                 return False
             ending.add(ref)
-        if not any(map(types, branches(node, root, effort) if "allOf" in node else [node])):
+        if "allOf" in node and contradictory(node):
             return False  # llguidance drops this alternative, so it is no way out
         needed = list(node.get("allOf", ()))
         if node.get("type") in ("object", ["object"]):
@@ -179,12 +186,12 @@ def require_end(root: Schema) -> None:
         return node
 
     try:
-        _rewrite(root, visit)
+        rewrite(root, visit)
     except RecursionError:
         raise TooComplexError("its references are nested too deeply") from None
 
 
-def _follow(ref: str, root: Schema) -> Any:
+def follow(ref: str, root: Schema) -> Any:
     """Only within the schema itself: nothing is ever fetched."""
     node: Any = root
     try:
@@ -217,18 +224,18 @@ def type_of(value: Any) -> str:
     return names.get(type(value), "null")
 
 
-def _rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     """A copy, with `change` applied to every subschema that it leaves in place."""
     if not isinstance(schema, Mapping):
         return schema
     node = dict(change(schema))
     for key, value in node.items():
         if key in _NAMED:
-            node[key] = {name: _rewrite(item, change) for name, item in value.items()}
+            node[key] = {name: rewrite(item, change) for name, item in value.items()}
         elif _is_listed(key, value):
-            node[key] = [_rewrite(item, change) for item in value]
+            node[key] = [rewrite(item, change) for item in value]
         elif key in _ONE:
-            node[key] = _rewrite(value, change)
+            node[key] = rewrite(value, change)
     return node
 
 
@@ -244,11 +251,15 @@ def closed(schema: Schema) -> Schema:
         names = node.get("properties", {})
         others = len(node.get("allOf", ())) + len(node.keys() & (COMBINATORS - {"allOf"}))
         composed |= bool(names) + others > 1
-        plain = names and set(node.get("required", ())) <= names.keys()
-        return {"additionalProperties": False, **node} if plain else node
+        return {"additionalProperties": False, **node} if closable(node) else node
 
-    tight = _rewrite(schema, close)
+    tight = rewrite(schema, close)
     return schema if composed else tight
+
+
+def closable(node: Schema) -> bool:
+    names = node.get("properties", {})
+    return bool(names) and set(node.get("required", ())) <= names.keys()
 
 
 def with_integer_counts(schema: Schema) -> Schema:
@@ -258,12 +269,12 @@ def with_integer_counts(schema: Schema) -> Schema:
         counts = {key: int(node[key]) for key in node.keys() & _COUNTS if type_of(node[key]) == "integer"}
         return {**node, **counts}
 
-    return _rewrite(schema, convert)
+    return rewrite(schema, convert)
 
 
 def bare(schema: Any) -> Any:
     """Without what constrains no value, so that two properties of one kind are equal."""
-    return _rewrite(schema, _without_notes)
+    return rewrite(schema, _without_notes)
 
 
 def _without_notes(node: Schema) -> dict[str, Any]:
@@ -280,10 +291,10 @@ def embedded(schema: Any, root: Schema) -> dict[str, Any]:
             return _without_notes(node)
         if ref not in numbers:
             numbers[ref] = len(targets)
-            targets.append(_follow(ref, root))
+            targets.append(follow(ref, root))
         return _without_notes(node) | {"$ref": f"#/$defs/{numbers[ref]}"}
 
-    alone = _rewrite(schema, redirect)
+    alone = rewrite(schema, redirect)
     # The list grows while it is read.
-    definitions = {str(number): _rewrite(target, redirect) for number, target in enumerate(targets)}
+    definitions = {str(number): rewrite(target, redirect) for number, target in enumerate(targets)}
     return {"allOf": [alone], "$defs": definitions}

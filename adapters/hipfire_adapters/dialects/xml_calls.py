@@ -59,9 +59,7 @@ class XmlCalls:
                 raise ValueError("text outside a parameter")
             texts.append((parameter[1], parameter[2].removeprefix("\n").removesuffix("\n")))
             at = parameter.end()
-        tool = tools.get(name)
-        typist = Typist(tool.parameters or {}, tool.strict) if tool else Typist({}, False)
-        readings = typist.read(texts)
+        readings = Typist((tools[name].parameters if name in tools else None) or {}).read(texts)
         if any(isinstance(read.value, str) and "<parameter=" in read.text for read in readings):
             raise ValueError("a parameter that was not closed")
         arguments = {read.key: read.value for read in readings}
@@ -131,8 +129,7 @@ class XmlCalls:
             words += [value for value in (True, False, None) if type_of(value) in allowed]
             structured |= allowed & _STRUCTURED
             if "string" in allowed:
-                string = " & ".join([text, *_string_limits(branch, tool)])
-                strings += [string] if string == text or lark.has_sentence(string) else []
+                strings.append(" & ".join([text, *_string_limits(branch, tool)]))
         options = [*map(lark.literal, dict.fromkeys(map(self._spell, words))), *(f"({s})" for s in strings)]
         rules, choices = [], []
         if options:

@@ -6,8 +6,8 @@ from collections.abc import Set
 from functools import cache
 from typing import Any, NamedTuple
 
-from hipfire_adapters.dialects import lark
-from hipfire_adapters.dialects.schema import Schema, bare, branches, constants, embedded, type_of, types
+from hipfire_adapters.dialects.fitting import Judge
+from hipfire_adapters.dialects.schema import Schema, branches, constants, type_of, types
 from hipfire_adapters.dialects.values import read_json, write_json
 
 _PYTHON = {"True": True, "False": False, "None": None}
@@ -23,12 +23,9 @@ class Reading(NamedTuple):
 class Typist:
     """Reads one call. `7` may be a number or a string, and only one of them may fit the schema."""
 
-    def __init__(self, root: Schema, strict: bool) -> None:
-        self._root, self._strict = root, strict
-        self._literal = cache(_literal)
-        # The alternatives of one schema share their subschemas, so these go by identity.
-        self._options: dict[int, list[Schema]] = {}
-        self._verdicts: dict[tuple[int, str, bool], bool] = {}
+    def __init__(self, root: Schema) -> None:
+        self._root, self._judge, self._literal = root, Judge(root), cache(_literal)
+        self._options: dict[int, list[Schema]] = {}  # by identity: alternatives share their subschemas
 
     def read(self, texts: list[tuple[str, str]]) -> list[Reading]:
         shapes = branches(self._root, self._root)
@@ -62,31 +59,7 @@ class Typist:
         return complete and all(self._fits(read, _kinds(read.key, [shape])) for read in readings)
 
     def _fits(self, read: Reading, kinds: list[Any]) -> bool:
-        for kind in kinds:
-            if (key := (id(kind), read.text, isinstance(read.value, str))) not in self._verdicts:
-                self._verdicts[key] = self._judge(read, kind)
-            if self._verdicts[key]:
-                return True
-        return False
-
-    def _judge(self, read: Reading, kind: Any) -> bool:
-        """By type and constants; for a strict tool, by every constraint."""
-        name, constrained = type_of(read.value), False
-        for option in self._branches(kind):
-            if name not in types(option):
-                continue
-            if (values := constants(option)) is not None:
-                if any(type_of(value) == name and value == read.value for value in values):
-                    return True
-            elif self._strict and name not in ("boolean", "null") and bare(option).keys() - {"type"}:
-                constrained = True
-            else:
-                return True
-        if not constrained:
-            return False
-        # Python may spell a number in a way that the grammar does not, so the sampled text counts too.
-        spellings = [write_json(read.value), *([] if name == "string" else [read.text])]
-        return lark.accepts(lark.json_value(embedded(kind, self._root), strict=False), spellings)
+        return any(self._judge.fits(read.value, kind) for kind in kinds)
 
     def _branches(self, kind: Any) -> list[Schema]:
         if id(kind) not in self._options:

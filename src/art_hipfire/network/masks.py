@@ -77,4 +77,8 @@ def stack(masks: Sequence[Mask | None], device: torch.device) -> torch.Tensor | 
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise InvalidSampleError(f"the grammar failed: {matcher.get_error()[:500]}")
+        problem = matcher.get_error().partition("<state>")[0].strip()[:500]
+        problem = problem.replace(
+            "NoExtensionBias", "no token can follow; its constraints contradict each other"
+        )
+        raise InvalidSampleError(f"the grammar failed: {problem}")
