@@ -13,6 +13,10 @@ KEYWORDS = [
     {"uniqueItems": True, "minItems": 1},
     {"prefixItems": [{"type": "integer"}], "items": False},
     {"maxProperties": 1, "additionalProperties": {"type": "string"}},
+    {"propertyNames": {"enum": NAMES[:2]}},
+    {"patternProperties": {"^a": {"type": "integer"}}, "additionalProperties": {"type": "string"}},
+    {"contains": {"type": "string"}, "maxContains": 1},
+    {"if": {"type": "array"}, "then": {"minItems": 1}, "else": {"type": "object"}},
 ]
 
 

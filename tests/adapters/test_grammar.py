@@ -220,12 +220,43 @@ class Box(BaseModel):
     inside: "Cat | Box" = Field(discriminator="kind")
 
 
+class Lid(BaseModel):
+    kind: Literal["lid"] = "lid"
+
+
+class Shelf(BaseModel):
+    top: Cat | Lid | Box = Field(discriminator="kind")
+
+
+def refs(where, names):
+    return {"oneOf": [{"$ref": f"#/{where}/{name}"} for name in names]}
+
+
+def operators(count):
+    names = [f"op{number}" for number in range(count)]
+    # Empty, because jsonschema takes exponential time over nested unions.
+    operands = {"type": "array", "items": refs("$defs", names), "maxItems": 0}
+    kinds = {name: having(op={"const": name}, of=operands) for name in names}
+    return having(x=refs("$defs", names)) | {"$defs": kinds}
+
+
+ONE = {"const": 1}
+EXCLUSIVE = {
+    "recursive with default tags": Box.model_json_schema(),
+    "nothing but a default tag": Shelf.model_json_schema(),
+    "many recursive": operators(40),
+    "many tags": having(x={"oneOf": [having(k={"const": n}) | {"required": []} for n in range(400)]}),
+    "referenced tags": {"oneOf": [having(k={"$ref": f"#/$defs/{name}"}) for name in "ab"]}
+    | {"$defs": {name: {"const": name} for name in "ab"}},
+    "a forbidden key": {"oneOf": [having(a=ONE), having(a=False, b=ONE) | {"required": ["b"]}]},
+    "by required keys": having(x={"oneOf": [having(path=ONE), having(url=ONE)]}),
+    "typed above": {"type": "object", "oneOf": [{"properties": {k: ONE}, "required": [k]} for k in "ab"]},
+    "components": having(x=refs("components", "ab")) | {"components": {k: having(**{k: ONE}) for k in "ab"}},
+}
+
+
 @pytest.mark.parametrize("family", ["qwen3.5-nothink", "qwen2.5"])
-@pytest.mark.parametrize(
-    "schema",
-    [Box.model_json_schema(), having(x={"oneOf": [having(path={"const": 1}), having(url={"const": 1})]})],
-    ids=["recursive with default tags", "by required keys"],
-)
+@pytest.mark.parametrize("schema", EXCLUSIVE.values(), ids=EXCLUSIVE)
 async def test_alternatives_that_plainly_exclude_each_other_are_enforced(family, schema):
     d, rng = Dialogue(family), random.Random(0)
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
@@ -238,9 +269,25 @@ async def test_alternatives_that_plainly_exclude_each_other_are_enforced(family,
     assert len(seen) > 1
 
 
+async def test_a_default_tag_is_written_so_that_pydantic_reads_the_answer():
+    d, rng = Dialogue("qwen2.5"), random.Random(0)
+    body = {"response_format": {"type": "json_schema", "json_schema": {"schema": Shelf.model_json_schema()}}}
+    grammar = await grammar_of(d, tools=None, **body)
+    answers = [await d.ask(ASK, wander(d, grammar, rng), tools=None, **body) for _ in range(20)]
+    tops = {Shelf.model_validate_json(answer["message"]["content"]).top.kind for answer in answers}
+    assert tops == {"cat", "lid", "box"}
+
+
+@pytest.mark.timeout(30)
+async def test_alternatives_that_allow_nothing_are_not_compared_in_pairs():
+    d, kind = Dialogue("qwen3.5-nothink", sampler={"context": 10**6}), {"oneOf": [False] * 20_000 + [INTEGER]}
+    choice = await d.ask(ASK, xml_call("f", x=1), tools=[tool("f", strict=True, x=kind)])
+    assert calls_of(choice) == [("f", {"x": 1})]
+
+
 async def test_a_response_schema_whose_open_alternatives_overlap_is_refused():
     schema = {"oneOf": [having(a=INTEGER), having(b=INTEGER) | {"required": []}]}
-    with pytest.raises(TurnError, match="may overlap; give each a required constant tag"):
+    with pytest.raises(TurnError, match="may overlap; give each a constant tag"):
         await Dialogue().ask(ASK, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
 

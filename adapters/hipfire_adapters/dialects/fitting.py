@@ -21,13 +21,12 @@ _COUNTED = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
 class Judge:
-    """Knows the keywords that a grammar can enforce. Others pass, as does all once its steps are spent."""
+    """`dependent…` and `unevaluated…` keywords pass, as does everything once its steps are spent."""
 
     def __init__(self, root: Schema) -> None:
         self._root, self._effort = root, Effort()
-        self._verdicts: dict[
-            tuple[int, int], tuple[bool, Any]
-        ] = {}  # holds the value, whose id is in the key
+        # Holds each value, whose id is in the key.
+        self._verdicts: dict[tuple[int, int], tuple[bool, Any]] = {}
 
     def fits(self, value: Any, schema: Any) -> bool:
         try:
@@ -59,8 +58,7 @@ class Judge:
                 count: Any = schema.get(end + _COUNTED[name])
                 yield type_of(count) != "integer" or holds(len(value), count)
         if name == "string" and (form := {key: schema[key] for key in schema.keys() & {"pattern", "format"}}):
-            self._effort.spend(_PATTERN_STEPS + len(value))
-            yield not lark.rejects(lark.json_value({"type": "string", **form}, False), write_json(value))
+            yield self._matches(value, form)
         if name in ("array", "object"):
             self._effort.spend(len(value) + len(schema.get("required", ())))
             yield from self._items(value, schema) if name == "array" else self._members(value, schema)
@@ -69,6 +67,12 @@ class Judge:
         yield any(self._fits(value, part) for part in schema.get("anyOf", [True]))
         yield sum(self._fits(value, part) for part in schema.get("oneOf", [True])) == 1
         yield not self._fits(value, schema.get("not", False))
+        if "if" in schema:
+            yield self._fits(value, schema.get("then" if self._fits(value, schema["if"]) else "else"))
+
+    def _matches(self, text: str, form: Schema) -> bool:
+        self._effort.spend(_PATTERN_STEPS + len(text))
+        return not lark.rejects(lark.json_value({"type": "string", **form}, False), write_json(text))
 
     def _items(self, items: list[Any], schema: Schema) -> Iterator[bool]:
         first, rest = schema.get("prefixItems", ()), schema.get("items")
@@ -76,12 +80,19 @@ class Judge:
             first, rest = rest, schema.get("additionalItems")
         yield all(self._fits(item, first[at] if at < len(first) else rest) for at, item in enumerate(items))
         yield not schema.get("uniqueItems") or len(set(map(self._canonical, items))) == len(items)
+        if "contains" in schema:
+            found = sum(self._fits(item, schema["contains"]) for item in items)
+            least, most = schema.get("minContains", 1), schema.get("maxContains", found)
+            yield {type_of(least), type_of(most)} != {"integer"} or least <= found <= most
 
     def _members(self, members: dict[str, Any], schema: Schema) -> Iterator[bool]:
         yield members.keys() >= set(schema.get("required", ()))
-        others = "patternProperties" in schema or schema.get("additionalProperties")
-        declared = schema.get("properties", {})
-        yield all(self._fits(value, declared.get(key, others)) for key, value in members.items())
+        declared, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
+        for key, value in members.items():
+            kinds = [kind for pattern, kind in patterns.items() if self._matches(key, {"pattern": pattern})]
+            kinds += [declared[key]] if key in declared else []
+            yield all(self._fits(value, kind) for kind in kinds or [schema.get("additionalProperties")])
+            yield self._fits(key, schema.get("propertyNames"))
 
     def _canonical(self, value: Any) -> Any:
         """Hashable, and equal as JSON is: Python takes True for 1."""

@@ -11,8 +11,8 @@ from llguidance import LLMatcher
 
 from hipfire_adapters.dialects import lark
 from hipfire_adapters.dialects.dialect import CALL, END_CALL, END_THINK, THINK, Dialect, Frame, Thinking
-from hipfire_adapters.dialects.one_of import settled
-from hipfire_adapters.dialects.schema import COMBINATORS, Schema, closed, require_end
+from hipfire_adapters.dialects.one_of import Unions, has_one_of
+from hipfire_adapters.dialects.schema import COMBINATORS, Schema, closed, embedded, require_end
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.memo import Memo
 from hipfire_adapters.records import NamedTool, Tool, Turn
@@ -126,12 +126,16 @@ def _json_rules(schema: Schema) -> list[str]:
 
 def _tightest(schema: Schema, strict: bool, write: Callable[[Schema], list[str]]) -> list[str]:
     """The tightest rules that compile. Only under `strict` must they keep the schema."""
+    if with_unions := has_one_of(schema):
+        whole = embedded(schema, schema)
+        schema = {**whole["allOf"][0], "$defs": whole["$defs"]}
 
     def attempt(closing: bool) -> list[str]:
-        given = settled(schema, closing)
+        unions = Unions(schema, closing) if with_unions else None
+        given = unions.tagged() if unions else schema
         require_end(tight := closed(given) if closing else given)
-        if strict and '"oneOf"' in json.dumps(given):
-            _json_rules(given)  # refuses alternatives that overlap, which closing could hide
+        if strict and unions and has_one_of(given):
+            _json_rules(unions.relaxed())  # refuses alternatives that overlap, which tightening could hide
         return write(tight)
 
     if closed(schema) is not schema:
@@ -147,7 +151,7 @@ def _tightest(schema: Schema, strict: bool, write: Callable[[Schema], list[str]]
 
 def _refusal(what: str, problem: str, param: str) -> TurnError:
     if "coerce_one_of" in problem:  # llguidance's advice names an option that clients do not have
-        problem = "a oneOf's alternatives may overlap; give each a required constant tag, or use anyOf"
+        problem = "a oneOf's alternatives may overlap; give each a constant tag, or use anyOf"
     return TurnError(
         f"The schema of {what} cannot be enforced: {problem}", code="unsupported_schema", param=param
     )

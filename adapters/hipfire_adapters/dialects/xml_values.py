@@ -11,6 +11,7 @@ from hipfire_adapters.dialects.schema import Schema, branches, constants, type_o
 from hipfire_adapters.dialects.values import read_json, write_json
 
 _PYTHON = {"True": True, "False": False, "None": None}
+_MAX_PAIRS = 50_000  # of an alternative and a parameter
 
 
 class Reading(NamedTuple):
@@ -30,7 +31,9 @@ class Typist:
     def read(self, texts: list[tuple[str, str]]) -> list[Reading]:
         shapes = branches(self._root, self._root)
         loose = [self._typed(key, text, _kinds(key, shapes)) for key, text in texts]
-        if len(shapes) < 2 or any(self._has_shape(loose, shape) for shape in shapes):
+        if len(shapes) < 2 or len(shapes) * len(texts) > _MAX_PAIRS:
+            return loose
+        if any(self._has_shape(loose, shape) for shape in shapes):
             return loose
         # Another parameter, such as a tag, may tell which alternative is meant.
         for shape in shapes:
