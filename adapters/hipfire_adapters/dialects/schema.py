@@ -139,11 +139,21 @@ def _both(left: Schema, right: Schema) -> Schema:
         merged["allOf"] = [left, right]
     if "type" in left and "type" in right:
         merged["type"] = sorted(types(left) & types(right))
+    if _share_no_constant(left, right):
+        merged["type"] = []
     if "properties" in left and "properties" in right:
         merged["properties"] = {**left["properties"], **right["properties"]}
     if "required" in left and "required" in right:
         merged["required"] = [*left["required"], *right["required"]]
     return merged
+
+
+def _share_no_constant(left: Schema, right: Schema) -> bool:
+    """Any two arrays, or objects, are taken for equal."""
+    if (ours := constants(left)) is None or (theirs := constants(right)) is None:
+        return False
+    one, other = ({type(x) if isinstance(x, dict | list) else x for x in side} for side in (ours, theirs))
+    return one.isdisjoint(other)
 
 
 def _limits(one: Schema, other: Schema) -> bool:
