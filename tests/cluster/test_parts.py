@@ -188,7 +188,7 @@ def test_a_script_that_has_its_own_workers_or_store_keeps_them():
         workers: int = 16
         store: str = "corner shop"
 
-    assert Flags.parse(["--model", "m", "--workers", "4"]).open_backend()._store is None
+    assert Flags.parse(["--model", "m", "--workers", "4"]).open_backend()._turns.store is None
 
 
 @pytest.mark.parametrize(
