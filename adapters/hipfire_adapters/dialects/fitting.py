@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from hipfire_adapters.dialects import lark
-from hipfire_adapters.dialects.schema import Effort, Schema, TooComplexError, follow, type_of
+from hipfire_adapters.dialects.schema import Effort, Schema, TooComplexError, follow, type_of, types
 from hipfire_adapters.dialects.values import write_json
 
 _PATTERN_STEPS = 20_000  # compiling one takes from 1 to 50 ms
@@ -45,12 +45,11 @@ class Judge:
         return self._verdicts[key][0]
 
     def _demands(self, value: Any, schema: Schema) -> Iterator[bool]:
-        name, declared = type_of(value), schema.get("type")
-        names = {name, "number"} if name == "integer" else {name}
-        yield not declared or bool(names & set([declared] if isinstance(declared, str) else declared))
+        name = type_of(value)
+        yield "type" not in schema or name in types({"type": schema["type"]})
         for listed in ([schema["const"]] if "const" in schema else None, schema.get("enum")):
             yield listed is None or self._canonical(value) in map(self._canonical, listed)
-        if "number" in names:
+        if name in ("integer", "number"):
             bounds = [key for key in _BOUNDS if type_of(schema.get(key)) in ("integer", "number")]
             yield all(_BOUNDS[key](value, schema[key]) for key in bounds)
         if name in _COUNTED:
