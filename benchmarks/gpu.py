@@ -115,9 +115,12 @@ def made_up(pairs: list[tuple[w.Ids, w.Ids]]) -> list[Rollout]:
 
 
 async def train(stack: Stack) -> Figures:
-    runs = [await stack.update(made_up(w.rollouts())) for _ in range(3)]
+    """The median of five, because a full garbage collection takes a third of an update's time."""
+    runs = [await stack.update(made_up(w.rollouts())) for _ in range(6)]
+    times = [x["seconds"] for x in runs[1:]]
     return {
-        "train_s": statistics.mean(x["seconds"] for x in runs[1:]),
+        "train_s": statistics.median(times),
+        "train_slowest_s": max(times),
         "train_peak_gib": runs[-1]["peak_gib"],
     }
 

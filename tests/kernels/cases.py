@@ -203,13 +203,14 @@ def test_log_softmax():
 
 @pytest.mark.parametrize("forms", [gpu, cpu], ids=["triton", "torch"])
 def test_draws_follow_the_distribution(forms):
-    device, count = DEVICE if forms is gpu else HOST, 150 if INTERPRETED and forms is gpu else 20000
-    odds, tokens = torch.tensor([0.6, 0.3, 0.1]), [3, 700, 1029]
-    scores = torch.full((count, 1030), -torch.inf)
+    device, count = DEVICE if forms is gpu else HOST, 150 if INTERPRETED and forms is gpu else 10000
+    # Within one block of noise, at the same place in the next, and in a last one that is short.
+    odds, tokens = torch.tensor([0.4, 0.3, 0.2, 0.1]), [3, 700, 2051, 4099]
+    scores = torch.full((count, 4100), -torch.inf)
     scores[:, tokens] = odds.log()
     scores, keys = scores.to(device), torch.arange(count, device=device) << 33
     drawn = forms.draw(scores, keys).cpu()
-    shares = drawn.bincount(minlength=1030)[tokens] / count
+    shares = drawn.bincount(minlength=4100)[tokens] / count
     assert ((shares - odds).abs() < 4 * (odds * (1 - odds) / count).sqrt()).all() and shares.sum() > 0.9999
     assert torch.equal(forms.draw(scores[:9], keys[4:13].clone()).cpu(), drawn[4:13])
     assert forms.draw(scores[:2], keys[:2] * 0 - 1).tolist() == [3, 3]

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_BLOCK = 2048
+
 
 def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None) -> Tensor:
     logits.mul_(scales[:, None])
@@ -16,13 +18,16 @@ def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None) -> Tensor:
 
 
 def draw(scores: Tensor, keys: Tensor) -> Tensor:
-    """An exponential race: token i finishes at noise[i] / p[i]."""
     sampled = scores.index_select(0, (keys >= 0).nonzero()[:, 0])
     odds = iter(sampled.sub_(sampled.amax(1, keepdim=True)).exp_().numpy())
-    tokens, noise = [], np.empty(scores.shape[1])
-    for speeds, key in zip(scores.numpy(), keys.tolist(), strict=True):
-        if key >= 0:
-            np.random.default_rng(key).standard_exponential(out=noise)
-            speeds = np.divide(next(odds), noise, out=noise)
-        tokens.append(int(speeds.argmax()))
-    return torch.tensor(tokens)
+    rows = zip(scores.numpy(), keys.tolist(), strict=True)
+    return torch.tensor([int(row.argmax()) if key < 0 else _race(next(odds), key) for row, key in rows])
+
+
+def _race(odds: np.ndarray, key: int) -> int:
+    """Runner i finishes at noise[i] / odds[i]. Blocks race first, so only the winner's tokens need noise."""
+    masses = np.add.reduceat(odds, np.arange(0, len(odds), _BLOCK))
+    noise = np.random.default_rng(key).standard_exponential(_BLOCK + len(masses))
+    start = int((masses / noise[_BLOCK:]).argmax()) * _BLOCK
+    block = odds[start : start + _BLOCK]
+    return start + int((block / noise[: len(block)]).argmax())
