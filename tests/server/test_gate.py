@@ -1,5 +1,6 @@
 """`art-hipfire gate` on a DeltaNet model through the real engine, and that each of its checks can fail."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,10 @@ from art_hipfire.cli.gate_trial import Exchange, Trial, run_trial
 def test_the_gate_passes(taught, device):
     result = CliRunner().invoke(app, ["gate", taught, "--device", device])
     assert result.exit_code == 0, result.output
-    assert result.output.count("pass  ") == 10 and result.output.count("work ratio 1.000") == 2
+    assert result.output.count("pass  ") == 10
+    work = re.findall(r"\((\d+) computed, (\d+) new", result.output)
+    # A GPU's steps overlap, so it has already run the token that ended the last turn.
+    assert [int(new) - int(computed) for computed, new in work] == [int(device == "cuda")] * 2
     assert "31 schemas" in result.output and "2 of 2 calls after 4," in result.output
 
 
