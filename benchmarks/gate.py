@@ -2,13 +2,17 @@
 
     python benchmarks/gate.py ours.json
 
-Exits with 0 if every figure is within 5% of its floor or better, with 1 on a regression, and with 3 if the
-machine is unsuitable: a card without floors, or one that falls short of its own ceilings.
+Exits with 0 if every figure is within 5% of its floor or better and no limit is passed, with 1 on a
+regression, with 2 if the file is no result, and with 3 if the machine is unsuitable: a card without floors,
+or one that falls short of its own ceilings.
 """
 
 import argparse
 import json
+import math
+import operator
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,24 +26,29 @@ def judge(result: dict[str, Any], cards: dict[str, Any]) -> tuple[int, list[str]
     """The exit code, and a line for each finding."""
     if (card := cards.get(result.get("card"))) is None:
         return UNSUITABLE, [f"no floors for {result.get('card')}; there are some for {', '.join(cards)}"]
-    if slow := _misses(result, card["ceilings"], 1 - CEILING_TOLERANCE):
-        return UNSUITABLE, ["the card is throttled or shared:", *slow]
-    misses = _misses(result, card["at_least"], 1 - TOLERANCE) + _misses(
-        result, card["at_most"], 1 + TOLERANCE
-    )
-    return (
-        (REGRESSION, misses) if misses else (0, [f"{len(card['at_least'] | card['at_most'])} figures hold"])
-    )
+    # A slow card under the peer would flatter every ratio.
+    for whose, figures in (("the", result), ("the peer's", result.get("peer") or result)):
+        if slow := _misses(figures, card["ceilings"], operator.ge, 1 - CEILING_TOLERANCE):
+            return UNSUITABLE, [f"{whose} card is throttled or shared:", *slow]
+    misses = [
+        *_misses(result, card["at_least"], operator.ge, 1 - TOLERANCE),
+        *_misses(result, card["at_most"], operator.le, 1 + TOLERANCE),
+        *_misses(result, card["limits"], operator.le, 1),
+    ]
+    count = len(card["at_least"] | card["at_most"] | card["limits"])
+    return (REGRESSION, misses) if misses else (0, [f"{count} figures hold"])
 
 
-def _misses(result: dict[str, Any], bounds: dict[str, float], factor: float) -> list[str]:
-    """A figure that is missing or NaN is a miss."""
-    misses = []
-    for key, bound in bounds.items():
-        value = result.get(key, float("nan"))
-        if not (value >= bound * factor if factor < 1 else value <= bound * factor):
-            misses.append(f"{key} is {value:.4g} against {bound:.4g}")
-    return misses
+def _misses(
+    result: dict[str, Any], bounds: dict[str, float], holds: Callable[[float, float], bool], factor: float
+) -> list[str]:
+    """A figure that is missing or no number is a miss."""
+    values = {key: x if isinstance(x := result.get(key), int | float) else math.nan for key in bounds}
+    return [
+        f"{key} is {values[key]:.4g} against {bound:.4g}"
+        for key, bound in bounds.items()
+        if not holds(values[key], bound * factor)
+    ]
 
 
 if __name__ == "__main__":
@@ -51,6 +60,8 @@ if __name__ == "__main__":
         measured = json.loads(parser.parse_args().result.read_text())
     except (OSError, ValueError) as error:
         parser.error(f"cannot read the result: {error}")
+    if not isinstance(measured, dict) or not isinstance(measured.get("peer", {}), dict):
+        parser.error("this is not a result of gpu.py")
     code, lines = judge(measured, json.loads(FLOORS.read_text()))
     print(*lines, sep="\n")
     sys.exit(code)

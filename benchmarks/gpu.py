@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py --json ours.json [--peer peer.json] [--only decode_1 train]
 
-Without --peer it runs peer.py afterwards, if fla-core is installed.
+Without --peer it runs peer.py afterwards, which needs fla-core.
 """
 
 import argparse
@@ -10,11 +10,14 @@ import asyncio
 import gc
 import importlib.util
 import json
+import multiprocessing
 import statistics
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -49,17 +52,21 @@ def random_network(shape: str) -> Network:
     return Network(Config.parse(w.SHAPES[shape]), random_tensor)
 
 
+def random_state(network: Network, rank: int = w.RANK) -> State:
+    adapter = Adapter.create(network, LoraConfig(rank, 2 * rank), 0)
+    for name, tensor in adapter.tensors.items():
+        if "lora_B" in name:
+            tensor.normal_(0, 0.01)
+    return State.start(adapter)
+
+
 class Stack:
     """What LocalBackend holds, without the tokenizer."""
 
     def __init__(self, shape: str | Network, settings: EngineSettings | None = None) -> None:
         self.network = random_network(shape) if isinstance(shape, str) else shape
-        adapter = Adapter.create(self.network, LoraConfig(w.RANK, 2 * w.RANK), 0)
-        for name, tensor in adapter.tensors.items():
-            if "lora_B" in name:
-                tensor.normal_(0, 0.01)
         masks = Masks(None, self.network.config.vocab)
-        self.state, self.trainer = State.start(adapter), Trainer(Scorer(self.network, masks))
+        self.state, self.trainer = random_state(self.network), Trainer(Scorer(self.network, masks))
         torch.cuda.synchronize()
         self.loaded = time.perf_counter()
         self.engine = Engine(self.network, masks, settings or EngineSettings())
@@ -126,11 +133,20 @@ async def train(stack: Stack) -> Figures:
 
 
 async def groups(stack: Stack) -> Figures:
-    figures = {}
+    """One turn and one update for each size of group, against the tokens that are distinct."""
+    figures, work, costs = {}, [], []
     for size in (8, 16, 32):
-        run = await stack.update(made_up(w.rollouts(size)))
-        figures |= {f"group_{size}_s": run["seconds"], f"group_{size}_tokens": run["prefix_tree/tokens"]}
-    return figures
+        prompt = w.tokens(w.PROMPT, "group", size)
+        before, start = stack.engine.stats()["computed_tokens"], time.perf_counter()
+        await asyncio.gather(*(stack.sample(prompt, w.TURN, member) for member in range(size)))
+        figures[f"group_{size}_sampling_s"] = time.perf_counter() - start
+        work.append((stack.engine.stats()["computed_tokens"] - before) / (w.PROMPT + size * w.TURN))
+        runs = [await stack.update(made_up(w.rollouts(size))) for _ in range(3)]
+        seconds, tokens = statistics.median(x["seconds"] for x in runs), runs[0]["prefix_tree/tokens"]
+        figures |= {f"group_{size}_s": seconds, f"group_{size}_tokens": tokens}
+        work.append(tokens / (w.PROMPT + size * w.OWN))
+        costs.append(seconds / tokens)
+    return figures | {"group_work_ratio": max(work), "group_cost_ratio": costs[-1] / costs[0]}
 
 
 async def long(stack: Stack) -> Figures:
@@ -171,8 +187,10 @@ async def step(stack: Stack, name: str = "step") -> Figures:
 
 
 async def warm_step(stack: Stack) -> Figures:
-    await stack.update(made_up(w.rollouts(2)))  # the first update compiles the backward kernels
-    return await step(stack)
+    """The middle one of three steps, after one that warms up. The gap is the largest of all."""
+    runs = [await step(stack) for _ in range(4)]
+    gap = max(x["logprob_gap_max"] for x in runs)
+    return sorted(runs[1:], key=lambda x: x["step_s"])[1] | {"logprob_gap_max": gap}
 
 
 async def variety(stack: Stack) -> Figures:
@@ -186,6 +204,13 @@ async def variety(stack: Stack) -> Figures:
     triton.knobs.runtime.jit_post_compile_hook = None
     print(*compiled, sep="\n")
     return {"recompilations": len(compiled)}
+
+
+async def wider(stack: Stack) -> Figures:
+    """The same for a rank that the engine did not start with, after that adapter's first token."""
+    stack.state, start = random_state(stack.network, 2 * w.RANK), time.perf_counter()
+    first = (await stack.sample(w.tokens(16), 1))[0][0] - start
+    return {"rank_32_start_s": first, "rank_32_recompilations": (await variety(stack))["recompilations"]}
 
 
 async def capped() -> Figures:
@@ -208,13 +233,29 @@ WORKLOADS = {
     "step": warm_step,
     "groups": groups,
     "long": long,
+    "wider": wider,  # last, because the engine keeps its wider buffers
 }
+
+
+def cold_start(cache: str) -> Figures:
+    """Fills an empty cache. It needs a process of its own, since Triton also keeps kernels in memory."""
+
+    async def start() -> Figures:
+        stack = Stack("9b")
+        first = (await stack.sample(w.tokens(16), 1))[0][0] - stack.loaded
+        await stack.update(made_up(w.rollouts(2)))
+        stack.engine.close()
+        return {"cold_engine_s": first, "cold_start_s": time.perf_counter() - stack.loaded}
+
+    triton.knobs.cache.dir = cache
+    return asyncio.run(start())
 
 
 async def at_9b(names: list[str]) -> Figures:
     stack = Stack("9b")
-    figures = {"warm_start_s": (await stack.sample(w.tokens(16), 1))[0][0] - stack.loaded}
-    for name in names:
+    first = (await stack.sample(w.tokens(16), 1))[0][0] - stack.loaded
+    figures = {"warm_start_s": first} if "start" in names else {}  # or the cache may have been cold
+    for name in filter(names.__contains__, WORKLOADS):
         print(part := await WORKLOADS[name](stack), flush=True)
         figures |= part
     stack.engine.close()
@@ -253,25 +294,37 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, required=True)
     parser.add_argument("--peer", type=Path, help="what peer.py wrote on the same kind of card")
-    parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, "capped", "peer"])
+    parser.add_argument("--only", nargs="+", choices=(every := ["start", *WORKLOADS, "capped", "peer"]))
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
-    names, result = flags.only or [*WORKLOADS, "capped", "peer"], w.machine()
+    names, result = flags.only or every, w.machine()
     peer = json.loads(flags.peer.read_text()) if flags.peer else {}
     if peer and peer["card"] != result["card"]:
         parser.error(f"the peer ran on {peer['card']}, and this is {result['card']}")
-    release()
-    result |= asyncio.run(at_9b([name for name in names if name in WORKLOADS]))
-    release()
-    flags.json.write_text(json.dumps(result | ratios(result, peer), indent=2) + "\n")
-    if "capped" in names:
-        result |= asyncio.run(capped())
+    if (runs_peer := "peer" in names and not peer) and not importlib.util.find_spec("fla"):
+        parser.error("the peer needs fla-core; install it, give --peer, or leave it out with --only")
+
+    def save() -> str:
+        whole = result | ratios(result, peer) | {"peer": peer}
+        flags.json.write_text(text := json.dumps(whole, indent=2) + "\n")
         release()
-    if "peer" in names and not peer and importlib.util.find_spec("fla"):
+        return text
+
+    save()
+    with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
+        if "start" in names:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                result |= pool.submit(cold_start, cache).result()
+            triton.knobs.cache.dir = cache
+        result |= asyncio.run(at_9b(names))
+        save()
+        if "capped" in names:
+            result |= asyncio.run(capped())
+            save()
+    if runs_peer:
         peer = importlib.import_module("peer").measure()
-    flags.json.write_text(text := json.dumps(result | ratios(result, peer) | {"peer": peer}, indent=2) + "\n")
-    print(text)
+    print(save())
 
 
 if __name__ == "__main__":

@@ -1,10 +1,16 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
 from benchmarks.gate import FLOORS, REGRESSION, UNSUITABLE, judge
 
 CARDS = json.loads(FLOORS.read_text())
+
+
+def at_the_floors(name):
+    return {"card": name} | {k: v for bounds in CARDS[name].values() for k, v in bounds.items()}
 
 
 @pytest.mark.parametrize("name", CARDS)
@@ -16,11 +22,13 @@ CARDS = json.loads(FLOORS.read_text())
         ("decode_1_share", float("nan"), REGRESSION),
         ("train_peak_gib", 1.04, 0),
         ("train_peak_gib", 1.06, REGRESSION),
+        ("work_ratio", 1.001, REGRESSION),
+        ("warm_start_s", 1.001, REGRESSION),
         ("copy_bytes_per_s", 0.8, UNSUITABLE),
     ],
 )
 def test_one_figure_decides(name, key, factor, code):
-    result = {"card": name} | {k: v for bounds in CARDS[name].values() for k, v in bounds.items()}
+    result = at_the_floors(name)
     result[key] *= factor
     verdict, lines = judge(result, CARDS)
     assert verdict == code and (key in lines[-1]) == bool(code)
@@ -28,8 +36,24 @@ def test_one_figure_decides(name, key, factor, code):
 
 @pytest.mark.parametrize("name", CARDS)
 def test_any_gap_a_missing_figure_or_another_card_does_not_pass(name):
-    result = {"card": name} | {k: v for bounds in CARDS[name].values() for k, v in bounds.items()}
+    result = at_the_floors(name)
     assert judge(result | {"logprob_gap_max": 1e-9}, CARDS)[0] == REGRESSION
     assert judge(result | {"card": "another"}, CARDS)[0] == UNSUITABLE
     del result["step_ratio"]
     assert judge(result, CARDS)[0] == REGRESSION
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "said"),
+    [
+        ({}, 0, "figures hold"),
+        ({"step_4b_24gb_gap": None}, 1, "step_4b_24gb_gap"),
+        ({"peer": [1]}, 2, "not a result"),
+        ({"peer": {"copy_bytes_per_s": 1e12, "product_flop_per_s": 1e15}}, 3, "the peer's card"),
+    ],
+)
+def test_the_command_exits_with_each_code(tmp_path, change, code, said):
+    (path := tmp_path / "ours.json").write_text(json.dumps(at_the_floors(next(iter(CARDS))) | change))
+    command = [sys.executable, FLOORS.with_name("gate.py"), path]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == code and said in done.stdout + done.stderr

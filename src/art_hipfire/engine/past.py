@@ -1,5 +1,7 @@
 """The engine's past: paged KV and state slots at fixed addresses, updated in place."""
 
+from collections.abc import Generator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +35,16 @@ class Pools:
                 self.windows.append(empty(count, delta.taps - 1, delta.channels))
                 self.states.append(empty(count, *shape, dtype=torch.float32))
                 self.windows[-1][0] = self.states[-1][0] = 0
+
+    @contextmanager
+    def borrowed(self, slot: int) -> Generator[int]:
+        """A state slot to write to, whose contents come back afterwards."""
+        kept = [(pool, pool[slot].clone()) for pool in self.windows + self.states]
+        try:
+            yield slot
+        finally:
+            for pool, contents in kept:
+                pool[slot] = contents
 
 
 @dataclass(frozen=True)

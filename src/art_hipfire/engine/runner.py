@@ -49,10 +49,11 @@ class Runner:
         prefills = [
             rows for rows in ops.distinct_heights(self._network.device) if rows <= 2 * self._plan.chunk
         ]
-        for rows in prefills:
-            runs = [Run(0, 0, 0, 0, 0, 0), Run(0, min(rows, 2), 0, 0, 0, 1)]
-            hidden = self._forward(self._upload(_padding(rows, runs)), rows, runs)
-            self._network.logits(hidden[:_MOST_LOGITS])
+        with self._pools.borrowed(1) as state:
+            for rows in prefills:
+                runs = [Run(0, 0, 0, 0, 0, 0), Run(0, min(rows, 2), 0, 0, 0, state)]
+                hidden = self._forward(self._upload(_padding(rows, runs)), rows, runs)
+                self._network.logits(hidden[:_MOST_LOGITS])
         for rows in reversed(self._heights):
             self._capture(rows)
 
@@ -62,6 +63,7 @@ class Runner:
         adapters = {slot.adapter: x for slot, *_ in works if (x := slot.generation.adapter)}
         if self._bank.grow(adapters):
             self._graphs.clear()
+            self.warm()  # a rank has kernels of its own
         self._bank.load(adapters)
         self._counts["mixed_adapter_steps"] += len({work.slot.adapter for work in works}) > 1
         self._sync_table(works)
