@@ -294,7 +294,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, required=True)
     parser.add_argument("--peer", type=Path, help="what peer.py wrote on the same kind of card")
-    parser.add_argument("--only", nargs="+", choices=(every := ["start", *WORKLOADS, "capped", "peer"]))
+    parser.add_argument(
+        "--only", nargs="+", choices=(every := ["start", *WORKLOADS, "capped", "formats", "peer"])
+    )
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU")
@@ -322,6 +324,10 @@ def main() -> None:
         if "capped" in names:
             result |= asyncio.run(capped())
             save()
+        if "formats" in names:
+            for script, workload in (("footprint_mq4", "speed"), ("footprint_kv", "decode")):
+                result |= asyncio.run(importlib.import_module(script).WORKLOADS[workload]())
+                save()
     if runs_peer:
         peer = importlib.import_module("peer").measure()
     print(save())

@@ -72,7 +72,7 @@ class Training(Generic[W]):
 
     async def start(self, identity: Identity, description: dict[str, Any]) -> None:
         """Resumes from the latest checkpoint, or makes the first."""
-        run = self._writer.run
+        run, self._writer.software = self._writer.run, self._software()
         if steps := run.steps():
             checkpoint = run.checkpoint(steps[-1])
             then = read_json(checkpoint.folder / "state.json")["software"]

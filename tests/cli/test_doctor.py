@@ -47,3 +47,10 @@ def test_a_network_that_depends_on_its_batch_fails(monkeypatch):
 def test_a_folder_that_is_no_model_is_named(tmp_path):
     result = doctor(str(tmp_path))
     assert result.exit_code == 2 and "has no config.json" in result.output
+
+
+def test_logits_that_are_not_finite_are_named(monkeypatch):
+    honest = Network.logits
+    monkeypatch.setattr(Network, "logits", lambda self, hidden: honest(self, hidden) / 0)
+    result = doctor("--device", "cpu")
+    assert result.exit_code == 2 and "are not finite" in result.output

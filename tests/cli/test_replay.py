@@ -42,7 +42,7 @@ def test_a_stored_step_is_confirmed(finished):
     assert "step 3: all 17 turns" in result.output
 
 
-async def test_a_run_with_q8_kv_is_replayed_with_it(checkpoint, tmp_path):
+async def test_turns_are_replayed_in_the_formats_that_sampled_them(checkpoint, tmp_path):
     async with errand.new_backend(tmp_path, kv="q8", spill_gib=0.01) as backend:
         model = await errand.new_model(backend, checkpoint())
         groups = await errand.remarks(model, [0.0, 1.0])
@@ -52,7 +52,10 @@ async def test_a_run_with_q8_kv_is_replayed_with_it(checkpoint, tmp_path):
     assert (await asyncio.to_thread(replay, tmp_path, 1)).exit_code == 0
     with pytest.warns(UserWarning, match="kv was q8 and is auto"):
         async with errand.new_backend(tmp_path) as backend:
-            await errand.new_model(backend, checkpoint())
+            model = await errand.new_model(backend, checkpoint())
+            await model.log(await errand.remarks(model, [0.0, 1.0]), split="val", step=1)
+    result = await asyncio.to_thread(replay, tmp_path, 1)
+    assert result.exit_code == 0 and "all 4 turns" in result.output, result.output
 
 
 TAMPERINGS = {

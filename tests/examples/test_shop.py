@@ -1,8 +1,10 @@
 """The quickstart is an honest task, and reward alone solves it."""
 
 import random
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +41,27 @@ async def test_it_runs_on_a_deltanet_model_and_resumes(taught, tmp_path, capsys)
     assert column(run.history(), "parity/logprob_gap_max") == [0, 0]
     assert [row["step"] for row in run.history() if "val/success" in row] == [0, 1, 1, 2]
     assert capsys.readouterr().out.count("assistant: 'get_") == 4
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("uv"), reason="installing needs uv on the PATH")
+def test_it_runs_outside_the_checkout_on_the_wheel_and_its_own_dependencies(taught, tmp_path):
+    def uv(*arguments, cwd):
+        done = subprocess.run(
+            ["uv", "--quiet", *arguments], cwd=cwd, capture_output=True, text=True, check=False
+        )
+        assert done.returncode == 0, done.stderr
+
+    root, python = Path(shop.__file__).parents[1], tmp_path / "env/bin/python"
+    uv("build", "--wheel", "--out-dir", tmp_path, cwd=root)
+    uv("venv", "--python", sys.executable, tmp_path / "env", cwd=root)
+    uv("pip", "install", "--python", python, *tmp_path.glob("*.whl"), cwd=root)
+    command = [python, "-I", shutil.copy(shop.__file__, tmp_path), "--model", taught, "--steps", "1"]
+    done = subprocess.run(
+        [*command, "--group-size", "3"], cwd=tmp_path, capture_output=True, text=True, check=False
+    )
+    shutil.rmtree(tmp_path / "env")  # gigabytes, where uv cannot link to its cache
+    assert done.returncode == 0 and "parity/logprob_gap_max 0\n" in done.stdout, done.stderr
 
 
 @pytest.mark.slow

@@ -201,6 +201,12 @@ def test_log_softmax():
     assert gpu.log_softmax(logits, scales, None)[:, 0].isnan().tolist() == [False, True, False]
 
 
+def test_a_cpus_seeded_draws_stay_what_stored_runs_hold():
+    """If these must change, so must the package's version, by which `replay` explains a difference."""
+    scores = torch.arange(5000.0).sin().expand(4, -1)
+    assert cpu.draw(scores, torch.arange(4)).tolist() == [825, 1279, 2854, 3444]
+
+
 @pytest.mark.parametrize("forms", [gpu, cpu], ids=["triton", "torch"])
 def test_draws_follow_the_distribution(forms):
     device, count = DEVICE if forms is gpu else HOST, 150 if INTERPRETED and forms is gpu else 10000

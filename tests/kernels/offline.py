@@ -60,29 +60,37 @@ def floats(*shape):
     return empty(*shape, dtype=torch.float32)
 
 
+def adapted(rows, weight, sizes, bias=None):
+    """As a layer calls it: with adapters, and with a residual unless it stacks projections."""
+    (outputs, inputs), width = weight.shape, 16 * len(sizes)
+    lora = Lora(empty(4, width, inputs), empty(4, outputs, width), sizes, empty(rows, dtype=torch.int32))
+    gpu.linear(empty(rows, inputs), weight, bias, lora, empty(rows, outputs) if len(sizes) == 1 else None)
+
+
 def linear():
     *heights, tallest = tiles.distinct_heights()  # which adds no tile, only another way to sum LoRA's pieces
     for rows in heights:
         for sizes in ((4096,), (8192, 4096, 32, 32)):
-            x, weight, width = empty(rows, 4096), empty(sum(sizes), 4096), 16 * len(sizes)
-            lora = Lora(
-                empty(4, width, 4096), empty(4, sum(sizes), width), sizes, empty(rows, dtype=torch.int32)
-            )
-            gpu.linear(x, weight, None, lora, empty(rows, 4096) if len(sizes) == 1 else None)
+            adapted(rows, empty(sum(sizes), 4096), sizes)
+    adapted(1, empty(4608, 3584), (3584, 512, 512), bias=empty(4608))  # Qwen2.5-7B's
     gpu.logits(empty(2, 4096), empty(248320, 4096))
     widest = Lora(empty(1, 128, 4096), empty(1, 4096, 128), (4096,))  # the highest rank
     gpu.linear(empty(tallest, 4096), empty(4096, 4096), None, widest, None)
 
 
 def packed():
-    def mq4(outputs):
-        codes, scales = empty(outputs, 1024, dtype=torch.int16), empty(outputs, 64, dtype=torch.float16)
-        return Packed(codes, scales, torch.bfloat16, floats(4096) if outputs > 4096 else None)
+    def mq4(outputs, inputs=4096):
+        codes = empty(outputs, inputs // 4, dtype=torch.int16)
+        scales = empty(outputs, inputs // 64, dtype=torch.float16)
+        return Packed(codes, scales, torch.bfloat16, floats(inputs) if outputs > 4096 else None)
 
     q8 = Packed(empty(4096, 4096, dtype=torch.int8), empty(4096, 128, dtype=torch.float16), torch.bfloat16)
     for rows in tiles.distinct_heights():
-        for weight in (mq4(4096), mq4(12288), q8):
-            gpu.linear(empty(rows, 4096), weight, None, None, None)
+        for weight in (mq4(4096), mq4(4096, 12288), q8):
+            adapted(rows, weight, (4096,))
+        for sizes in ((8192, 4096, 32, 32), (12288, 12288)):
+            adapted(rows, mq4(sum(sizes)), sizes)
+        gpu.logits(empty(rows, 4096), mq4(248320))
     type_13 = replace(mq4(4096), scales=floats(4096, 32))
     gpu.logits(empty(2, 4096), type_13)
     gpu.rms_norm(empty(2, 4096), floats(4096), 1e-6, None, mq4(16))
@@ -106,24 +114,16 @@ def rows():
 
 
 def attention():
-    tree, q, k = Tree([9], [-1], META), empty(9, 16, 256), empty(9, 4, 256)
-    gpu.store_kv(k, k, empty(2, 9, 4, 256), empty(9, dtype=torch.int32))
-    gpu.attention(q[:1], k, k, tree.table, Runs.of([Run(0, 1, 0, 0, 0, 0)], META))
-    gpu.attention_backward(
-        q, q, k, k, *gpu.attention(q, k, k, tree.table, tree.runs, keep=True)[1:], tree=tree
-    )
-
-
-def q8():
-    tree, q, k, pool = (
-        Tree([9], [-1], META),
-        empty(9, 16, 256),
-        empty(9, 4, 256),
-        Q8Pool.empty(9, 4, 256, META),
-    )
-    gpu.store_q8(k, k, pool, empty(9, dtype=torch.int32))
-    for runs in (tree.runs, Runs.of([Run(0, 1, 0, 0, 0, 0)], META)):
-        gpu.attention_q8(q, pool, tree.table, runs)
+    tree, q, decode = Tree([9], [-1], META), empty(9, 16, 256), Runs.of([Run(0, 1, 0, 0, 0, 0)], META)
+    for heads in (4, 2):  # the 9B's and the 35B-A3B's
+        k, pages, pool = empty(9, heads, 256), empty(9, dtype=torch.int32), Q8Pool.empty(9, heads, 256, META)
+        gpu.store_kv(k, k, empty(2, 9, heads, 256), pages)
+        gpu.attention(q[:1], k, k, tree.table, decode)
+        kept = gpu.attention(q, k, k, tree.table, tree.runs, keep=True)[1:]
+        gpu.attention_backward(q, q, k, k, *kept, tree=tree)
+        gpu.store_q8(k, k, pool, pages)
+        for runs in (tree.runs, decode):
+            gpu.attention_q8(q, pool, tree.table, runs)
 
 
 def deltanet():
@@ -150,7 +150,7 @@ def experts():
         gpu.combine(gpu.grouped_linear(wide, weight, routes, transposed=True), weights, x, x)
 
 
-PARTS = (linear, packed, rows, attention, q8, deltanet, experts)
+PARTS = (linear, packed, rows, attention, deltanet, experts)
 
 if __name__ == "__main__":
     with compiling(sys.argv[1]) as compiled:

@@ -236,3 +236,9 @@ def test_flags_choose_the_backend_and_refuse_what_it_would_ignore(capsys):
         assert message in capsys.readouterr().err
     with pytest.raises(ValueError, match="go together"):
         LocalBackend(sampler="vllm")
+
+
+async def test_a_model_file_is_not_trained_on_what_another_service_samples(quantized, tmp_path):
+    async with LocalBackend(path=tmp_path, sampler="vllm", sampler_url="http://127.0.0.1:9") as backend:
+        with pytest.raises(ValueError, match="vllm cannot read the model file"):
+            await new_model(backend, str(quantized()[1]))

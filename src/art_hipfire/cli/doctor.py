@@ -9,6 +9,7 @@ import typer
 from art_hipfire._text import printable_lines
 from art_hipfire.cli.serve import Kv, Weights
 from art_hipfire.runs.fingerprint import software
+from hipfire_adapters.sampling import SamplerError
 
 
 def doctor(
@@ -26,7 +27,7 @@ def doctor(
     _show("software", ", ".join(f"{name} {version}" for name, version in software().items()))
     try:
         healthy = asyncio.run(_examine(model, device, dtype, slots, context, kv=kv, weights=weights))
-    except ValueError as error:
+    except (ValueError, SamplerError) as error:
         typer.echo(f"error: {printable_lines(error)}", err=True)
         raise typer.Exit(2) from None
     if not healthy:

@@ -56,6 +56,11 @@ class RemoteHost(Host):
     ) -> Self:
         if unused := sorted(options.keys() - {"device", "dtype", "turns"}):
             raise ValueError(f"{', '.join(unused)} cannot be honoured: set that on the {sampler} server")
+        if model_file(base_model):
+            raise ValueError(
+                f"{sampler} cannot read the model file {base_model}, so it would sample other weights than "
+                "are trained; give the model that it serves, or use the embedded sampler"
+            )
         remote = await samplers.connect(sampler, url, context)
         try:
             return cls(base_model, remote, **options)

@@ -1,16 +1,18 @@
 """Sampling a stored step's turns again, to see that the run on disk is the run that happened."""
 
 import asyncio
+import json
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from art_hipfire.local.host import Host
 from art_hipfire.network.lora import Adapter
 from art_hipfire.runs.files import RunError, read_json
 from art_hipfire.runs.fingerprint import differences, software
 from art_hipfire.runs.folder import Run
-from art_hipfire.runs.trajectories import read_groups
+from art_hipfire.runs.trajectories import read_groups, read_software
 from hipfire_adapters.history.observation import Observation
 from hipfire_adapters.sampling import InvalidSampleError, SampleRequest
 
@@ -28,24 +30,47 @@ class Replay:
 
 async def replay(run: Run, step: int, device: str | None = None, base_model: str | None = None) -> Replay:
     """Needs no lock, so it may check a run that is still training."""
-    about, stored = run.description(), dict(_turns(run, step))
+    about = run.description()
     if "base_model" not in about:
         raise RunError(f"{run.folder} is not a trainable model's run, so it has no weights to replay")
     if about["software"].get("device") == "tinker":
         raise RunError(f"{run.folder} was trained on Tinker, so its weights are not here to replay")
-    own = {
-        place: turn
-        for place, turn in stored.items()
-        if turn.model.partition("@")[0] == about["name"] or turn.model == about["base_model"]
-    }
-    if not own:
+    # A step's splits may come from either side of a resume, and so from different formats.
+    setups: dict[str, dict[str, Observation]] = {}
+    foreign = 0
+    for file in run.trajectory_files(step):
+        setup = json.dumps(read_software(file))
+        for place, turn in _turns(file):
+            if turn.model.partition("@")[0] == about["name"] or turn.model == about["base_model"]:
+                setups.setdefault(setup, {})[place] = turn
+            else:
+                foreign += 1
+    if not setups:
         raise RunError(f"{run.folder} has no stored turns of step {step}; `model.log` stores them")
+    model = base_model or about["base_model"]
+    found = [await _check(run, own, json.loads(setup), model, device) for setup, own in setups.items()]
+    turns = [turn for own in setups.values() for turn in own.values()]
+    return Replay(
+        turns=len(turns),
+        tokens=sum(len(turn.ids) for turn in turns),
+        foreign=foreign,
+        mismatches=[line for mismatches, _ in found for line in mismatches],
+        changes=list(dict.fromkeys(line for _, changes in found for line in changes)),
+    )
+
+
+async def _check(
+    run: Run, own: dict[str, Observation], then: dict[str, str] | None, model: str, device: str | None
+) -> tuple[list[str], list[str]]:
+    """The mismatches, and what has changed since `then`."""
     versions = {turn.version for turn in own.values() if turn.version is not None}
     folders = {version: run.checkpoint_of(version).folder for version in versions}
-    then = read_json(folders[max(folders)] / "state.json")["software"] if folders else about["software"]
+    if then is None:
+        record = read_json(folders[max(folders)] / "state.json") if folders else run.description()
+        then = dict(record["software"])
     context = max(len(turn.prompt_ids) + len(turn.ids) for turn in own.values())
     formats = {name: then.get(name) for name in ("dtype", "kv", "weights")}
-    host = Host(base_model or about["base_model"], device, **formats, context=context, training=False)
+    host = Host(model, device, **formats, context=context, training=False)
     with closing(host.engine):
         adapters = await host.engine.run(
             lambda: {version: Adapter.load(path, host.network, version) for version, path in folders.items()}
@@ -57,22 +82,16 @@ async def replay(run: Run, step: int, device: str | None = None, base_model: str
                 return await _mismatch(host, turn, None if turn.version is None else adapters[turn.version])
 
         faults = await asyncio.gather(*map(check, own.values()))
-    return Replay(
-        turns=len(own),
-        tokens=sum(len(turn.ids) for turn in own.values()),
-        foreign=len(stored) - len(own),
-        mismatches=[f"{place}: {fault}" for place, fault in zip(own, faults, strict=True) if fault],
-        changes=differences(then, software() | host.setup),
-    )
+    mismatches = [f"{place}: {fault}" for place, fault in zip(own, faults, strict=True) if fault]
+    return mismatches, differences(then, software() | host.setup)
 
 
-def _turns(run: Run, step: int) -> Iterator[tuple[str, Observation]]:
-    for file in run.trajectory_files(step):
-        for index, group in enumerate(read_groups(file)):
-            for place, member in enumerate(group.members):
-                for number, turn in enumerate(member.observations):
-                    if turn.ids or turn.finish_reason != "aborted":
-                        yield f"{file.parent.name} group {index} member {place} turn {number}", turn
+def _turns(file: Path) -> Iterator[tuple[str, Observation]]:
+    for index, group in enumerate(read_groups(file)):
+        for place, member in enumerate(group.members):
+            for number, turn in enumerate(member.observations):
+                if turn.ids or turn.finish_reason != "aborted":
+                    yield f"{file.parent.name} group {index} member {place} turn {number}", turn
 
 
 async def _mismatch(host: Host, turn: Observation, adapter: Adapter | None) -> str | None:

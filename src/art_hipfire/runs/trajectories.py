@@ -55,14 +55,15 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_groups(path: Path, groups: Sequence[StoredGroup]) -> None:
+def write_groups(path: Path, groups: Sequence[StoredGroup], software: dict[str, str] | None = None) -> None:
     rows = [
         {"group": index, "member": place, "group_details": _json(group.details)} | _row(member)
         for index, group in enumerate(groups)
         for place, member in enumerate(group.members)
     ]
     with path.open("wb") as file:
-        table = pa.Table.from_pylist(rows, _SCHEMA)
+        schema = _SCHEMA.with_metadata(_SCHEMA.metadata | {b"software": json.dumps(software)})
+        table = pa.Table.from_pylist(rows, schema)
         pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
 
@@ -75,6 +76,12 @@ def read_groups(path: Path, *, prompts: bool = True) -> list[StoredGroup]:
             group = groups.setdefault(row["group"], StoredGroup([], json.loads(row["group_details"])))
             group.members.append(_member(row))
     return list(groups.values())
+
+
+def read_software(path: Path) -> dict[str, str] | None:
+    """What sampled the file's turns, if that was recorded."""
+    with _reading(path) as file:
+        return json.loads(file.schema_arrow.metadata.get(b"software", "null"))
 
 
 def read_member(path: Path, row: int) -> StoredTrajectory:

@@ -33,6 +33,7 @@ class RunWriter:
     def __init__(self, run: Run, logged: set[Path] | None = None) -> None:
         """`logged` carries on from an earlier writer: the trajectory files to add to, and not to replace."""
         self.run = run
+        self.software: dict[str, str] | None = None  # that samples what is logged; a resume may change it
         self._lock = FileLock(run.folder / ".lock", thread_local=False)
         self._logged = set() if logged is None else logged
         with writing(run.folder):
@@ -93,7 +94,7 @@ class RunWriter:
         path = self.run.trajectories_file(split, step)
         earlier = read_groups(path) if path in self._logged and path.exists() else []
         with staged(path) as stage:
-            write_groups(stage, [*earlier, *groups])
+            write_groups(stage, [*earlier, *groups], self.software)
         self._logged.add(path)
 
     def keep_spare(self, step: int, metrics: Mapping[str, float], groups: Sequence[StoredGroup]) -> None:
@@ -102,7 +103,7 @@ class RunWriter:
             stage.mkdir()
             write_json(stage / "row.json", {"step": step, "metrics": finite(metrics)})
             if groups:
-                write_groups(stage / "groups.parquet", groups)
+                write_groups(stage / "groups.parquet", groups, self.software)
             if self.run.spare_folder.exists():
                 discard(self.run.spare_folder)
 
