@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from art_hipfire.local.host import Host
 from art_hipfire.network.lora import Adapter
@@ -69,7 +70,7 @@ async def _check(
         record = read_json(folders[max(folders)] / "state.json") if folders else run.description()
         then = dict(record["software"])
     context = max(len(turn.prompt_ids) + len(turn.ids) for turn in own.values())
-    formats = {name: then.get(name) for name in ("dtype", "kv", "weights")}
+    formats: dict[str, Any] = {name: then.get(name) for name in ("dtype", "kv", "weights")}
     host = Host(model, device, **formats, context=context, training=False)
     with closing(host.engine):
         adapters = await host.engine.run(
