@@ -3,7 +3,7 @@
 import gc
 from collections import Counter, deque
 from collections.abc import Generator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,7 +118,9 @@ class Runner:
         tokens = torch.where(tokens < 0, self._held[tokens.clamp(max=0)], tokens)
         self._pools.table.view(-1)[places] = pages
         past = PagedPast(self._pools, Runs(runs, table), pages)
-        return self._network(tokens, positions, past, self._bank.view(adapters))
+        # It saves a CPU 4% of a step. Its views have no base, by which Triton's MQ4 finds a fused rotation.
+        with nullcontext() if ops.uses_triton(inputs.device) else torch.inference_mode():
+            return self._network(tokens, positions, past, self._bank.view(adapters))
 
     def _describe(self, works: Sequence[Work], runs: list[Run], rows: int) -> Tokens:
         """Everything about a step in one array, so that it costs one copy to the device."""
