@@ -48,6 +48,8 @@ class SampleRequest:
     # If this is set, the prompt is scored and `max_tokens` must be 0. The reply is one chunk without ids,
     # which lists this many of the likeliest tokens for each position.
     prompt_logprobs: int | None = None
+    # False if the caller has no use for tokens before the last one. The sampler may then send one chunk.
+    stream: bool = True
 
 
 class PromptLogprob(NamedTuple):

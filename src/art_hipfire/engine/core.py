@@ -161,7 +161,7 @@ class EngineCore:
                 if not math.isfinite(token.logprob):
                     raise SamplerError(f"the model's logits at position {sequence.length - 1} are not finite")
                 sequence.resolve_placeholder(token, sampled.top_logprobs(row))
-                if not sequence.finish:
+                if sequence.request.stream and not sequence.finish:
                     self._send(sequence, last=False)
             except SamplerError as error:
                 self._errors[sequence] = error
