@@ -109,7 +109,7 @@ class ScriptedSampler:
         fails = any(isinstance(step, BaseException) for step in steps)
         if params.grammar and not fails and not self.allows(params.grammar, ids):
             raise SamplerError(f"the grammar forbids {self.tokenizer.decode(ids)!r}")
-        return [*steps, params.stop_ids[0]]
+        return [*steps, *params.stop_ids[:1]]
 
     def _chunk(self, request, ids, cached, finish):
         logprobs = tuple(-(1 + id % 7) / 8 for id in ids)

@@ -78,6 +78,8 @@ class Turn:
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop: tuple[str, ...] = ()
+    stop_ids: tuple[int, ...] = ()  # tokens that end the sample, beside the model's own end tokens
+    ignore_eos: bool = False  # whether the sample goes on past the model's own end tokens
     seed: int | None = None
     top_logprobs: int = 0
 

@@ -78,6 +78,7 @@ class TurnPlanner:
                 params.presence_penalty,
                 params.frequency_penalty,
                 *([params.min_p] if params.min_p else []),
+                *([params.stop_ids] if params.stop_ids != self.stop_ids else []),
             ),
         )
         _, results = trailing_results(turn.messages)

@@ -22,6 +22,7 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _SESSION_ID = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,256}")
 _BOOLEAN_TEMPLATE_ARGS = ("enable_thinking", "preserve_thinking")
 _MAX_STOP_LENGTH = 1024
+_MAX_STOP_IDS = 256
 _MAX_CACHED_SCHEMA_CHARACTERS = 131_072  # Larger schemas are checked anew on every turn.
 
 
@@ -83,11 +84,17 @@ def check_sampling(turn: Turn, capabilities: Capabilities, settings: Settings) -
     _require(len(turn.stop) <= settings.max_stops, "stop", f"At most {settings.max_stops} stop strings.")
     lengths_valid = all(0 < len(stop) <= _MAX_STOP_LENGTH for stop in turn.stop)
     _require(lengths_valid, "stop", f"A stop string has from 1 to {_MAX_STOP_LENGTH} characters.")
+    too_many = f"At most {_MAX_STOP_IDS} stop tokens."
+    _require(len(turn.stop_ids) <= _MAX_STOP_IDS, "stop_token_ids", too_many, "limit_exceeded")
     require_text(turn.model + "".join(turn.stop))
 
 
-def sampling_params(turn: Turn, room: int, stop_ids: tuple[int, ...], grammar: str | None) -> SamplingParams:
+def sampling_params(turn: Turn, room: int, end_ids: tuple[int, ...], grammar: str | None) -> SamplingParams:
     """The turn's sampling parameters, without the seed. `room` is what the prompt leaves of the context."""
+    if grammar:
+        for name, value in (("ignore_eos", turn.ignore_eos), ("stop_token_ids", turn.stop_ids)):
+            problem = f"{name} cannot be combined with a grammar, which decides where the reply ends."
+            _require(not value, name, problem, "unsupported")
     return SamplingParams(
         max_tokens=min(turn.max_tokens or room, room),
         temperature=float(turn.temperature),
@@ -97,7 +104,7 @@ def sampling_params(turn: Turn, room: int, stop_ids: tuple[int, ...], grammar: s
         presence_penalty=float(turn.presence_penalty),
         frequency_penalty=float(turn.frequency_penalty),
         logit_bias=turn.logit_bias,
-        stop_ids=stop_ids,
+        stop_ids=turn.stop_ids if turn.ignore_eos else (*end_ids, *turn.stop_ids),
         grammar=grammar,
         top_logprobs=turn.top_logprobs,
     )

@@ -6,7 +6,7 @@ Each protocol's request inherits them from here, so that the protocols cannot dr
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 from typing_extensions import TypedDict
 
 from hipfire_adapters.common.records import Caller, NamedTool, Tool, Turn
@@ -37,6 +37,13 @@ def _read_logit_bias(value: Any) -> tuple[tuple[int, float], ...]:
     raise FieldError("maps token ids to numbers")
 
 
+def read_token_ids(value: Any) -> tuple[int, ...]:
+    """Checks an array of token ids."""
+    if not (isinstance(value, list) and all(type(token) is int and 0 <= token < 2**31 for token in value)):
+        raise FieldError("holds something that is not a token id")
+    return tuple(value)
+
+
 class StreamOptions(RequestObject):
     """A request's `stream_options`."""
 
@@ -64,6 +71,8 @@ class SamplingBody(RequestObject):
     frequency_penalty: float = 0.0
     logit_bias: Annotated[tuple[tuple[int, float], ...], PlainValidator(_read_logit_bias)] = ()
     stop: Annotated[Array[str], BeforeValidator(_string_to_list)] = Field(default_factory=list)
+    stop_token_ids: Annotated[Array[Any], AfterValidator(read_token_ids)] | None = None
+    ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     user: str | None = None  # a label for the provider's records, which asks nothing of the reply
@@ -82,6 +91,8 @@ class SamplingBody(RequestObject):
             frequency_penalty=self.frequency_penalty,
             logit_bias=self.logit_bias,
             stop=tuple(self.stop),
+            stop_ids=tuple(self.stop_token_ids or ()),
+            ignore_eos=self.ignore_eos,
             caller=caller,
             **fields,
         )

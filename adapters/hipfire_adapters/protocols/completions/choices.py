@@ -110,11 +110,10 @@ def new_choices(pipeline: Pipeline, request: CompletionRequest) -> list[Completi
     limit = pipeline.settings.max_choices
     if len(request.prompts) * turn.n > limit:
         raise TurnError(f"At most {limit} choices over all prompts.", code="limit_exceeded", param="prompt")
-    stop_ids = request.stop_ids if request.ignore_eos else (*pipeline.stop_ids, *request.stop_ids)
     choices: list[CompletionChoice] = []
     for prompt in request.prompts:
         ids = _encode(pipeline.codec, prompt, request, capabilities.context)
-        params = sampling_params(turn, capabilities.context - len(ids), stop_ids, grammar=None)
+        params = sampling_params(turn, capabilities.context - len(ids), pipeline.stop_ids, grammar=None)
         for member in range(turn.n):
             # The first choice takes the seed as it is, so a remote pipeline samples what a local one would.
             seed = secrets.randbits(63) if turn.seed is None else (turn.seed + member) % 2**63

@@ -3,17 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, PlainValidator, TypeAdapter, ValidationInfo, field_validator
+from pydantic import PlainValidator, TypeAdapter, ValidationInfo, field_validator
 
 from hipfire_adapters.common.digests import digest
 from hipfire_adapters.common.records import Caller, Turn
-from hipfire_adapters.errors import TurnError
 from hipfire_adapters.protocols.fields import Array, FieldError, Integer, only, read
-from hipfire_adapters.protocols.openai_fields import SamplingBody
+from hipfire_adapters.protocols.openai_fields import SamplingBody, read_token_ids
 
 TextOrIds = str | tuple[int, ...]
 
-_MAX_STOP_IDS = 256
 _ARRAY = TypeAdapter(Array[Any])
 
 
@@ -31,8 +29,6 @@ class CompletionRequest:
     prompt_logprobs: int | None  # how many of the likeliest tokens to list
     token_ids: bool
     tokens_as_ids: bool  # whether logprobs name a token as "token_id:ID"
-    stop_ids: tuple[int, ...]
-    ignore_eos: bool
     add_special_tokens: bool
 
     @property
@@ -45,17 +41,11 @@ class CompletionRequest:
         return max(self.prompt_logprobs or 0, self.turn.top_logprobs if echoes_logprobs else 0)
 
 
-def _read_token_ids(value: Any) -> tuple[int, ...]:
-    if not (isinstance(value, list) and all(type(token) is int and 0 <= token < 2**31 for token in value)):
-        raise FieldError("holds something that is not a token id")
-    return tuple(value)
-
-
 def _read_prompts(value: Any) -> tuple[TextOrIds, ...]:
     """`prompt` is a text, an array of token ids, or an array of either."""
     is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
     prompts = _ARRAY.validate_python(value) if is_batch else [value]
-    return tuple(prompt if isinstance(prompt, str) else _read_token_ids(prompt) for prompt in prompts)
+    return tuple(prompt if isinstance(prompt, str) else read_token_ids(prompt) for prompt in prompts)
 
 
 class _CompletionBody(SamplingBody):
@@ -64,8 +54,6 @@ class _CompletionBody(SamplingBody):
     best_of: Integer | None = None
     max_tokens: Integer = 16
     logprobs: Integer | None = None
-    stop_token_ids: Annotated[Array[Any], AfterValidator(_read_token_ids)] | None = None
-    ignore_eos: bool = False
     add_special_tokens: bool = True
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -89,10 +77,6 @@ _BODY = TypeAdapter(_CompletionBody)
 def parse(json_body: Any, caller: Caller) -> CompletionRequest:
     """Reads the body of a POST to /v1/completions. Raises TurnError."""
     body = read(_BODY, json_body)
-    stop_ids = tuple(body.stop_token_ids or ())
-    if len(stop_ids) > _MAX_STOP_IDS:
-        message = f"At most {_MAX_STOP_IDS} stop tokens."
-        raise TurnError(message, code="limit_exceeded", param="stop_token_ids")
     if body.cache_salt:
         # The prefix cache keeps tenants apart. It also keeps their names, so a long salt is digested.
         caller = replace(caller, tenant=f"{caller.tenant}/{digest(body.cache_salt)}")
@@ -110,7 +94,5 @@ def parse(json_body: Any, caller: Caller) -> CompletionRequest:
         prompt_logprobs=body.prompt_logprobs,
         token_ids=body.return_token_ids,
         tokens_as_ids=body.return_tokens_as_token_ids,
-        stop_ids=stop_ids,
-        ignore_eos=body.ignore_eos,
         add_special_tokens=body.add_special_tokens,
     )
