@@ -63,10 +63,13 @@ class Turn:
     model: str
     messages: tuple[Message, ...]  # the whole visible conversation, even if `parent` is set
     tools: tuple[Tool, ...] = ()
+    dropped_tools: tuple[str, ...] = ()  # the types of the hosted tools that were asked for and left out
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None  # None acts as True, but observations record which was sent
     response_schema: Mapping[str, Any] | None = None  # structured output; {"type": "object"} is JSON mode
     template_args: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs
+    continue_final_message: bool = False  # whether the last message is the start of the reply: a prefill
+    thinking_budget: int | None = None  # how many tokens may be sampled before the reasoning is closed
 
     n: int = 1
     max_tokens: int | None = None  # clamped to the room left in the context, which is also the default

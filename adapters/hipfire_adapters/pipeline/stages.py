@@ -88,6 +88,8 @@ class TurnStages:
             choices.append(record_choice(self.planner.dialect, self._policy, active, draft, parsed, aborted))
         reply = Reply(await self.sessions.commit(active, choices, aborted))
         self._count(reply)
+        if active.plan.turn.dropped_tools:
+            self.counters["dropped_tools"] += len(active.plan.turn.dropped_tools)
         return last_events, reply
 
     def notify(self, turn: Turn, reply: Reply) -> None:
