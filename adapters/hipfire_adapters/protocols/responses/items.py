@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 
 from hipfire_adapters.common.records import Message, ToolCall
 from hipfire_adapters.protocols.fields import (
+    Array,
     FieldError,
     Json,
     joined_text,
@@ -18,6 +19,7 @@ from hipfire_adapters.protocols.fields import (
     tagged_by,
 )
 from hipfire_adapters.protocols.openai_fields import RefusalPart
+from hipfire_adapters.protocols.responses.tools import ResponsesTool, custom_arguments, listed_name
 
 _ENCODED_PREFIX = "hf1:"
 
@@ -61,14 +63,28 @@ class _CallItem(TypedDict):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: NotRequired[str]
     arguments: NotRequired[str]
 
 
+class _CustomCallItem(TypedDict):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: NotRequired[str]
+    input: str
+
+
 class _CallOutputItem(TypedDict):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     name: NotRequired[str]
     output: _Text
+
+
+class _ToolsItem(TypedDict):
+    type: Literal["additional_tools"]
+    tools: Array[ResponsesTool]
 
 
 class _ReferenceItem(TypedDict):
@@ -80,6 +96,12 @@ class ItemReference(NamedTuple):
     """Stands for an output item of a stored response."""
 
     id: str
+
+
+class AdditionalTools(NamedTuple):
+    """Tools that a request offers in its input. They are listed with its other tools."""
+
+    tools: list[ResponsesTool]
 
 
 class MessageFragment(NamedTuple):
@@ -102,7 +124,7 @@ def _normalize(item: Any) -> Any:
     return item
 
 
-def _to_fragment(item: Json) -> ItemReference | MessageFragment:
+def _to_fragment(item: Json) -> ItemReference | AdditionalTools | MessageFragment:
     match item["type"]:
         case "message":
             if item.get("tool_calls"):
@@ -113,18 +135,35 @@ def _to_fragment(item: Json) -> ItemReference | MessageFragment:
         case "reasoning":
             message = Message("assistant", reasoning=item.get("content") or item.get("summary", ""))
         case "function_call":
-            call = ToolCall(item["call_id"], item["name"], item.get("arguments", ""))
-            message = Message("assistant", calls=(call,))
-        case "function_call_output":
+            message = _call_message(item, item.get("arguments", ""))
+        case "custom_tool_call":
+            message = _call_message(item, custom_arguments(item["input"]))
+        case "additional_tools":
+            return AdditionalTools(item["tools"])
+        case "function_call_output" | "custom_tool_call_output":
             message = Message("tool", item["output"], call_id=item["call_id"], name=item.get("name"))
         case _:
             return ItemReference(item["id"])
     return MessageFragment(item["type"], message)
 
 
+def _call_message(item: Json, arguments: str) -> Message:
+    name = listed_name(item.get("namespace"), item["name"])
+    return Message("assistant", calls=(ToolCall(item["call_id"], name, arguments),))
+
+
+_KINDS = (
+    _MessageItem,
+    _ReasoningItem,
+    _CallItem,
+    _CustomCallItem,
+    _CallOutputItem,
+    _ToolsItem,
+    _ReferenceItem,
+)
 InputItem = Annotated[
-    ItemReference | MessageFragment,
-    tagged_by("type", _MessageItem, _ReasoningItem, _CallItem, _CallOutputItem, _ReferenceItem),
+    ItemReference | AdditionalTools | MessageFragment,
+    tagged_by("type", *_KINDS),
     BeforeValidator(_normalize),
     AfterValidator(_to_fragment),
 ]
@@ -141,6 +180,7 @@ def read_items(items: Sequence[InputItem], resolve: Callable[[str], Json]) -> li
     fragments = (
         read(_ITEM, resolve(item.id), "input", position) if isinstance(item, ItemReference) else item
         for position, item in enumerate(items)
+        if not isinstance(item, AdditionalTools)
     )
     messages: list[Message] = []
     for role, group in groupby(fragments, lambda fragment: fragment.message.role):
@@ -157,7 +197,7 @@ def _split_turns(fragments: Iterable[MessageFragment]) -> list[list[Message]]:
     after_message_item = False
     has_calls = False
     for item_type, message in fragments:
-        has_calls = has_calls or item_type == "function_call"
+        has_calls = has_calls or bool(message.calls)
         if not turns or (after_message_item and not has_calls):
             turns.append([])
         turns[-1].append(message)

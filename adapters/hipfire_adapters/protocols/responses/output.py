@@ -16,7 +16,8 @@ from hipfire_adapters.protocols.responses.request import ResponsesRequest
 
 _STATUS = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "aborted": "cancelled"}
 _PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+_CALL_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
 def response_of(item_id: str) -> str:
@@ -37,6 +38,7 @@ class ResponseBuilder:
         self.items: list[Json] = []
         self._turn_id = started.id
         self._codec = codec
+        self._tools = request.tools
         self._wants_logprobs = request.logprobs
         self._wants_encrypted_reasoning = request.encrypted_reasoning
         self._wants_token_ids = request.token_ids
@@ -44,13 +46,15 @@ class ResponseBuilder:
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
+            "completed_at": None,
             "error": None,
             "incomplete_details": None,
             "usage": None,
             **request.echo,
         }
-        if self._wants_token_ids:
-            self._fields["hipfire"] = {"session": started.session}
+        notices = {"dropped_tools": list(request.turn.dropped_tools), "ignored": list(request.ignored)}
+        self._notices = {name: notice for name, notice in notices.items() if notice}
+        self._set_extension({"session": started.session})
         self._sequence = 0
         self._open_type: str | None = None  # the type of the item that is receiving text
         self._text: list[str] = []
@@ -90,6 +94,12 @@ class ResponseBuilder:
             {**self._event("error", **details), "type": "error"},
             self._event("failed", response=self.body()),
         ]
+
+    def _set_extension(self, fields: Json) -> None:
+        """What the server left out is said even to a client that wants no other extension."""
+        extension = (fields if self._wants_token_ids else {}) | self._notices
+        if extension:
+            self._fields["hipfire"] = extension
 
     def _event(self, event_type: str, **fields: Any) -> Json:
         self._sequence += 1
@@ -148,13 +158,13 @@ class ResponseBuilder:
         self.items.append(item)
 
     def _add_call(self, call: ToolCall) -> Iterator[Json]:
-        item_id = self._item_id("function_call")
-        item = {"id": item_id, "type": "function_call", "call_id": call.id, "name": call.name}
-        place = {"item_id": item_id, "output_index": len(self.items)}
-        yield self._item_event("added", {**item, "status": "in_progress", "arguments": ""})
-        yield self._event("function_call_arguments.delta", **place, delta=call.arguments)
-        yield self._event("function_call_arguments.done", **place, name=call.name, arguments=call.arguments)
-        item |= {"status": "completed", "arguments": call.arguments}
+        item = self._tools.call_item(call)
+        item |= {"id": self._item_id(item["type"]), "status": "completed"}
+        text = _CALL_TEXTS[item["type"]]
+        place = {"item_id": item["id"], "output_index": len(self.items)}
+        yield self._item_event("added", {**item, "status": "in_progress", text: ""})
+        yield self._event(f"{item['type']}_{text}.delta", **place, delta=item[text])
+        yield self._event(f"{item['type']}_{text}.done", **place, name=item["name"], **{text: item[text]})
         yield self._item_event("done", item)
         self.items.append(item)
 
@@ -171,6 +181,7 @@ class ResponseBuilder:
         for call in choice.message.calls:
             yield from self._add_call(call)
         self._fields |= _outcome(reply, self._wants_token_ids)
+        self._set_extension(choice.extension())
         yield self._event(ending, response=self.body())
 
 
@@ -200,5 +211,4 @@ def _outcome(reply: Reply, token_ids: bool) -> Json:
         fields["completed_at"] = int(time.time())
     if token_ids:
         fields |= {"prompt_token_ids": choice.prompt_ids, "token_ids": choice.ids}
-        fields["hipfire"] = choice.extension()
     return fields

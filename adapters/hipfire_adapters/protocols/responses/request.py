@@ -1,17 +1,19 @@
 """Reads a Responses request. Every field is honoured or refused."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from hipfire_adapters.common.records import Caller, Message, NamedTool, ToolChoice, Turn
+from hipfire_adapters.dialects.reasoning import EFFORTS
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.protocols.fields import (
     Array,
     FieldError,
     Integer,
     Json,
+    JsonObject,
     RequestObject,
     only,
     read,
@@ -20,16 +22,23 @@ from hipfire_adapters.protocols.fields import (
 from hipfire_adapters.protocols.openai_fields import (
     ConversationBody,
     FunctionChoice,
-    FunctionDefinition,
     ResponseSchema,
     SchemalessFormat,
     tool_choice_mode,
     with_reasoning_effort,
 )
-from hipfire_adapters.protocols.responses.items import InputItem
+from hipfire_adapters.protocols.responses.items import AdditionalTools, InputItem
+from hipfire_adapters.protocols.responses.tools import ResponsesTool, ToolListing
 
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 _INCLUDE_ENCRYPTED_REASONING = "reasoning.encrypted_content"
+# These ask for more of a hosted tool's calls, of which there are none.
+_INCLUDE_HOSTED = (
+    "web_search_call.action.sources",
+    "web_search_call.results",
+    "file_search_call.results",
+    "code_interpreter_call.outputs",
+)
 _LABELS = ("user", "safety_identifier", "prompt_cache_key")
 _MAX_LABEL_CHARACTERS = 16 * (64 + 512) + 4096  # OpenAI's limits on metadata, and room for the rest
 
@@ -40,6 +49,7 @@ class ResponsesRequest:
 
     turn: Turn  # Its messages are only the instructions, since the items may refer to stored responses.
     items: list[InputItem]
+    tools: ToolListing
     previous: str | None  # previous_response_id
     stream: bool
     store: bool
@@ -48,16 +58,24 @@ class ResponsesRequest:
     encrypted_reasoning: bool  # whether reasoning items carry `encrypted_content`
     token_ids: bool
     echo: Json  # the settings that a response repeats
+    ignored: tuple[str, ...]  # the hints that the request gives and the model cannot follow
 
-
-class _ResponsesTool(FunctionDefinition):
-    type: Literal["function"]
-    defer_loading: Annotated[bool, only(False)] = False
-    is_async: Annotated[bool, only(False)] = Field(False, alias="async")
+    def without_effort(self) -> Self:
+        """This request for a template that has no levels of reasoning effort."""
+        reasoning = self.echo["reasoning"]
+        if reasoning["effort"] not in EFFORTS:
+            return self
+        args = {name: value for name, value in self.turn.template_args.items() if name != "reasoning_effort"}
+        return replace(
+            self,
+            turn=replace(self.turn, template_args=args),
+            echo=self.echo | {"reasoning": reasoning | {"effort": None}},
+            ignored=(*self.ignored, "reasoning.effort"),
+        )
 
 
 class _ResponsesNamedTool(FunctionChoice):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
 
 
 _NAMED_TOOL = TypeAdapter(Annotated[_ResponsesNamedTool, tagged_by("type", _ResponsesNamedTool)])
@@ -74,7 +92,7 @@ class _ResponsesSchemaFormat(ResponseSchema):
 
 
 class _TextOptions(RequestObject):
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Literal["low", "medium", "high"] = "medium"
     format: Annotated[
         SchemalessFormat | _ResponsesSchemaFormat, tagged_by("type", SchemalessFormat, _ResponsesSchemaFormat)
     ] = Field(default_factory=SchemalessFormat)
@@ -82,8 +100,7 @@ class _TextOptions(RequestObject):
 
 class _ReasoningOptions(RequestObject):
     effort: str | None = None
-    # Reasoning always comes in full, so the only summary on offer is the optional one.
-    summary: Literal["auto"] = "auto"
+    summary: Literal["auto", "concise", "detailed"] = "auto"  # Reasoning always comes in full.
     generate_summary: Literal["auto"] = "auto"
     mode: Literal["standard"] = "standard"
     context: Literal["auto", "all_turns", "current_turn"] = "auto"
@@ -109,15 +126,20 @@ class _ResponsesBody(ConversationBody):
     instructions: str | None = None
     input: Annotated[Array[InputItem], BeforeValidator(_string_to_items)] = Field(default_factory=list)
     previous_response_id: str | None = None
-    tools: Array[Annotated[_ResponsesTool, tagged_by("type", _ResponsesTool)]] = Field(default_factory=list)
+    tools: Array[ResponsesTool] = Field(default_factory=list)
     tool_choice: Annotated[ToolChoice, PlainValidator(_read_tool_choice)] = "auto"
     text: _TextOptions = Field(default_factory=_TextOptions)
     reasoning: _ReasoningOptions = Field(default_factory=_ReasoningOptions)
     max_output_tokens: Integer | None = None
+    max_tool_calls: Annotated[Integer, Field(ge=1)] | None = None  # limits the calls of hosted tools
+    service_tier: Literal["auto", "default", "flex", "scale", "priority"] = "auto"
+    client_metadata: JsonObject = Field(
+        default_factory=dict
+    )  # Codex's labels, which ask nothing of the reply
     truncation: Literal["disabled"] = "disabled"
-    include: Array[Annotated[Any, only(_INCLUDE_LOGPROBS, _INCLUDE_ENCRYPTED_REASONING)]] = Field(
-        default_factory=list
-    )
+    include: Array[
+        Annotated[Any, only(_INCLUDE_LOGPROBS, _INCLUDE_ENCRYPTED_REASONING, *_INCLUDE_HOSTED)]
+    ] = Field(default_factory=list)
     store: bool = True
     background: bool = False
 
@@ -131,10 +153,12 @@ def parse(json_body: Any, caller: Caller | None = None) -> ResponsesRequest:
     if body.background and (body.stream or not body.store):
         raise TurnError("A background response must be stored, and cannot be streamed.", param="background")
     _check_labels(body)
+    tools = _list_tools(body)
     turn = body.to_turn(
         caller or Caller(),
         messages=(Message("system", body.instructions),) if body.instructions else (),
-        tools=tuple(tool.to_tool() for tool in body.tools),
+        tools=tuple(tools.functions),
+        dropped_tools=tuple(tools.dropped),
         tool_choice=body.tool_choice,
         response_schema=body.text.format.response_schema,
         template_args=body.reasoning.added_to(body.chat_template_kwargs),
@@ -143,6 +167,7 @@ def parse(json_body: Any, caller: Caller | None = None) -> ResponsesRequest:
     return ResponsesRequest(
         turn=turn,
         items=body.input,
+        tools=tools,
         previous=body.previous_response_id,
         stream=body.stream,
         store=body.store,
@@ -150,8 +175,31 @@ def parse(json_body: Any, caller: Caller | None = None) -> ResponsesRequest:
         logprobs=_INCLUDE_LOGPROBS in body.include or body.top_logprobs > 0,
         encrypted_reasoning=_INCLUDE_ENCRYPTED_REASONING in body.include,
         token_ids=body.return_token_ids,
-        echo=_echo(body, json_body),
+        echo=_echo(body, json_body) | {"tools": tools.echo},
+        ignored=_ignored_hints(body, tools),
     )
+
+
+def _list_tools(body: _ResponsesBody) -> ToolListing:
+    additional = [tool for item in body.input if isinstance(item, AdditionalTools) for tool in item.tools]
+    if additional and body.store:
+        message = "An additional_tools item needs store=false, since a later response would not inherit it."
+        raise TurnError(message, code="unsupported", param="input")
+    listing = ToolListing()
+    for tool in (*body.tools, *additional):
+        listing.add(tool)
+    return listing
+
+
+def _ignored_hints(body: _ResponsesBody, tools: ToolListing) -> tuple[str, ...]:
+    """Agents send these for the models that they were made for, and cannot always be told not to."""
+    given = {
+        "service_tier": body.service_tier not in ("auto", "default"),
+        "text.verbosity": body.text.verbosity != "medium",
+        "reasoning.summary": body.reasoning.summary != "auto",
+        "tools.format": tools.has_lark,
+    }
+    return tuple(name for name, is_given in given.items() if is_given)
 
 
 def _check_labels(body: _ResponsesBody) -> None:
@@ -165,18 +213,23 @@ def _check_labels(body: _ResponsesBody) -> None:
 
 
 def _echo(body: _ResponsesBody, json_body: Json) -> Json:
-    """`reasoning` and `text` are repeated as the client wrote them, so they come from the JSON."""
+    """The settings as they are applied, with every field that Open Responses requires."""
     choice = body.tool_choice
-    text = json_body.get("text") or {}
+    if isinstance(choice, NamedTool):
+        choice = {"type": json_body["tool_choice"]["type"], "name": choice.name}
+    text_format = body.text.format.model_dump(by_alias=True)
+    if text_format["type"] == "json_schema":
+        text_format |= {"name": text_format["name"] or "response", "strict": True}
+    reasoning = json_body.get("reasoning") or {}
     return {
         "model": body.model,
-        "tools": [
-            {"type": "function"} | {name: getattr(tool, name) for name in FunctionDefinition.model_fields}
-            for tool in body.tools
-        ],
-        "tool_choice": {"type": "function", "name": choice.name} if isinstance(choice, NamedTool) else choice,
+        "tool_choice": choice,
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "max_output_tokens": body.max_output_tokens,
+        "max_tool_calls": body.max_tool_calls,
+        "service_tier": "default",
+        "presence_penalty": body.presence_penalty,
+        "frequency_penalty": body.frequency_penalty,
         "temperature": body.temperature,
         "top_p": body.top_p,
         "top_logprobs": body.top_logprobs,
@@ -185,8 +238,8 @@ def _echo(body: _ResponsesBody, json_body: Json) -> Json:
         "metadata": body.metadata,
         "instructions": body.instructions,
         "previous_response_id": body.previous_response_id,
-        "reasoning": json_body.get("reasoning") or {},
-        "text": text | {"format": text.get("format") or {"type": "text"}},
+        "reasoning": reasoning | {"effort": body.reasoning.effort, "summary": None},
+        "text": {"format": text_format, "verbosity": "medium"},
         "store": body.store,
         "background": body.background,
     }

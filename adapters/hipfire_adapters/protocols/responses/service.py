@@ -1,6 +1,8 @@
 """The operations of the Responses API: create, get and cancel."""
 
 import asyncio
+import logging
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -16,6 +18,8 @@ from hipfire_adapters.protocols.responses.output import ResponseBuilder, respons
 from hipfire_adapters.protocols.responses.request import ResponsesRequest
 from hipfire_adapters.protocols.responses.store import LocalResponse, ResponseStore, ResponseTurn
 
+_log = logging.getLogger("hipfire_adapters")
+
 # The pipeline's errors name a field as Chat does. These fields have another name in Responses.
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 _MISSING = "is not stored: it is unknown, was made with store=false, or has been evicted."
@@ -28,6 +32,7 @@ class Responses:
         self._pipeline = pipeline
         self._stores: dict[str, ResponseStore] = {}  # by tenant
         self._background: set[asyncio.Task[None]] = set()
+        self._ignored: Counter[str] = Counter()  # by hint
 
     async def complete(self, request: ResponsesRequest) -> Json:
         """Returns the finished response or, under `background`, the response that has just begun."""
@@ -47,10 +52,13 @@ class Responses:
 
         A refusal is raised before the first event. A later error marks the response as failed.
         """
+        if "reasoning_effort" not in self._pipeline.dialect.renderer.template.arguments:
+            request = request.without_effort()
         tenant = request.turn.caller.tenant
         turn, inputs = await self._build_turn(request, tenant)
         async with aclosing(self._pipeline.stream(replace(turn, streamed=request.stream))) as events:
             started = await _await_start(events)
+            self._count_ignored(request)
             output = ResponseBuilder(request, started, self._pipeline.codec)
             store = self._store(tenant)
             stored = LocalResponse(started.id, inputs, output)
@@ -115,7 +123,14 @@ class Responses:
             "stored": sum(map(len, stores)),
             "stored_tokens": sum(store.tokens for store in stores),
             "evicted": sum(store.evicted for store in stores),
+            **{f"ignored/{hint}": count for hint, count in self._ignored.items()},
         }
+
+    def _count_ignored(self, request: ResponsesRequest) -> None:
+        for hint in request.ignored:
+            if not self._ignored[hint]:
+                _log.warning("A Responses request gives %s, which this model cannot be held to.", hint)
+            self._ignored[hint] += 1
 
     def _store(self, tenant: str) -> ResponseStore:
         if tenant not in self._stores:
@@ -128,7 +143,11 @@ class Responses:
         """The turn, and the messages that a later response inherits, which are all but the instructions."""
         items = await self._resolve_references(request, tenant)
         turn = request.turn
-        inputs = tuple(read_items(request.items, items.__getitem__))
+        # A result names its tool without the namespace, so that name cannot be checked against the call's.
+        inputs = tuple(
+            replace(message, name=None) if message.name in request.tools.namespaced else message
+            for message in read_items(request.items, items.__getitem__)
+        )
         if request.previous is not None:
             previous_inputs, previous_turn = await self._previous(request.previous, tenant)
             inputs = (*previous_inputs, previous_turn.message, *inputs)
