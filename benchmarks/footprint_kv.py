@@ -9,11 +9,14 @@ from collections.abc import Generator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+import engine_workloads as engine
 import gpu
 import numpy as np
 import torch
 import workloads as w
-from gpu import Figures, Stack
+from engine_workloads import Stack
+from random_model import random_tensor
+from workloads import Figures
 
 from art_hipfire.engine import EngineSettings
 from art_hipfire.models.config import DecoderConfig
@@ -29,7 +32,7 @@ NEW = 128
 def running(kv: str, settings: EngineSettings) -> Generator[Stack]:
     gpu.release()
     torch.manual_seed(0)
-    stack = Stack(Network(DecoderConfig.parse(w.SHAPES["9b"]).with_kv(kv), gpu.random_tensor), settings)
+    stack = Stack(Network(DecoderConfig.parse(w.SHAPES["9b"]).with_kv(kv), random_tensor), settings)
     with closing(stack.engine):
         yield stack
 
@@ -63,14 +66,14 @@ async def long_decode(kv: str) -> Figures:
     context = CONTEXT + NEW
     settings = EngineSettings(slots=SLOTS, context=context, kv_tokens=SLOTS * (context + NEW), training=False)
     with running(kv, settings) as stack:
-        prompts = [w.tokens(CONTEXT, "decode", i)[:-1] for i in range(SLOTS)]  # those of gpu.decode
+        prompts = [w.tokens(CONTEXT, "decode", i)[:-1] for i in range(SLOTS)]  # those of engine.decode
         await stack.engine.run(lambda: [pretend_prefilled(stack, prompt) for prompt in prompts])
-        each = (await gpu.decode(stack, SLOTS, CONTEXT, NEW))[f"decode_{SLOTS}_s"]
+        each = (await engine.decode(stack, SLOTS, CONTEXT, NEW))[f"decode_{SLOTS}_s"]
         stats = stack.engine.stats()
         assert stats["computed_tokens"] <= SLOTS * (NEW + 4) and not stats["preemptions"], stats
         return {
             f"{kv}_step_ms": 1e3 * each,
-            f"{kv}_kv_gib": SLOTS * CONTEXT * stack.engine.plan.token_bytes / gpu.GIB,
+            f"{kv}_kv_gib": SLOTS * CONTEXT * stack.engine.plan.token_bytes / engine.GIB,
         }
 
 
@@ -83,7 +86,7 @@ async def decode() -> Figures:
 async def step() -> Figures:
     """Prefill, and a step of rollouts and an update, with Q8 KV."""
     with running("q8", EngineSettings(slots=SLOTS, kv_tokens=1 << 17)) as stack:
-        figures = await gpu.prefill(stack) | await gpu.warm_step(stack)
+        figures = await engine.prefill(stack) | await engine.warm_step(stack)
         return {f"q8_{name}": value for name, value in figures.items()}
 
 

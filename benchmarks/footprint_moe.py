@@ -6,10 +6,13 @@ python benchmarks/footprint_moe.py [serve train train_24gb bf16]
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import engine_workloads as engine
 import gpu
 import torch
 import workloads as w
-from gpu import GIB, Figures, Stack
+from engine_workloads import GIB, Stack
+from random_model import random_tensor
+from workloads import Figures
 
 from art_hipfire.engine import EngineSettings
 from art_hipfire.models.config import DecoderConfig
@@ -24,7 +27,7 @@ SHAPE = w.SHAPES["9b"] | {"model_type": "qwen3_5_moe_text"}
 def packed_network() -> Network:
     """MQ4 weights and Q8 KV. The experts' codes are drawn, which is far quicker than quantising them."""
     config = DecoderConfig.parse(SHAPE).with_kv("q8")
-    others = quantizing_loader(gpu.random_tensor)
+    others = quantizing_loader(random_tensor)
 
     def take(name: str, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor | QuantizedWeight:
         if ".experts." not in name:
@@ -60,9 +63,9 @@ def on_24_gb() -> Iterator[None]:
 
 
 async def speeds(stack: Stack, *slots: int) -> Figures:
-    figures = {"prefill_tok_s": w.PROMPT / (await gpu.prefill(stack))["prefill_s"]}
+    figures = {"prefill_tok_s": w.PROMPT / (await engine.prefill(stack))["prefill_s"]}
     for count in slots:
-        each = (await gpu.decode(stack, count, w.PROMPT, 128))[f"decode_{count}_s"]
+        each = (await engine.decode(stack, count, w.PROMPT, 128))[f"decode_{count}_s"]
         figures[f"decode_{count}_tok_s"] = count / each
     assert stack.engine.stats()["graph_replays"]
     return figures
@@ -77,7 +80,7 @@ async def serve() -> Figures:
         plan = stack.engine.plan
         figures = {"weights_and_adapters_gib": (torch.cuda.memory_allocated() - plan.pool_bytes) / GIB}
         figures |= await speeds(stack, 1, 2)
-        figures["full_tok_s"] = 2 / (await gpu.decode(stack, 2, 32768 - 128, 128))["decode_2_s"]
+        figures["full_tok_s"] = 2 / (await engine.decode(stack, 2, 32768 - 128, 128))["decode_2_s"]
         assert not stack.engine.stats()["preemptions"]
         return figures | {"kv_tokens": plan.kv_tokens, "peak_gib": torch.cuda.max_memory_reserved() / GIB}
 
@@ -85,24 +88,24 @@ async def serve() -> Figures:
 async def train() -> Figures:
     """gpu.py's update and its whole step, with the card to itself."""
     with running(packed_network(), EngineSettings(slots=16, kv_tokens=1 << 17)) as stack:
-        figures = await gpu.train(stack)
+        figures = await engine.train(stack)
         figures["train_tok_s"] = (w.PROMPT + w.GROUP * w.OWN) / figures["train_s"]
-        return figures | await gpu.step(stack)
+        return figures | await engine.step(stack)
 
 
 async def train_24gb() -> Figures:
     """An update on two rollouts of a 4,608-token prompt, under the cap."""
     with on_24_gb(), running(packed_network(), EngineSettings(slots=2, context=8192)) as stack:
-        runs = [await stack.update(gpu.made_up(w.rollouts(2))) for _ in range(2)]
+        runs = [await stack.update(engine.made_up(w.rollouts(2))) for _ in range(2)]
         return {"train_s": runs[-1]["seconds"], "reserved_gib": torch.cuda.max_memory_reserved() / GIB}
 
 
 async def bf16() -> Figures:
     """The same model unquantised, which takes 65 GiB."""
     torch.manual_seed(0)
-    network = Network(DecoderConfig.parse(SHAPE), gpu.random_tensor)
+    network = Network(DecoderConfig.parse(SHAPE), random_tensor)
     with running(network, EngineSettings(slots=16, kv_tokens=1 << 17)) as stack:
-        return await speeds(stack, 1, 2) | await gpu.train(stack) | await gpu.step(stack)
+        return await speeds(stack, 1, 2) | await engine.train(stack) | await engine.step(stack)
 
 
 WORKLOADS = {"serve": serve, "train": train, "train_24gb": train_24gb, "bf16": bf16}

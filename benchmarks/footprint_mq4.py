@@ -5,10 +5,13 @@ python benchmarks/footprint_mq4.py [speed capped]
 
 from contextlib import closing
 
+import engine_workloads as engine
 import gpu
 import torch
 import workloads as w
-from gpu import GIB, Figures, Stack
+from engine_workloads import GIB, Stack
+from random_model import random_network, random_tensor
+from workloads import Figures
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
@@ -17,7 +20,7 @@ from art_hipfire.models.quantizing_loader import quantizing_loader
 
 def packed_network(kv: str | None = None) -> Network:
     torch.manual_seed(0)
-    return Network(DecoderConfig.parse(w.SHAPES["9b"]).with_kv(kv), quantizing_loader(gpu.random_tensor))
+    return Network(DecoderConfig.parse(w.SHAPES["9b"]).with_kv(kv), quantizing_loader(random_tensor))
 
 
 async def times(network: Network) -> Figures:
@@ -25,13 +28,13 @@ async def times(network: Network) -> Figures:
     stack = Stack(network)
     with closing(stack.engine):
         for slots in (1, 16):
-            figures |= await gpu.decode(stack, slots, 512)
-        return figures | await gpu.prefill(stack)
+            figures |= await engine.decode(stack, slots, 512)
+        return figures | await engine.prefill(stack)
 
 
 async def speed() -> Figures:
     """Against our own bfloat16."""
-    plain = await times(gpu.random_network("9b"))
+    plain = await times(random_network("9b"))
     gpu.release()
     packed = await times(packed_network())
     figures = {f"{kind}_{key}": x[key] for kind, x in (("bf16", plain), ("mq4", packed)) for key in x}
@@ -46,9 +49,12 @@ async def capped() -> Figures:
     try:
         stack = Stack(packed_network("q8"))
         with closing(stack.engine):
-            await stack.update(gpu.made_up(w.rollouts(2)))  # compiles the backward kernels
+            await stack.update(engine.made_up(w.rollouts(2)))  # compiles the backward kernels
             plan = stack.engine.plan
-            return await gpu.step(stack, "mq4_step_16gb") | {"slots": plan.slots, "kv_tokens": plan.kv_tokens}
+            return await engine.step(stack, "mq4_step_16gb") | {
+                "slots": plan.slots,
+                "kv_tokens": plan.kv_tokens,
+            }
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 

@@ -1,6 +1,6 @@
-"""The engine and the trainer at Qwen3.5's shapes, with random weights and a rank-16 adapter.
+"""Sampling and training at Qwen3.5's shapes, with random weights and a rank-16 adapter.
 
-    python benchmarks/gpu.py --json ours.json [--peer peer.json] [--only decode_1 train]
+    python benchmarks/gpu.py --json ours.json [--only agent wide] [--peer peer.json] [--vllm vllm.json]
 
 Without --peer it runs peer.py afterwards, which needs fla-core.
 """
@@ -11,275 +11,173 @@ import gc
 import importlib.util
 import json
 import multiprocessing
-import statistics
 import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import client_workloads as client
+import engine_workloads as engine
 import torch
 import triton
 import workloads as w
+from engine_workloads import Stack, made_up
+from random_model import ServedModel, random_network, serve
+from results import Results
+from workloads import Figures, RolloutWorkload
 
-from art_hipfire.common.train_settings import TrainSettings
-from art_hipfire.engine import Engine, EngineSettings
-from art_hipfire.models.config import DecoderConfig
-from art_hipfire.models.decoder import Network
-from art_hipfire.models.lora import Lora, LoraSpec
-from art_hipfire.models.masks import GrammarMasks
-from art_hipfire.rl.device_updater import DeviceUpdater
-from art_hipfire.rl.samples import TrainingSample
-from art_hipfire.rl.updates import rl_updates
-from art_hipfire.train.logprob_model import LogprobModel
-from art_hipfire.train.optimizer import TrainState
-from art_hipfire.train.samples import TurnTokens
-from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplingParams
+import art_hipfire as art
+from art_hipfire.local import LocalBackend
 
-GIB = 1 << 30
-Figures = dict[str, float]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def random_tensor(name: str, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
-    tensor = torch.empty(size, dtype=dtype or torch.bfloat16, device="cuda")
-    if name.endswith("A_log"):
-        return tensor.uniform_(-5, 1)
-    return tensor.normal_(float(name.endswith("linear_attn.norm.weight")), 0.5 if "conv1d" in name else 0.02)
+@dataclass(frozen=True)
+class Sizes:
+    """The real sizes, or ones so small that a CPU can check this script."""
+
+    shape: str = "9b"
+    device: str = "cuda"
+    agent: RolloutWorkload = w.AGENT
+    wide: RolloutWorkload = w.WIDE
+    divisor: int = 1  # of the other workloads' token counts
 
 
-def random_network(shape: str) -> Network:
-    torch.manual_seed(0)
-    return Network(DecoderConfig.parse(w.SHAPES[shape]), random_tensor)
+TINY = Sizes(
+    "tiny",
+    "cpu",
+    replace(w.AGENT, groups=2, members=2, shared=640, own=32, median=24, sigma=0.3, result=32, tools=2),
+    replace(w.WIDE, groups=2, members=2, own=64, median=24),
+    64,
+)
 
 
-def random_state(network: Network, rank: int = w.RANK) -> TrainState:
-    adapter = Lora.create(network, LoraSpec(rank, 2 * rank), 0)
-    for name, tensor in adapter.tensors.items():
-        if "lora_B" in name:
-            tensor.normal_(0, 0.01)
-    return TrainState.start(adapter)
+class Suite:
+    """The workloads that share one backend. Each yields figures as soon as it has them."""
+
+    def __init__(self, served: ServedModel, sizes: Sizes, repeats: int, updates: bool) -> None:
+        self.served = served
+        self.stack = Stack(served.runtime)
+        self.sizes = sizes
+        self._repeats = repeats
+        self._updates = updates
+        self._warm: set[tuple[bool, bool]] = set()
+
+    async def rollouts(
+        self, name: str, workload: RolloutWorkload, updates: int, strict: bool = False
+    ) -> AsyncIterator[Figures]:
+        """Samples a batch in each repeat, and trains on the first `updates` of them."""
+        updates *= self._updates
+        await self.warm_up(strict, bool(updates))
+        for repeat in range(self._repeats):
+            figures, groups = await client.rollouts(self.served, name, workload, strict)
+            yield figures
+            if repeat < updates:
+                yield await client.update(self.served, name, groups)
+
+    async def warm_up(self, strict: bool, update: bool) -> None:
+        """Compiles the kernels and the grammar, on a small batch."""
+        if not self._warm & {(strict, update), (strict, True)}:
+            self._warm.add((strict, update))
+            _, groups = await client.rollouts(self.served, "warm-up", self.sizes.agent.warm_up(), strict)
+            if update:
+                await client.update(self.served, "warm-up", groups)
+
+    async def decode(
+        self, workload: Callable[..., Awaitable[Figures]], *tokens: int
+    ) -> AsyncIterator[Figures]:
+        """Repeats a workload that takes token counts, and samples 256 tokens in each row."""
+        await self.served.empty_cache()
+        for _ in range(self._repeats):
+            yield await workload(self.stack, *(count // self.sizes.divisor for count in (*tokens, 256)))
+
+    async def once(self, workload: Callable[[Stack], Awaitable[Figures]]) -> AsyncIterator[Figures]:
+        """Runs a workload that makes its own repeats."""
+        await self.served.empty_cache()
+        yield await workload(self.stack)
 
 
-class Stack:
-    """What LocalBackend holds, without the tokenizer."""
-
-    def __init__(self, shape: str | Network, settings: EngineSettings | None = None) -> None:
-        self.network = random_network(shape) if isinstance(shape, str) else shape
-        masks = GrammarMasks(None, self.network.config.vocab)
-        self.state = random_state(self.network)
-        self.logprob_model = LogprobModel(self.network, masks)
-        torch.cuda.synchronize()
-        self.loaded = time.perf_counter()
-        self.engine = Engine(self.network, masks, settings or EngineSettings())
-
-    async def sample(
-        self, prompt: w.Ids, count: int, seed: int = 0, **params: Any
-    ) -> list[tuple[float, SampleChunk]]:
-        """Each chunk with its time of arrival."""
-        request = SampleRequest("", prompt, SamplingParams(count, seed, **params))
-        return [
-            (time.perf_counter(), chunk) async for chunk in self.engine.sample(request, self.state.adapter)
-        ]
-
-    async def update(self, samples: list[TrainingSample]) -> Figures:
-        """Adds the time, and the peak memory without the cache pools."""
-
-        torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        version = self.state.adapter.version
-        self.state, metrics = await rl_updates(
-            DeviceUpdater(self),
-            self.state,
-            samples,
-            TrainSettings(),
-            version=version,
-            next_version=version + 1,
-        )
-        assert metrics["trained/updates"] == 1, metrics
-        peak = torch.cuda.max_memory_allocated() - self.engine.plan.pool_bytes
-        return metrics | {"seconds": time.perf_counter() - start, "peak_gib": peak / GIB}
-
-
-async def decode(stack: Stack, slots: int, context: int, count: int = 256, **params: Any) -> Figures:
-    """Timed from the moment when every row has its first token to that when one has its last."""
-    prompts = [w.tokens(context, "decode", i) for i in range(slots)]
-    await asyncio.gather(*(stack.sample(prompt, 2) for prompt in prompts))  # so that they start together
-    rows = await asyncio.gather(*(stack.sample(prompt, count, 1, **params) for prompt in prompts))
-    start, end = max(row[0][0] for row in rows), min(row[-1][0] for row in rows)
-    each = (end - start) / sum(start < at <= end for at, _ in min(rows, key=lambda row: row[-1][0]))
-    network, plan = stack.network, stack.engine.plan
-    weights = network.head.weight.nbytes + sum(x.weight.nbytes for x in network.projections)
-    state = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)  # the recurrence's and the convolution's
-    moved = weights + slots * ((context + count / 2) * plan.token_bytes + 2 * state)
-    return {f"decode_{slots}_s": each, f"decode_{slots}_bytes": moved}
-
-
-async def truncated(stack: Stack) -> Figures:
-    """A step of 64 rows under Qwen's recommended settings, and under top_p alone, which sorts whole rows."""
-    qwen = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5}
-    return {
-        f"decode_64_{name}_s": (await decode(stack, 64, 2048, **params))["decode_64_s"]
-        for name, params in {"top_k": qwen, "top_p": {"top_p": 0.95}}.items()
-    }
-
-
-async def prefill(stack: Stack) -> Figures:
-    times = []
-    for i in range(5):
-        prompt, start = w.tokens(w.PROMPT, "prefill", i), time.perf_counter()
-        times.append((await stack.sample(prompt, 1))[0][0] - start)
-    return {"prefill_s": statistics.median(times[1:])}
-
-
-def made_up(pairs: list[tuple[w.Ids, w.Ids]]) -> list[TrainingSample]:
-    return [
-        TrainingSample.of([TurnTokens(context, own)], [-12.0] * len(own), [None], (-1) ** i)
-        for i, (context, own) in enumerate(pairs)
-    ]
-
-
-async def train(stack: Stack) -> Figures:
-    """The median of five, because a full garbage collection takes a third of an update's time."""
-    runs = [await stack.update(made_up(w.rollouts())) for _ in range(6)]
-    times = [x["seconds"] for x in runs[1:]]
-    return {
-        "train_s": statistics.median(times),
-        "train_slowest_s": max(times),
-        "train_peak_gib": runs[-1]["peak_gib"],
-    }
-
-
-async def groups(stack: Stack) -> Figures:
-    """One turn and one update for each size of group, against the tokens that are distinct."""
-    figures, work, costs = {}, [], []
-    for size in (8, 16, 32):
-        prompt = w.tokens(w.PROMPT, "group", size)
-        before, start = stack.engine.stats()["computed_tokens"], time.perf_counter()
-        await asyncio.gather(*(stack.sample(prompt, w.TURN, member) for member in range(size)))
-        figures[f"group_{size}_sampling_s"] = time.perf_counter() - start
-        work.append((stack.engine.stats()["computed_tokens"] - before) / (w.PROMPT + size * w.TURN))
-        runs = [await stack.update(made_up(w.rollouts(size))) for _ in range(3)]
-        seconds, tokens = statistics.median(x["seconds"] for x in runs), runs[0]["prefix_tree/tokens"]
-        figures |= {f"group_{size}_s": seconds, f"group_{size}_tokens": tokens}
-        work.append(tokens / (w.PROMPT + size * w.OWN))
-        costs.append(seconds / tokens)
-    return figures | {"group_work_ratio": max(work), "group_cost_ratio": costs[-1] / costs[0]}
-
-
-async def long(stack: Stack) -> Figures:
-    run = await stack.update(made_up([(w.tokens(16384), w.tokens(16384, "own"))]))
-    return {"train_32k_s": run["seconds"], "train_32k_peak_gib": run["peak_gib"]}
-
-
-async def step(stack: Stack, name: str = "step") -> Figures:
-    computed = needed = 0
-
-    async def rollout(group: int, member: int) -> TrainingSample:
-        nonlocal computed, needed
-        prompt, samples, logprobs = prompts[group], [], []
-        for turn in range(w.TURNS):
-            chunks = [chunk for _, chunk in await stack.sample(prompt, w.TURN, member)]
-            if turn:
-                computed, needed = computed + len(prompt) - chunks[0].cached_tokens, needed + w.RESULT + 1
-            samples.append(TurnTokens(prompt, tuple(token for chunk in chunks for token in chunk.ids)))
-            logprobs += [logprob for chunk in chunks for logprob in chunk.logprobs]
-            prompt += samples[-1].ids + w.tokens(w.RESULT, turn, member)
-        return TrainingSample.of(samples, logprobs, [chunks[0].version] * len(samples), (-1) ** member, group)
-
-    prompts, start = [w.tokens(w.PROMPT, group) for group in range(w.GROUPS)], time.perf_counter()
-    rollouts = await asyncio.gather(*(rollout(g, m) for g in range(w.GROUPS) for m in range(w.GROUP)))
-    sampled = time.perf_counter()
-    run = await stack.update(rollouts)
-    assert run["parity/tokens"] == w.GROUPS * w.GROUP * w.TURNS * w.TURN
-    figures = {f"{name}_s": time.perf_counter() - start, f"{name}_sampling_s": sampled - start}
-    gap = run["parity/logprob_gap_max"]
-    if name != "step":
-        return figures | {f"{name}_gap": gap, f"{name}_reserved_gib": torch.cuda.max_memory_reserved() / GIB}
-    return figures | {
-        "step_peak_gib": run["peak_gib"],
-        "logprob_gap_max": gap,
-        "work_ratio": computed / needed,
-    }
-
-
-async def warm_step(stack: Stack) -> Figures:
-    """The middle one of three steps, after one that warms up. The gap is the largest of all."""
-    runs = [await step(stack) for _ in range(4)]
-    gap = max(x["logprob_gap_max"] for x in runs)
-    return sorted(runs[1:], key=lambda x: x["step_s"])[1] | {"logprob_gap_max": gap}
-
-
-async def variety(stack: Stack) -> Figures:
-    """Counts the kernels that are compiled as lengths and batch sizes change."""
-    compiled: list[object] = []
-    await stack.update(made_up([(w.tokens(70), w.tokens(9, i)) for i in range(2)]))
-    triton.knobs.runtime.jit_post_compile_hook = lambda **event: compiled.append(event["repr"])
-    for count, length in ((1, 1), (3, 7), (5, 16), (17, 33), (1, 100), (37, 129), (2, 1000), (64, 3)):
-        await asyncio.gather(*(stack.sample(w.tokens(length, count, i), 3) for i in range(count)))
-        await stack.update(made_up([(w.tokens(length), w.tokens(length + 1, i)) for i in range(count)]))
-    triton.knobs.runtime.jit_post_compile_hook = None
-    print(*compiled, sep="\n")
-    return {"recompilations": len(compiled)}
-
-
-async def wider(stack: Stack) -> Figures:
-    """The same for a rank that the engine did not start with, after that adapter's first token."""
-    stack.state, start = random_state(stack.network, 2 * w.RANK), time.perf_counter()
-    first = (await stack.sample(w.tokens(16), 1))[0][0] - start
-    return {"rank_32_start_s": first, "rank_32_recompilations": (await variety(stack))["recompilations"]}
-
-
-async def capped() -> Figures:
-    """The step at Qwen3.5-4B's shapes, with 1 GiB of a 24 GB card left for CUDA itself."""
-    torch.cuda.set_per_process_memory_fraction((24e9 - GIB) / torch.cuda.mem_get_info()[1])
-    stack = Stack("4b")
-    await step(stack)
-    figures = await step(stack, "step_4b_24gb")
-    stack.engine.close()
-    torch.cuda.set_per_process_memory_fraction(1.0)
-    return figures
-
-
-WORKLOADS = {
-    "variety": variety,  # first, before another workload can compile for it
-    "decode_1": lambda stack: decode(stack, 1, 512),
-    "decode_64": lambda stack: decode(stack, 64, 2048),
-    "truncated": truncated,
-    "prefill": prefill,
-    "train": train,
-    "step": warm_step,
-    "groups": groups,
-    "long": long,
-    "wider": wider,  # last, because the engine keeps its wider buffers
+SHARED: dict[str, Callable[[Suite], AsyncIterator[Figures]]] = {
+    "variety": lambda s: s.once(engine.variety),  # first, before another workload can compile for it
+    "agent": lambda s: s.rollouts("agent", s.sizes.agent, updates=sys.maxsize),
+    "wide": lambda s: s.rollouts("wide", s.sizes.wide, updates=1),
+    "strict": lambda s: s.rollouts("strict", s.sizes.agent, updates=0, strict=True),
+    "decode_1": lambda s: s.decode(lambda stack, *tokens: engine.decode(stack, 1, *tokens), 512),
+    "decode_64": lambda s: s.decode(lambda stack, *tokens: engine.decode(stack, 64, *tokens), 2048),
+    "decode_64_shared": lambda s: s.decode(engine.decode_shared, 16384, 128),
+    "truncated": lambda s: s.decode(engine.truncated, 2048),
+    "reshaped": lambda s: s.decode(engine.reshaped, 2048),
+    "prefill": lambda s: s.once(engine.prefill),
+    "train": lambda s: s.once(engine.train),
+    "step": lambda s: s.once(engine.warm_step),
+    "groups": lambda s: s.once(engine.groups),
+    "long": lambda s: s.once(engine.long),
+    "wider": lambda s: s.once(engine.wider),  # last, because the engine keeps its wider buffers
 }
+EVERY = ("start", *SHARED, "small_model", "capped", "formats", "peer")
+ON_A_CPU = (
+    *("agent", "wide", "strict", "decode_1", "decode_64", "decode_64_shared", "truncated", "reshaped"),
+    "small_model",
+)
 
 
-def cold_start(cache: str) -> Figures:
-    """Fills an empty cache. It needs a process of its own, since Triton also keeps kernels in memory."""
+async def run_shared(names: list[str], sizes: Sizes, flags: argparse.Namespace, results: Results) -> None:
+    """One workload that fails does not stop the rest."""
+    start = time.perf_counter()
+    async with serve(random_network(sizes.shape, sizes.device), sizes.shape) as served:
+        print(f"started in {time.perf_counter() - start:.1f} s: {served.runtime.engine.plan}", flush=True)
+        suite = Suite(served, sizes, flags.repeats, not flags.no_update)
+        for name in names:
+            with results.surviving(name):
+                async for figures in SHARED[name](suite):
+                    results.add(figures)
 
-    async def start() -> Figures:
+
+@asynccontextmanager
+async def serve_small_model() -> AsyncGenerator[ServedModel]:
+    model = art.TrainableModel(name="small", project="benchmark", base_model=SMALL_MODEL)
+    with tempfile.TemporaryDirectory() as folder:
+        async with LocalBackend(path=folder) as backend:
+            await model.register(backend)
+            yield ServedModel(model, backend, [])
+
+
+async def small_model(sizes: Sizes, repeats: int, results: Results) -> None:
+    """256 rollouts, after 32 that warm up."""
+    opened = serve(random_network("tiny", "cpu"), "tiny") if sizes is TINY else serve_small_model()
+    length = 128 // sizes.divisor
+    async with opened as served:
+        await client.stories(served, 4 // sizes.divisor or 1, length)
+        for _ in range(repeats):
+            results.add(await client.stories(served, 32 // sizes.divisor or 1, length))
+
+
+def start_times(cache: str) -> tuple[float, float]:
+    """From the weights on the device to the first token, and to the end of the first update."""
+
+    async def start() -> tuple[float, float]:
         stack = Stack("9b")
         first = (await stack.sample(w.tokens(16), 1))[0][0] - stack.loaded
         await stack.update(made_up(w.rollouts(2)))
         stack.engine.close()
-        return {"cold_engine_s": first, "cold_start_s": time.perf_counter() - stack.loaded}
+        return first, time.perf_counter() - stack.loaded
 
     triton.knobs.cache.dir = cache
     return asyncio.run(start())
 
 
-async def at_9b(names: list[str]) -> Figures:
-    stack = Stack("9b")
-    first = (await stack.sample(w.tokens(16), 1))[0][0] - stack.loaded
-    figures = {"warm_start_s": first} if "start" in names else {}  # or the cache may have been cold
-    for name in filter(names.__contains__, WORKLOADS):
-        print(part := await WORKLOADS[name](stack), flush=True)
-        figures |= part
-    stack.engine.close()
-    return figures
+def cold_and_warm_start(cache: str, results: Results) -> None:
+    """Fills an empty cache in a process of its own, since Triton also keeps kernels in memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        first_token, first_update = pool.submit(start_times, cache).result()
+    results.add({"cold_engine_s": first_token, "cold_start_s": first_update})
+    results.add({"warm_start_s": start_times(cache)[0]})
 
 
 def release() -> None:
@@ -300,57 +198,71 @@ def run_named(workloads: Mapping[str, Callable[[], Coroutine[Any, Any, Figures]]
     sys.exit(failed)
 
 
-def ratios(ours: dict[str, Any], peer: dict[str, Any]) -> Figures:
-    shares = {
-        f"decode_{n}_share": ours[f"decode_{n}_bytes"] / ours["copy_bytes_per_s"] / ours[f"decode_{n}_s"]
-        for n in (1, 64)
-        if f"decode_{n}_s" in ours
-    }
-    both = [name for name in ("prefill", "train", "step") if f"{name}_s" in ours.keys() & peer.keys()]
-    return shares | {f"{name}_ratio": peer[f"{name}_s"] / ours[f"{name}_s"] for name in both}
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--json", type=Path, required=True)
+    parser.add_argument(
+        "--only", nargs="+", choices=EVERY, help="those on one backend run in the order given"
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="a figure is the median of this many runs")
+    parser.add_argument("--no-update", action="store_true", help="sample agent and wide without training")
+    parser.add_argument("--peer", type=_read_json, help="what peer.py wrote on the same kind of card")
+    parser.add_argument("--vllm", type=_read_json, help="what vllm_peer.py wrote on the same kind of card")
+    parser.add_argument("--tiny", action="store_true", help="check this script on a CPU; it measures nothing")
+    flags = parser.parse_args()
+    flags.only = flags.only or (ON_A_CPU if flags.tiny else EVERY)
+    if flags.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if flags.tiny and not set(flags.only) <= set(ON_A_CPU):
+        parser.error(f"--tiny runs only {', '.join(ON_A_CPU)}")
+    if not flags.tiny and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    for peer in filter(None, (flags.peer, flags.vllm)):
+        if not flags.tiny and peer["card"] != torch.cuda.get_device_name():
+            parser.error(f"a peer ran on {peer['card']}, and this is {torch.cuda.get_device_name()}")
+    if "peer" in flags.only and not flags.peer and not importlib.util.find_spec("fla"):
+        parser.error("the peer needs fla-core; install it, give --peer, or leave it out with --only")
+    return flags
+
+
+def _read_json(path: str) -> dict[str, Any]:
+    return json.loads(Path(path).read_text())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, required=True)
-    parser.add_argument("--peer", type=Path, help="what peer.py wrote on the same kind of card")
-    parser.add_argument(
-        "--only", nargs="+", choices=(every := ["start", *WORKLOADS, "capped", "formats", "peer"])
-    )
-    flags = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("torch sees no GPU")
-    names, result = flags.only or every, w.machine()
-    peer = json.loads(flags.peer.read_text()) if flags.peer else {}
-    if peer and peer["card"] != result["card"]:
-        parser.error(f"the peer ran on {peer['card']}, and this is {result['card']}")
-    if (runs_peer := "peer" in names and not peer) and not importlib.util.find_spec("fla"):
-        parser.error("the peer needs fla-core; install it, give --peer, or leave it out with --only")
-
-    def save() -> str:
-        whole = result | ratios(result, peer) | {"peer": peer}
-        flags.json.write_text(text := json.dumps(whole, indent=2) + "\n")
-        release()
-        return text
-
-    save()
+    flags = parse_flags()
+    names = flags.only
+    sizes = TINY if flags.tiny else Sizes()
+    machine = {"card": "none"} if flags.tiny else w.machine()
+    results = Results(flags.json, machine | {"peer": flags.peer or {}, "vllm": flags.vllm or {}})
+    release()
     with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
         if "start" in names:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                result |= pool.submit(cold_start, cache).result()
-            triton.knobs.cache.dir = cache
-        result |= asyncio.run(at_9b(names))
-        save()
+            cold_and_warm_start(cache, results)
+            release()
+        shared = [name for name in names if name in SHARED]
+        if shared:
+            asyncio.run(run_shared(shared, sizes, flags, results))
+            release()
+        if "small_model" in names:
+            with results.surviving("small_model"):
+                asyncio.run(small_model(sizes, flags.repeats, results))
+            release()
         if "capped" in names:
-            result |= asyncio.run(capped())
-            save()
+            with results.surviving("capped"):
+                results.add(asyncio.run(engine.capped()))
+            release()
         if "formats" in names:
             for script, workload in (("footprint_mq4", "speed"), ("footprint_kv", "decode")):
-                result |= asyncio.run(importlib.import_module(script).WORKLOADS[workload]())
-                save()
-    if runs_peer:
-        peer = importlib.import_module("peer").measure()
-    print(save())
+                with results.surviving(script):
+                    results.add(asyncio.run(importlib.import_module(script).WORKLOADS[workload]()))
+                release()
+    if "peer" in names and not flags.peer:
+        results.fixed["peer"] = importlib.import_module("peer").measure()
+    print(json.dumps({key: value for key, value in results.save().items() if key != "runs"}, indent=2))
+    sys.exit(bool(results.failed))
 
 
 if __name__ == "__main__":
