@@ -104,6 +104,16 @@ async def test_the_request_of_codexs_default_model_is_served_and_its_hints_are_r
     assert caplog.text.count("reasoning.effort") == 1
 
 
+async def test_another_agents_message_is_read_as_a_users():
+    parts = [
+        {"type": "input_text", "text": "Task: "},
+        {"type": "encrypted_content", "encrypted_content": "Go"},
+    ]
+    served = Served(HELLO)
+    await served.respond([{"type": "agent_message", "author": "/root", "content": parts}])
+    assert "<|im_start|>user\nTask: Go<|im_end|>" in served.prompt()
+
+
 REQUIRED = """id object created_at completed_at status incomplete_details model previous_response_id
     instructions output error tools tool_choice truncation parallel_tool_calls text top_p presence_penalty
     frequency_penalty top_logprobs temperature reasoning usage max_output_tokens max_tool_calls store

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired
 
-from pydantic import AfterValidator, BeforeValidator, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 from typing_extensions import TypedDict
 
 from hipfire_adapters.common.records import Message, ToolCall
@@ -50,6 +50,20 @@ class _MessageItem(TypedDict):
     role: Literal["system", "developer", "user", "assistant"]
     content: _Text
     tool_calls: NotRequired[Any]  # declared only to be refused
+
+
+class _AgentPayloadPart(TypedDict):
+    """OpenAI's models encrypt what they tell another agent. Ours wrote it as plain text."""
+
+    type: Literal["encrypted_content"]
+    text: Annotated[str, Field(alias="encrypted_content")]
+
+
+class _AgentMessageItem(TypedDict):
+    """What one of Codex's agents tells another. The text names the sender."""
+
+    type: Literal["agent_message"]
+    content: Annotated[str, joined_text(*_PARTS, _AgentPayloadPart)]
 
 
 class _ReasoningItem(TypedDict):
@@ -130,6 +144,8 @@ def _to_fragment(item: Json) -> ItemReference | AdditionalTools | MessageFragmen
             if item.get("tool_calls"):
                 raise FieldError("has tool_calls, which are Chat's; here a call is a function_call item")
             message = Message("system" if item["role"] == "developer" else item["role"], item["content"])
+        case "agent_message":
+            message = Message("user", item["content"])
         case "reasoning" if item.get("encrypted_content"):
             message = Message("assistant", reasoning=_decode_reasoning(item["encrypted_content"]))
         case "reasoning":
@@ -154,6 +170,7 @@ def _call_message(item: Json, arguments: str) -> Message:
 
 _KINDS = (
     _MessageItem,
+    _AgentMessageItem,
     _ReasoningItem,
     _CallItem,
     _CustomCallItem,
