@@ -93,7 +93,10 @@ async def measure(tokenizer: Any, workload: TurnWorkload, profile: cProfile.Prof
     await art.gather_trajectories([rollout("Warm up.", ["a", "b"])], pbar_desc=None)
     sampler.prompt_tokens = sampler.sampled_tokens = 0
     rollouts = [
-        rollout(words(workload.question, n // GROUP), [words(workload.result, n, t) for t in range(workload.turns)])
+        rollout(
+            words(workload.question, n // GROUP),
+            [words(workload.result, n, t) for t in range(workload.turns)],
+        )
         for n in range(workload.rollouts)
     ]
     pauses: list[float] = []
@@ -114,7 +117,7 @@ async def measure(tokenizer: Any, workload: TurnWorkload, profile: cProfile.Prof
     await service.close()
     turns = workload.rollouts * workload.turns
     return (
-        f"{1000 * seconds / turns:.2f} ms a turn, of which {1000 * sum(pauses) / turns:.2f} collecting garbage "
+        f"{1000 * seconds / turns:.2f} ms a turn, {1000 * sum(pauses) / turns:.2f} of it collecting garbage "
         f"(longest pause {1000 * max(pauses, default=0):.0f} ms); "
         f"{sampler.prompt_tokens // turns} prompt tokens and {sampler.sampled_tokens // turns} sampled"
     )

@@ -49,6 +49,7 @@ class SampleRequest:
     # which lists this many of the likeliest tokens for each position.
     prompt_logprobs: int | None = None
     # False if the caller has no use for tokens before the last one. The sampler may then send one chunk.
+    # If the caller's task is cancelled first, the sampler yields the tokens that it holds, and then raises.
     stream: bool = True
 
 

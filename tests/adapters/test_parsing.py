@@ -1,7 +1,9 @@
 import json
+import random
 
 import pytest
 
+from hipfire_adapters.common.records import Tool
 from tests.support.dialogue import (
     FAMILIES,
     INTEGER,
@@ -16,7 +18,7 @@ from tests.support.dialogue import (
     tool,
     user,
 )
-from tests.support.scripted import json_call, xml_call
+from tests.support.scripted import json_call, llama_call, xml_call
 from tests.support.tokenizer import chat_template, make_tokenizer
 
 NULL = {"type": "null"}
@@ -280,3 +282,31 @@ async def test_python_that_is_more_than_a_value_is_flagged(text, value, flags):
     d = Dialogue()
     choice = await d.ask(ASK, d.think() + xml_call("f", x=text), tools=[tool("f", x={"type": "array"})])
     assert calls_of(choice) == [("f", {"x": value})] and d.observation(choice).flags == flags
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_tokens_parse_alike_whole_and_one_at_a_time(family):
+    d = Dialogue(family)
+    tools = {"f": Tool("f")}
+    texts = [
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        xml_call("f"),
+        json_call("f"),
+        llama_call("f"),
+    ]
+    texts += [" ", "\n\n", "so", "<", "🙂"]
+    parts = [spell(text) for text in texts for spell in (d.sampler.bytewise, d.sampler.spell)]
+    parts += [[id] for id in d.sampler.spell("é")]
+    rng = random.Random(0)
+    for _ in range(200):
+        ids = [id for part in rng.choices(parts, k=rng.randrange(8)) for id in part]
+        thinking = rng.choice(["open", "possible"]) if d.pipeline.dialect.reasons else "off"
+        whole, single = (d.pipeline.dialect.new_parser(thinking, tools) for _ in range(2))
+        whole.feed(*ids)
+        for id in ids:
+            single.feed(id)
+        finished = rng.random() < 0.8
+        assert whole.finish(finished)[1] == single.finish(finished)[1], ids

@@ -91,3 +91,8 @@ class Turn:
     fork: bool = False  # whether this may branch off from a turn that was already continued
     parent: str | None = None  # the observation that this turn continues; a second such turn is a fork
     streamed: bool = False  # if so, `Started` is delayed until the sampler has had time to refuse
+
+    @property
+    def needs_tokens_early(self) -> bool:
+        """Whether a client or a stop string waits for tokens before the sample has ended."""
+        return self.streamed or bool(self.stop)

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -37,6 +37,14 @@ class Piece:
         return Piece(ids, digest_ids(ids))
 
 
+def join_pieces(pieces: Iterable[Piece]) -> tuple[int, ...]:
+    """The tokens of several pieces."""
+    joined: list[int] = []
+    for piece in pieces:
+        joined += piece.ids
+    return tuple(joined)
+
+
 class Codec:
     """Encodes and decodes with one tokenizer.
 
@@ -49,7 +57,6 @@ class Codec:
         if backend is None:
             raise TypeError(f"{type(tokenizer).__name__} is not backed by the tokenizers library")
         self._tokenizer = tokenizer
-        self._backend = backend
         # The same model without the added tokens: whatever this encodes stays text.
         self._plain = Tokenizer(backend.model)
         self._plain.normalizer = backend.normalizer
@@ -59,11 +66,12 @@ class Codec:
         self.added: dict[str, int] = {token.content: id for id, token in sorted(added.items())}
         self._added = _any_of(self.added)
         self._control = _any_of(t.content for t in added.values() if t.special or t.content[0] in "<[")
-        self._byte_level = "ByteLevel" in str(backend.decoder)
+        byte_level = "ByteLevel" in str(backend.decoder)
         # Whether the text between two added tokens is encoded the same way wherever it stands.
         reads_neighbours = any(token.lstrip or token.rstrip or token.single_word for token in added.values())
-        self.piecewise = self._byte_level and not reads_neighbours
-        self._bytes = {id: text.encode() for text, id in self.added.items()}
+        self.piecewise = byte_level and not reads_neighbours
+        self._bytes = _TokenBytes(backend, byte_level)
+        self._bytes.update({id: text.encode() for text, id in self.added.items()})
         self._pieces: Memo[Piece] = Memo(lambda piece: _TOKEN_BYTES * len(piece.ids))
         self._segments: Memo[list[int]] = Memo(lambda ids: _TOKEN_BYTES * len(ids))
 
@@ -121,15 +129,29 @@ class Codec:
     def _spell(self, text: str) -> list[int]:
         return self._plain.encode(unguard(text), add_special_tokens=False).ids
 
+    def join(self, ids: Iterable[int]) -> bytes:
+        """The bytes of some tokens."""
+        return b"".join(map(self._bytes.__getitem__, ids))
+
     def bytes(self, id: int) -> bytes:
         """A token's bytes. They are empty for an id that has a logit but no token."""
-        if id not in self._bytes:
-            self._bytes[id] = _token_bytes(self._backend.id_to_token(id) or "", self._byte_level)
         return self._bytes[id]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some tokens, with U+FFFD in place of bytes that are not UTF-8."""
-        return b"".join(map(self.bytes, ids)).decode(errors="replace")
+        return self.join(ids).decode(errors="replace")
+
+
+class _TokenBytes(dict[int, bytes]):
+    """Each token's bytes, which are worked out at its first lookup."""
+
+    def __init__(self, backend: Tokenizer, byte_level: bool) -> None:
+        self._backend = backend
+        self._byte_level = byte_level
+
+    def __missing__(self, id: int) -> bytes:
+        self[id] = _token_bytes(self._backend.id_to_token(id) or "", self._byte_level)
+        return self[id]
 
 
 class StopStrings:
@@ -163,7 +185,7 @@ class StopStrings:
 
 
 class Detokenizer:
-    """Decodes a token at a time. Holds back half a character, and whatever may begin a stop string."""
+    """Decodes tokens as they come. Holds back half a character, and whatever may begin a stop string."""
 
     def __init__(
         self, codec: Codec, stop: Sequence[str] = (), marks: Mapping[int, str] | None = None
@@ -184,12 +206,14 @@ class Detokenizer:
         """Whether any bytes or text are being held back."""
         return bool(self._stops.held or self._utf8.getstate()[0])
 
-    def feed(self, id: int) -> str:
-        """Take a token, and give the text that it completes."""
-        if id in self._marks:
-            text = self._utf8.decode(b"", final=True) + self._marks[id]
-        else:
-            text = self._utf8.decode(self._codec.bytes(id))
+    def feed(self, *ids: int) -> str:
+        """Take tokens, and give the text that they complete."""
+        text = ""
+        for marked, run in groupby(ids, self._marks.__contains__):
+            if marked:
+                text += self._utf8.decode(b"", final=True) + "".join(self._marks[id] for id in run)
+            else:
+                text += self._utf8.decode(self._codec.join(run))
         return self._stops.feed(text)
 
     def finish(self) -> str:

@@ -128,9 +128,9 @@ class LlamaParser:
         """See `Parser.stopped`."""
         return self._text.stop_strings.stopped
 
-    def feed(self, id: int) -> list[Delta]:
+    def feed(self, *ids: int) -> list[Delta]:
         """See `Parser.feed`."""
-        piece = self._text.stop_strings.feed(self._text.detokenizer.feed(id))
+        piece = self._text.stop_strings.feed(self._text.detokenizer.feed(*ids))
         self._pieces.append(piece)
         return [] if self._may_be_call(piece) else self._stream()
 

@@ -1,4 +1,4 @@
-"""Parsing a sample token by token, in the same way whether or not the reply is streamed.
+"""Parsing a sample as it comes, with the same result however its tokens are grouped.
 
 A parser accounts for every span of the sample, or sets a flag to say that it did not.
 """
@@ -44,8 +44,11 @@ class Parser(Protocol):
         """Whether a stop string has ended the sample."""
         ...
 
-    def feed(self, id: int) -> list[Delta]:
-        """Take any token but the one that ends the turn, and give the text that can be streamed now."""
+    def feed(self, *ids: int) -> list[Delta]:
+        """Take any tokens but the one that ends the turn, and give the text that can be streamed now.
+
+        If there are stop strings, tokens must come one at a time.
+        """
         ...
 
     def finish(self, finished: bool) -> tuple[list[Delta], Parsed]:
@@ -114,6 +117,7 @@ class TagParser:
         self._stop_strings = self._text.stop_strings
         self._think_start = self._text.mark(think.start)
         self._think_end = self._text.mark(think.end)
+        self._think_end_id = tag_ids.get(think.end)
         self._format = calls
         self._tools = tools or {}
         # Without tools, the tags of a call are ordinary content.
@@ -139,15 +143,19 @@ class TagParser:
         """See `Parser.stopped`."""
         return self._stop_strings.stopped
 
-    def feed(self, id: int) -> list[Delta]:
+    def feed(self, *ids: int) -> list[Delta]:
         """See `Parser.feed`."""
-        self._tokens += 1
-        text = self._before_stop(self._detokenizer.feed(id))
-        waits = self._state == "calls" or (self._call_in_reasoning and self._think_end[-1] not in text)
-        if waits or not text.strip():
-            self._deferred.append(text)
-        else:
-            self._advance(text)
+        start = 0
+        while start < len(ids):
+            end = self._run_end(ids, start)
+            self._tokens += end - start
+            text = self._before_stop(self._detokenizer.feed(*ids[start:end]))
+            waits = self._state == "calls" or (self._call_in_reasoning and self._think_end[-1] not in text)
+            if waits or not text.strip():
+                self._deferred.append(text)
+            else:
+                self._advance(text)
+            start = end
         return self._take_deltas()
 
     def finish(self, finished: bool) -> tuple[list[Delta], Parsed]:
@@ -174,6 +182,14 @@ class TagParser:
             reasoning_closed=self._reasoning_closed,
         )
         return self._take_deltas(), parsed
+
+    def _run_end(self, ids: tuple[int, ...], start: int) -> int:
+        """How far tokens can be read together. The reasoning's tokens are counted, so a run ends with it."""
+        if self._state not in ("start", "reasoning"):
+            return len(ids)
+        if self._think_end_id is None:  # Any token may complete a tag that is spelled out.
+            return start + 1
+        return ids.index(self._think_end_id, start) + 1 if self._think_end_id in ids[start:] else len(ids)
 
     def _before_stop(self, text: str) -> str:
         return self._stop_strings.feed(text) if self._in_answer else text

@@ -54,7 +54,7 @@ class LinkedPrompt:
         for candidate in reversed(candidates):
             if len(candidate) <= kept:
                 continue
-            common = _common_length(tokens, candidate.ids())
+            common = common_length(tokens, candidate.ids())
             if common > kept:
                 base = candidate
                 kept = common
@@ -78,8 +78,8 @@ class PromptField:
         vars(instance)[self._name] = prompt
 
 
-def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
-    """The length of the common prefix, by bisection, so that the tokens are compared in C."""
+def common_length(first: tuple[object, ...], second: tuple[object, ...]) -> int:
+    """The length of the common prefix, by bisection, so that the items are compared in C."""
     low = 0
     high = min(len(first), len(second))
     while low < high:

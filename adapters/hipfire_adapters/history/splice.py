@@ -12,7 +12,7 @@ from typing import Any
 
 from hipfire_adapters.common.digests import chain, digest
 from hipfire_adapters.common.records import Message, Tool, Turn
-from hipfire_adapters.dialects.codec import Piece, unguard
+from hipfire_adapters.dialects.codec import Piece, join_pieces, unguard
 from hipfire_adapters.dialects.dialect import Dialect
 from hipfire_adapters.dialects.reasoning import Thinking
 from hipfire_adapters.dialects.renderer import Frame
@@ -52,10 +52,7 @@ class Prompt:
 
     def ids(self) -> tuple[int, ...]:
         """All of the prompt's tokens."""
-        joined: list[int] = []
-        for piece in self.pieces:
-            joined += piece.ids
-        return tuple(joined)
+        return join_pieces(self.pieces)
 
 
 def opted_out(turn: Turn) -> bool:

@@ -16,10 +16,11 @@ from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplerError, 
 class Draft:
     """Records a choice's tokens as the sampler gives them, and parses them into events."""
 
-    def __init__(self, index: int, request: SampleRequest, parser: Parser) -> None:
+    def __init__(self, index: int, request: SampleRequest, parser: Parser, has_stop_strings: bool) -> None:
         self.index = index
         self.request = request
         self._parser = parser
+        self._has_stop_strings = has_stop_strings
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[tuple[tuple[int, float], ...]] = []
@@ -34,16 +35,14 @@ class Draft:
         _check_logprobs(chunk, self.request.params)
         self.version = chunk.version
         self.cached_tokens = chunk.cached_tokens
-        deltas: list[Delta] = []
-        taken = 0
-        for id in chunk.ids:
+        stop_tokens = (chunk.ids.index(id) for id in self.request.params.stop_ids if id in chunk.ids)
+        text_length = min(stop_tokens, default=len(chunk.ids))
+        deltas, taken = self._parse(chunk.ids[:text_length])
+        if self._parser.stopped:
+            self.finish = "stop"
+        elif text_length < len(chunk.ids):
+            self.finish = "stop"
             taken += 1
-            is_stop_token = id in self.request.params.stop_ids
-            if not is_stop_token:
-                deltas += self._parser.feed(id)
-            if is_stop_token or self._parser.stopped:
-                self.finish = "stop"
-                break
         self.finish = self.finish or chunk.finish
         tokens = Tokens(self.index, chunk.ids[:taken], chunk.logprobs[:taken], chunk.top_logprobs[:taken])
         self.ids += tokens.ids
@@ -57,6 +56,17 @@ class Draft:
         """End the sample. Gives the events of any text that was held back, and what the sample says."""
         deltas, parsed = self._parser.finish(self.finish == "stop" and not aborted)
         return self._events(deltas), parsed
+
+    def _parse(self, ids: tuple[int, ...]) -> tuple[list[Delta], int]:
+        """Parse tokens up to any stop string. Gives their deltas, and how many tokens those were."""
+        if not self._has_stop_strings:
+            return self._parser.feed(*ids), len(ids)
+        deltas: list[Delta] = []
+        for taken, id in enumerate(ids, 1):
+            deltas += self._parser.feed(id)
+            if self._parser.stopped:
+                return deltas, taken
+        return deltas, len(ids)
 
     def _events(self, deltas: list[Delta]) -> list[Event]:
         """One event for each run of deltas of one kind."""
@@ -88,9 +98,17 @@ def new_draft(
     elif thinking != "off" and turn.tools and turn.parallel_tool_calls is False and think_end is not None:
         # If serial projection hides a call, the next prompt keeps only the sampled reasoning.
         diverges_after = (think_end,)
-    request = SampleRequest(turn.model, prompt_ids, params, turn.caller.tenant, diverges_at, diverges_after)
+    request = SampleRequest(
+        turn.model,
+        prompt_ids,
+        params,
+        turn.caller.tenant,
+        diverges_at,
+        diverges_after,
+        stream=turn.needs_tokens_early,
+    )
     tools = {} if turn.tool_choice == "none" else {tool.name: tool for tool in turn.tools}
-    return Draft(index, request, dialect.new_parser(thinking, tools, turn.stop))
+    return Draft(index, request, dialect.new_parser(thinking, tools, turn.stop), bool(turn.stop))
 
 
 def _check_logprobs(chunk: SampleChunk, params: SamplingParams) -> None:

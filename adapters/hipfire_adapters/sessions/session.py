@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from hipfire_adapters.common.digests import digest
+from hipfire_adapters.dialects.codec import Piece, join_pieces
 from hipfire_adapters.errors import TurnError
+from hipfire_adapters.history.linked_prompt import LinkedPrompt, common_length
 from hipfire_adapters.history.observation import Observation
 from hipfire_adapters.history.prefix_store import PrefixEntry, ScopedStore
 from hipfire_adapters.sessions.records import ChoiceRecord, RequestLog, TurnPlan
@@ -33,11 +35,9 @@ class Session:
     running: set["ActiveTurn"] = field(default_factory=set)
 
     def observations(self, turn_id: str | None = None) -> Iterator[Observation]:
-        """The observations of one turn or of all, lazily, since each is given its whole prompt."""
-        return (
-            replace(observation, prompt_ids=tuple(id for piece in pieces for id in piece.ids))
-            for observation, pieces, _ in list(self.choices)
-            if turn_id in (None, observation.turn)
+        """The observations of one turn or of all, lazily, and each with its prompt."""
+        return _with_prompts(
+            [choice for choice in self.choices if turn_id in (None, choice.observation.turn)]
         )
 
     def add_entry(self, store: ScopedStore, entry: PrefixEntry, findable: bool = True) -> None:
@@ -109,16 +109,18 @@ class SessionTable:
 
     def record(self, session: Session, choice: ChoiceRecord) -> None:
         """Append a choice, and charge the session for what it does not share with the previous one."""
+        previous = session.choices[-1] if session.choices else None
+        session.choices.append(ChoiceRecord(replace(choice.observation, prompt_ids=()), choice.pieces))
+        if session.held:
+            return
         observation = choice.observation
         params = observation.params
-        previous = session.choices[-1] if session.choices else None
         shared = {id(piece) for piece in previous.pieces} if previous else set()
         size = sum(1 if id(piece) in shared else len(piece.ids) for piece in choice.pieces)
         size += len(observation.ids) * (2 + 2 * params.top_logprobs) + 3 * len(params.logit_bias)
         size += len(observation.reshaped_logprobs) + len(observation.kept_counts)
         if params.grammar and not (previous and previous.observation.params.grammar is params.grammar):
             size += len(params.grammar) // 32
-        session.choices.append(ChoiceRecord(replace(observation, prompt_ids=()), choice.pieces))
         self._charge(session, size + _OVERHEAD_TOKENS)
 
     def trim(self, session: Session) -> None:
@@ -159,6 +161,18 @@ class SessionTable:
         if len(self._arrivals) > 16 * self._settings.max_sessions:
             self._arrivals.popitem(last=False)
         return count
+
+
+def _with_prompts(choices: list[ChoiceRecord]) -> Iterator[Observation]:
+    """Each prompt links to the one before, or together they would grow as the conversation's square."""
+    prompt = None
+    previous: tuple[Piece, ...] = ()
+    for observation, pieces, _ in choices:
+        shared = common_length(pieces, previous)
+        kept = len(prompt or ()) - len(join_pieces(previous[shared:]))
+        prompt = LinkedPrompt(prompt if shared else None, kept, join_pieces(pieces[shared:]))
+        previous = pieces
+        yield replace(observation, prompt_ids=prompt)
 
 
 def derived_session_id(plan: TurnPlan, arrival: int) -> str:

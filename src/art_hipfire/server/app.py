@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from art_hipfire.server.admission import MAX_BODY_BYTES, Admission, check_keys
+from art_hipfire.server.client import build_completion, direct_completions
 from art_hipfire.server.metrics import Metrics, Stats
 from art_hipfire.server.wire import EventStream, Json, json_reply, list_reply, read_json
 from hipfire_adapters.errors import TurnError
@@ -84,7 +85,11 @@ async def create_chat_completion(request: Request) -> Response:
     parsed = chat.parse(read_json(request.state.body), request.state.caller)
     if parsed.stream:
         return EventStream(chat.stream(state.pipeline, parsed), state.heartbeat)
-    return json_reply(await chat.complete(state.pipeline, parsed))
+    direct = direct_completions.get()
+    if direct is None:
+        return json_reply(await chat.complete(state.pipeline, parsed))
+    direct.append(build_completion(state.pipeline.codec, parsed, await state.pipeline.complete(parsed.turn)))
+    return json_reply({})
 
 
 @_router.post("/v1/completions")

@@ -1,32 +1,17 @@
-"""A real OpenAI client whose requests reach the app without a socket."""
+"""An HTTP transport by which a client's requests reach the app without a socket."""
 
 import asyncio
 import weakref
 from collections.abc import AsyncIterator
-from typing import Any
 
 import httpx2
-from openai import AsyncOpenAI
 from starlette.types import ASGIApp, Message, Scope
 
 from art_hipfire.server.admission import IN_PROCESS
 
-# `.invalid` is reserved, so a client that copies this URL without the transport reaches nobody.
-BASE_URL = "http://in-process.invalid/v1"
 SENDING_TASK = "art_hipfire.sending_task"  # a scope key for the client's task, as the app has its own
 _BUFFERED_MESSAGES = 64
 _running: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
-
-
-def in_process_client(app: ASGIApp, **options: Any) -> AsyncOpenAI:
-    """A client of `app` that needs no key. `options` go to `AsyncOpenAI`.
-
-    It has no timeout unless given one: a rollout may queue behind a training step for any
-    length of time, and a dead sampler fails its waiters by itself.
-    """
-    http = httpx2.AsyncClient(transport=InProcessTransport(app), trust_env=False)
-    defaults: dict[str, Any] = {"base_url": BASE_URL, "api_key": "unused", "timeout": None}
-    return AsyncOpenAI(**(defaults | options), http_client=http)
 
 
 class InProcessTransport(httpx2.AsyncBaseTransport):

@@ -37,7 +37,7 @@ class SampleHandler:
         # The further seeds are hashed, or else sample 1 of seed 0 would be sample 0 of seed 1.
         seeds = np.random.SeedSequence(params.seed).generate_state(request.num_samples, np.uint64) >> 1
         requests = [
-            SampleRequest("", prompt, replace(params, seed=seed), tenant)
+            SampleRequest("", prompt, replace(params, seed=seed), tenant, stream=bool(stop_strings))
             for seed in (params.seed, *seeds[1:].tolist())
         ]
         tasks = [

@@ -17,11 +17,15 @@ from hipfire_adapters.protocols.logprobs import logprob_entries
 
 async def complete(pipeline: Pipeline, request: ChatRequest) -> Json:
     """Runs the request's turn, and returns the whole completion."""
-    reply = await pipeline.complete(request.turn)
+    return write_completion(pipeline.codec, request, await pipeline.complete(request.turn))
+
+
+def write_completion(codec: Codec, request: ChatRequest, reply: Reply) -> Json:
+    """The whole completion of a committed turn."""
     body = _envelope("chat.completion", reply.id, request)
     if request.token_ids:
         body["prompt_token_ids"] = list(reply.choices[0].prompt_ids)
-    body["choices"] = [_whole_choice(pipeline.codec, request, choice) for choice in reply.choices]
+    body["choices"] = [_whole_choice(codec, request, choice) for choice in reply.choices]
     body["usage"] = _usage(reply)
     return body
 

@@ -117,7 +117,13 @@ def new_choices(pipeline: Pipeline, request: CompletionRequest) -> list[Completi
         for member in range(turn.n):
             # The first choice takes the seed as it is, so a remote pipeline samples what a local one would.
             seed = secrets.randbits(63) if turn.seed is None else (turn.seed + member) % 2**63
-            sample = SampleRequest(turn.model, ids, replace(params, seed=seed), turn.caller.tenant)
+            sample = SampleRequest(
+                turn.model,
+                ids,
+                replace(params, seed=seed),
+                turn.caller.tenant,
+                stream=request.stream or bool(turn.stop),
+            )
             choices.append(CompletionChoice(len(choices), prompt, sample, request, pipeline.codec))
     _check_scoring(request, capabilities, sum(len(choice.sample.prompt) for choice in choices))
     return choices
