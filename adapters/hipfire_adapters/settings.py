@@ -1,7 +1,9 @@
 """The pipeline's settings and limits."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from hipfire_adapters.common.store_address import StoreAddress
 
@@ -43,3 +45,13 @@ class Settings:
     def __post_init__(self) -> None:
         if self.store is not None:
             StoreAddress.parse(self.store)
+
+    def with_limits(self, limits: Mapping[str, Any]) -> Self:
+        """A copy with other limits. Raises ValueError for a name or a value that is not a limit's."""
+        known = [setting.name for setting in fields(self) if setting.type in (int, float)]
+        for name, value in limits.items():
+            if name not in known:
+                raise ValueError(f"there is no limit {name!r}; there are {', '.join(known)}")
+            if type(value) is not int or value < 1:
+                raise ValueError(f"the limit {name} must be a whole number from 1, not {value!r}")
+        return replace(self, **limits)

@@ -32,6 +32,7 @@ from art_hipfire.runs.base_model import BaseModelRef, Description, locate_base
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Run
 from art_hipfire.runs.identity import RunIdentity, stored_identity
+from art_hipfire.runs.retention import References
 from art_hipfire.runs.writer import RunWriter
 from art_hipfire.runtime.base import BaseRuntime
 from hipfire_adapters.settings import Settings
@@ -51,12 +52,19 @@ class _OpenRun:
 class Backend(ABC, Generic[R]):
     """Trains and serves the models that register with it. Use it in a `with` block, or `close` it."""
 
-    def __init__(self, *, path: str | Path | None, seed: int, store: str | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        path: str | Path | None,
+        seed: int,
+        store: str | None = None,
+        limits: Mapping[str, int] | None = None,
+    ) -> None:
         if not isinstance(seed, int) or not 0 <= seed < 2**63:
             raise ValueError(f"seed must be an integer from 0 to 2**63 - 1, not {seed!r}")
         self._path = path
         self._seed = seed
-        self._pipeline_settings = Settings(store=store)
+        self._pipeline_settings = Settings(store=store).with_limits(limits or {})
         self._runs: dict[Run, _OpenRun] = {}
         # These three are by base model.
         self._runtimes: dict[str, R] = {}
@@ -161,13 +169,14 @@ class Backend(ABC, Generic[R]):
         config: TrainSFTConfig,
         verbose: bool,
         log_metrics: bool,
+        repeat: bool,
     ) -> TrainResult:
         start = time.monotonic()
         defaults = dev.optimizer_defaults(model._internal_config)
         unset = {name: value for name, value in defaults.items() if name not in config.model_fields_set}
         config = config.model_copy(update=unset)
         result, skipped = await self._training(model).sft_step(
-            trajectories, config, knows_step=model._step_was_read, will_log=log_metrics
+            trajectories, config, repeat=repeat, knows_step=model._step_was_read, will_log=log_metrics
         )
         result = _announce(result, start, verbose or skipped)
         if skipped:
@@ -194,6 +203,10 @@ class Backend(ABC, Generic[R]):
 
     def _find_journal(self, run: Run) -> Journal | None:
         return self._runs[run].journal if run in self._runs else None
+
+    def _references(self) -> dict[Run, References]:
+        """The references of each run that is open for training, which no step may have stored yet."""
+        return {run: opened.training.references for run, opened in self._runs.items() if opened.training}
 
     def _registered(self) -> dict[str, RegisteredModel]:
         """The models that are open for training, by name."""

@@ -1,6 +1,7 @@
 """A script with SFT that is run again ends as an unbroken one does, with a guard or without."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ async def unguarded(backend, model):
 
 async def guarded_epochs(backend, model):
     for step in range(await model.get_step(), 5):
-        await (model.train_sft(lesson("Yes")) if step < 3 else rl_step(backend, model))
+        await (model.train_sft(lesson("Yes"), repeat=True) if step < 3 else rl_step(backend, model))
 
 
 @pytest.mark.parametrize("script", [unguarded, guarded_epochs])
@@ -92,6 +93,22 @@ async def test_a_skip_outlives_its_checkpoint_and_other_work_is_not_skipped(back
     assert (await model.train_sft(lesson("Yes"), art.TrainSFTConfig(learning_rate=1e-3))).step == 3
 
 
+async def test_a_rerun_that_reads_the_step_first_is_refused_and_both_ways_out_work(backend, model):
+    await model.get_step()
+    await model.train_sft(lesson("Yes"))
+    await backend.close()
+    rerun = await new_model(backend, model.base_model, model.name)
+    await rerun.get_step()
+    with pytest.raises(RuntimeError, match=r"Step 1 trained on this data.* before get_step.* repeat=True"):
+        await rerun.train_sft(lesson("Yes"))
+    assert rerun._run.steps() == [0, 1]
+    reordered = await new_model(backend, model.base_model, model.name)
+    assert (await reordered.train_sft(lesson("Yes"))).step == 1
+    await backend.close()
+    await rerun.register(backend)
+    assert (await rerun.train_sft(lesson("Yes"), repeat=True)).step == 2
+
+
 @pytest.mark.parametrize(
     ("history", "skipped"),
     [
@@ -104,11 +121,11 @@ async def test_a_skip_outlives_its_checkpoint_and_other_work_is_not_skipped(back
         ("A.A.", False),
     ],
 )
-def test_a_script_that_has_read_the_step_skips_only_what_the_run_left_for_rl(history, skipped, caplog):
+def test_a_script_that_has_read_the_step_skips_only_what_the_run_left_for_rl(history, skipped):
     """Each letter is an SFT step on that data, and each dot an RL step."""
     steps = [{"step": n, "digest": data, "metrics": {}} for n, data in enumerate(history, 1) if data != "."]
-    assert (SftLedger(steps, len(history)).claim("A", 1, len(history), True) is not None) == skipped
-    assert ("counts as a further epoch" in caplog.text) != skipped
+    with nullcontext() if skipped else pytest.raises(RuntimeError, match="repeat=True"):
+        assert SftLedger(steps, len(history)).claim("A", 1, len(history), True)
     assert SftLedger(steps, len(history)).claim("A", 1, len(history), False)["step"] == history.index("A") + 1
     assert SftLedger(steps, len(history)).claim("A", 1, len(history) + 1, False) is None
 

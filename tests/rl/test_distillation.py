@@ -188,7 +188,7 @@ async def test_a_bad_teacher_leaves_the_run_whole(new, base, larger, checkpoint,
         ({"teacher": 3}, "not int"),
         ({"teacher": "http://127.0.0.1:9/v1"}, "art.Model"),
         ({"teacher_coef": 2}, "needs a teacher"),
-        ({"teacher": base, "teacher_coef": 0}, "greater than 0"),
+        ({"teacher": base, "teacher_coef": -1}, "greater than or equal to 0"),
     ]:
         with pytest.raises(ValueError, match=problem):
             await backend.train(model, groups, **settings)
@@ -204,6 +204,17 @@ async def test_a_bad_teacher_leaves_the_run_whole(new, base, larger, checkpoint,
     await backend.train(model, groups, teacher=larger, verbose=False)
     await backend.train(twin, twin_groups, teacher=larger, verbose=False)
     assert tensors(model._folder(), 1) == tensors(twin._folder(), 1)
+
+
+async def test_a_teacher_whose_coefficient_has_decayed_to_zero_leaves_the_rewards_alone(new, base):
+    model = await new()
+    groups = await remarks(model, (0, 1))
+    options = {"teacher_coef": 0, "learning_rate": 0, "verbose": False}
+    taught, plain = [
+        await model._backend.train(model, groups, teacher=one, **options) for one in (base, None)
+    ]
+    assert taught.metrics["loss/kl_teacher"] != 0
+    assert taught.metrics["loss/grad_norm"] == plain.metrics["loss/grad_norm"] > 0
 
 
 @pytest.mark.slow

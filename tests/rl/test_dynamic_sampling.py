@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 import art_hipfire as art
-from tests.support.errand import new_backend, new_model, remark
+from tests.support.errand import ask, new_backend, new_model, remark
 
 
 def has_spread(group):
@@ -84,3 +84,21 @@ async def test_by_default_a_group_is_useful_if_a_step_trains_on_it(checkpoint, t
         assert useful == sampled[3:] and len(sampled) == 5
         for given in (useful, sampled):
             assert (await backend.train(model, given, verbose=False)).metrics["trained/groups"] == 2
+
+        async def two_turns():
+            trajectory = await remark(model, 1, max_tokens=1)
+            trajectory.messages_and_choices.append(await ask(model, max_tokens=1))
+            return trajectory
+
+        # The rewards are equal, and one of them comes a turn later.
+        (tied,) = await art.gather_trajectory_groups([art.trajectory_group([remark(model, 1), two_turns()])])
+        for settings, count in [({}, 0), ({"discount": 0.5}, 1), ({"advantage_fn": lambda _: [0, 1]}, 1)]:
+            assert len((await art.gather_useful_groups([tied], 1, **settings)).useful) == count
+        assert not (await art.gather_useful_groups(useful, 1, advantage_fn=lambda _: [0, 0])).useful
+
+
+async def test_settings_that_would_be_ignored_are_refused():
+    with pytest.raises(TypeError, match="cannot honour discount"):
+        await art.gather_useful_groups([], 1, is_useful=has_spread, discount=0.5)
+    with pytest.raises(ValueError, match="discuont"):
+        await art.gather_useful_groups([], 1, discuont=0.5)

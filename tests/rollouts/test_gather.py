@@ -2,10 +2,12 @@
 
 import asyncio
 import copy
+import json
 import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import art_hipfire as art
@@ -186,3 +188,21 @@ def test_another_servers_choice_keeps_its_reasoning_and_refusal():
     message = {"role": "assistant", "content": "", "reasoning": "Unsafe.", "refusal": "No."}
     trajectory = art.Trajectory(messages_and_choices=[{"message": message, "finish_reason": "stop"}])
     assert trajectory.messages() == [message]
+
+
+@pytest.mark.filterwarnings("error")
+def test_numpy_values_are_dumped_as_json_numbers():
+    trajectory = art.Trajectory(additional_histories=[art.History()])
+    trajectory.turn_rewards = np.array([0.5, 1], dtype=np.float32)
+    trajectory.additional_histories[0].turn_rewards = [np.float32(2)]
+    trajectory.reward = np.float32(0.25)
+    trajectory.advantage = [np.array([1.0, 2.0]), np.float32(3)]
+    trajectory.metrics["won"] = np.True_
+    trajectory.metadata["task"] = np.int64(7)
+    group = art.TrajectoryGroup([trajectory])
+    group.metrics["spread"] = np.float32(4)
+    dumped = json.loads(group.model_dump_json())
+    one = art.Trajectory(**dumped["trajectories"][0])
+    assert (one.turn_rewards, one.additional_histories[0].turn_rewards) == ([0.5, 1], [2])
+    assert (one.reward, one.advantage) == (0.25, [[1, 2], 3])
+    assert (one.metrics, one.metadata, dumped["metrics"]) == ({"won": True}, {"task": 7}, {"spread": 4})

@@ -109,6 +109,18 @@ async def test_it_resumes(run, hub, tmp_path):
     assert all((new[key] >= 0.98 * old[key]).all() for key in old if key.startswith("square."))
 
 
+@pytest.mark.parametrize(
+    ("run", "prompt", "answer", "rate"),
+    [(2, "Say something.", "Hello.", 5e-5), (3, "Hi.", "Yes.", 0.01)],
+    indirect=["run"],
+)
+async def test_it_knows_the_data_of_its_sft_step(run, hub, tmp_path, prompt, answer, rate):
+    rows = [{"messages": [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]}]
+    async with new_backend(tmp_path / "runs") as backend:
+        model = await new_model(backend, "example/tiny", lora_config=LORA)
+        assert (await model.train_sft(rows, art.TrainSFTConfig(learning_rate=rate))).step == 1
+
+
 async def test_it_replays(run, hub, resampled):
     found = await replay(run, 2, "cpu")
     assert (found.turns, found.foreign) == (4 + len(run.trajectory_files(2, "val")), 0)

@@ -144,6 +144,20 @@ async def test_a_resumed_or_failed_run_on_tinker_continues_to_the_bit(rig, tmp_p
     assert tensors(rig, model, 2)
 
 
+async def test_weights_whose_checkpoint_was_deleted_while_the_run_was_closed_go_at_its_resume(rig, tmp_path):
+    async with on_tinker(rig, tmp_path) as backend:
+        model = await new_model(backend, rig.model)
+        await backend.train(model, await remarks(model, [0, 1], max_tokens=2), verbose=False)
+    paths = json.loads((model._folder().checkpoint_folder(0) / "tinker.json").read_text())
+    pattern = f"*/*/*/{paths['sampler'].rpartition('/')[2]}"
+    await model.delete_checkpoints()
+    assert len(list(rig.folder.glob(pattern))) == 2  # the state and the sampler's weights
+    async with on_tinker(rig, tmp_path) as backend:
+        await model.register(backend)
+    assert not list(rig.folder.glob(pattern)) and not list(model._folder().deleted_folder.iterdir())
+    assert tensors(rig, model, 1)
+
+
 def test_one_backend_serves_several_event_loops(rig, tmp_path):
     backend = on_tinker(rig, tmp_path)
     try:

@@ -77,6 +77,10 @@ def serve(
             envvar="HIPFIRE_STORE", help="Share turns with other servers, through this redis:// URL."
         ),
     ] = None,
+    limit: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=NUMBER", help="Change a limit, as in max_tools=1024. Repeatable."),
+    ] = None,
 ) -> None:
     """Serve MODEL over OpenAI's Chat Completions, Responses and Completions APIs, and Tinker's."""
     from art_hipfire.server import create_app
@@ -98,6 +102,7 @@ def serve(
             settings = Settings(store=store)
         else:
             settings = Settings(store=store, tool_grammar=tool_grammar)
+        settings = settings.with_limits(dict(map(_parse_limit, limit or [])))
     keys = api_key or []
     adapters = _parse_adapters(adapter or [], model, on_tinker=sampler == "tinker")
     speaks_tinker = tinker is not False and not (sampler or workers)
@@ -185,6 +190,13 @@ async def _open_cluster(
         runtime.close()
         raise
     return runtime
+
+
+def _parse_limit(spec: str) -> tuple[str, int]:
+    name, _, number = spec.partition("=")
+    if not number.isdecimal():
+        raise typer.BadParameter(f"{spec!r} is not NAME=NUMBER", param_hint="--limit")
+    return name, int(number)
 
 
 def _parse_adapters(specs: list[str], model: str, *, on_tinker: bool) -> dict[str, Any]:

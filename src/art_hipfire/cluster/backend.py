@@ -1,5 +1,6 @@
 """The backend over Ray."""
 
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,7 @@ class ClusterBackend(OwnWeightsBackend["ClusterRuntime"]):
         slots: int | None = None,
         context: int | None = None,
         spill_gib: float | None = None,
+        limits: Mapping[str, int] | None = None,
     ) -> None:
         require_ray()
         for name, count in {"workers": 1 if workers is None else workers, "threads": threads}.items():
@@ -52,7 +54,7 @@ class ClusterBackend(OwnWeightsBackend["ClusterRuntime"]):
                 raise ValueError(f"{name} must be an integer of at least 1, not {count!r}")
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        super().__init__(path=path, seed=seed, store=store)
+        super().__init__(path=path, seed=seed, store=store, limits=limits)
         self._options = given_options(
             workers=workers,
             address=address,

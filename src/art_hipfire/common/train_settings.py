@@ -47,7 +47,7 @@ class TrainSettings(OptimizerSettings):
     kl_penalty_coef: NonNegative = 0.0
     kl_penalty_reference_step: int | None = Field(None, ge=0)  # None is the base model
     teacher: Any = None  # a name, a folder or a `Model`, which lies in a higher layer
-    teacher_coef: Positive = 1.0
+    teacher_coef: NonNegative = 1.0
     updates: int = Field(1, ge=1)
 
     def model_post_init(self, context: object, /) -> None:
@@ -58,7 +58,7 @@ class TrainSettings(OptimizerSettings):
                 "epsilon, epsilon_high and importance_sampling_level belong to the built-in losses: "
                 "in your own loss_fn, pass them to art.ppo_loss or art.cispo_loss"
             )
-        if self.teacher is None and self.teacher_coef != 1:
+        if self.teacher is None and self.teacher_coef not in (0, 1):
             raise ValueError("teacher_coef needs a teacher")
         if self.advantage_fn and self.discount != 1:
             raise ValueError("advantage_fn replaces the built-in advantages, so it takes no discount")

@@ -1,5 +1,6 @@
 """The backend that needs nothing but this process."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ class LocalBackend(OwnWeightsBackend["Runtime"]):
     `spill_gib` is the host memory that keeps conversations which the device has no room for.
     With `sampler` ("vllm" or "sglang") and `sampler_url`, that server samples and this process only trains.
     `store` is the URL of a Redis or Valkey server, through which other processes can continue its turns.
+    `limits` changes the bounds on requests and on what the server keeps, such as `max_tools`.
     """
 
     def __init__(
@@ -39,13 +41,14 @@ class LocalBackend(OwnWeightsBackend["Runtime"]):
         sampler: str | None = None,
         sampler_url: str | None = None,
         store: str | None = None,
+        limits: Mapping[str, int] | None = None,
         in_process: bool = True,
     ) -> None:
         if not in_process:
             raise ValueError("LocalBackend cannot honour in_process=False: it always runs in this process")
         if (sampler is None) != (sampler_url is None):
             raise ValueError("sampler and sampler_url go together: give both or neither")
-        super().__init__(path=path, seed=seed, store=store)
+        super().__init__(path=path, seed=seed, store=store, limits=limits)
         self._remote = (sampler, sampler_url) if sampler is not None and sampler_url is not None else None
         self._options = given_options(
             device=device,

@@ -17,7 +17,7 @@ from art_hipfire.backend import Backend
 from art_hipfire.common.train_settings import TrainResult, TrainSettings
 from art_hipfire.pipeline_trainer.prefetch import GroupPrefetcher, SampledGroup, SamplingJob
 from art_hipfire.pipeline_trainer.schedule import LearningRate, LearningRateSchedule
-from art_hipfire.rl import selection
+from art_hipfire.rl.dynamic_sampling import is_trainable
 from art_hipfire.rollouts import capture, stalls
 from art_hipfire.rollouts.gather import gather_trajectory_groups
 from art_hipfire.rollouts.groups import TrajectoryGroup, trajectory_group
@@ -112,6 +112,7 @@ class PipelineTrainer(Generic[S, C]):
         self._max_discarded = discard_queue_multiplier * min_batch_size
         self._max_queued = queue_maxsize or (max_steps_off_policy + 1) * min_batch_size + self._max_discarded
         self._settings = _train_settings(settings)
+        self._checked_settings = TrainSettings(**self._settings)
         if learning_rate is None:
             learning_rate = self._settings.get("learning_rate", _DEFAULT_LEARNING_RATE)
         elif "learning_rate" in self._settings and self._settings["learning_rate"] != learning_rate:
@@ -131,14 +132,16 @@ class PipelineTrainer(Generic[S, C]):
         self._prefetcher: GroupPrefetcher | None = None
         self._started = False
         self._stopping = False
+        if model._run and (training := backend._find_training(model._run)):
+            training.note_references(self._checked_settings, self._kl_lag)
 
     async def train(self) -> None:
         """Run until `max_steps`, the last scenario or `request_stop`. No rollout outlives the call."""
         if self._started:
             raise RuntimeError("this PipelineTrainer has drawn from its scenarios: make a new one to go on")
         training = self.backend._training(self.model)  # This raises unless the model is registered.
-        await self.backend._teacher(self.model, self._settings.get("teacher"))  # before anything is sampled
-        training.recent = (self._kl_lag or 0) + 1
+        training.note_references(self._checked_settings, self._kl_lag)  # The run may have opened since.
+        await self.backend._teacher(self.model, self._checked_settings.teacher)  # before anything is sampled
         self._started = True
         saved = self._checkpoint().position if self._resume else None
         done = saved.get("pipeline") if isinstance(saved, dict) else None
@@ -161,7 +164,7 @@ class PipelineTrainer(Generic[S, C]):
         """Return the latest checkpoint.
 
         `model.get_step()` would record that the script knows its step, after which a resumed script's
-        `train_sft` counts as a further epoch and is no longer skipped.
+        `train_sft` may be a further epoch and is no longer skipped.
         """
         return self.backend._training(self.model).checkpoint
 
@@ -213,8 +216,7 @@ class PipelineTrainer(Generic[S, C]):
                 [rollout()], pbar_desc=None, max_exceptions=math.inf, timeout=self._timeout
             )
         self.backend._resolve([group])
-        chosen = selection.select([group], self.model.name, 0, TrainSettings(**self._settings))
-        return SampledGroup(group, bool(chosen.groups))
+        return SampledGroup(group, is_trainable(group, self._checked_settings, self.model.name))
 
     async def _collect(self, prefetcher: GroupPrefetcher) -> _GroupBatch:
         checkpoint = self._checkpoint()
@@ -299,7 +301,7 @@ def _describe_discards(batch: _GroupBatch, result: TrainResult) -> str:
 
 
 def _train_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Validate the settings for `backend.train` now, and not after the first batch has been sampled."""
+    """Refuse what `backend.train` does not know now, and not after the first batch has been sampled."""
     ignored = [name for name in _STATUS_LINE_OPTIONS if name in given]
     if ignored:
         warnings.warn(f"there is no status line here, so {', '.join(ignored)} has no effect", stacklevel=3)
@@ -307,7 +309,6 @@ def _train_settings(given: Mapping[str, Any]) -> dict[str, Any]:
     unknown = sorted(settings.keys() - TrainSettings.model_fields.keys())
     if unknown:
         raise TypeError(f"PipelineTrainer cannot honour {', '.join(unknown)}")
-    TrainSettings.model_validate(settings)
     return settings
 
 

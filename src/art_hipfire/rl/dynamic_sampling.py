@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from art_hipfire.common.train_settings import TrainSettings
 from art_hipfire.rl.selection import select
@@ -22,17 +23,19 @@ class UsefulGroups(NamedTuple):
     sampled: list[TrajectoryGroup]  # the useful groups and all the others
 
 
-def is_trainable(group: TrajectoryGroup) -> bool:
-    """Whether a step with default settings would train some model on this group."""
-    names = {turn.model.partition("@")[0] for member in group for turn in member._turns() if turn}
-    return any(select([group], name, 0, TrainSettings()).groups for name in sorted(names))
+def is_trainable(group: TrajectoryGroup, settings: TrainSettings, name: str | None = None) -> bool:
+    """Whether a step with these settings would use the group, for the model `name` or else for any."""
+    sampled_by = {turn.model.partition("@")[0] for member in group for turn in member._turns() if turn}
+    return any(
+        select([group], model, 0, settings).groups for model in ([name] if name else sorted(sampled_by))
+    )
 
 
 async def gather_useful_groups(
     groups: Iterable[Awaitable[TrajectoryGroup]],
     count: int,
     *,
-    is_useful: Callable[[TrajectoryGroup], bool] = is_trainable,
+    is_useful: Callable[[TrajectoryGroup], bool] | None = None,
     max_groups: int | None = None,
     pbar_desc: str | None = "gather",
     max_exceptions: float = 0,
@@ -40,9 +43,11 @@ async def gather_useful_groups(
     after_each: AfterEach | None = None,
     split: str | None = None,
     timeout: float | None = None,
+    **settings: Any,
 ) -> UsefulGroups:
     """Run `count` groups at once, and draw another in the place of each that is not useful.
 
+    Without `is_useful`, a group is useful if `backend.train` would use it under `settings`.
     At most `max_groups` are drawn. The other options are those of `gather_trajectory_groups`.
     """
     if not isinstance(count, int) or count < 1:
@@ -51,6 +56,9 @@ async def gather_useful_groups(
         max_groups = _DRAWS_PER_USEFUL_GROUP * count
     if not isinstance(max_groups, int) or max_groups < count:
         raise ValueError(f"max_groups must be a whole number from count, {count}, not {max_groups!r}")
+    if is_useful and settings:
+        raise TypeError(f"is_useful decides by itself, so it cannot honour {', '.join(settings)}")
+    judge = is_useful or partial(is_trainable, settings=TrainSettings(**settings))
     runner = RolloutRunner(pbar_desc, 0, max_exceptions, max_metrics, timeout)
     split_name = name_split(split, pbar_desc, count)
     draws = enumerate(islice(groups, max_groups))
@@ -62,7 +70,7 @@ async def gather_useful_groups(
         for index, item in draws:
             runner.bar.grow(1)
             results = await run_group(item, (split_name, index), runner, after_each)
-            verdicts[index] = [(group, is_useful(group)) for group in results]
+            verdicts[index] = [(group, judge(group)) for group in results]
             if any(useful for _, useful in verdicts[index]):
                 return
 

@@ -1,10 +1,7 @@
 """Which steps of a run were supervised, so that a script which is run again does not repeat them."""
 
-import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
-
-_log = logging.getLogger("art_hipfire")
 
 
 class SftStep(TypedDict):
@@ -36,6 +33,7 @@ class SftLedger:
     A script that has not read the run's step starts from the top, so a call that matches a step is that step.
     A script that has read the step may have skipped ahead by itself, and may mean to train on the same data
     again. Its call counts as done only if the run has since moved on to RL and never came back to that data.
+    Otherwise the call is refused: a loop over epochs and a call without a guard look the same from here.
     """
 
     def __init__(self, steps: Sequence[SftStep], resumed_at: int) -> None:
@@ -54,11 +52,10 @@ class SftLedger:
         may_be_new_work = script_knows_step or match["digest"] != digest
         if may_be_new_work and not self._was_followed_by_rl(match["digest"]):
             if match["digest"] == digest:
-                _log.warning(
-                    "Step %d trained on this data already. The script has read the run's step, so this call "
-                    "counts as a further epoch. If it is not one, press Ctrl-C, and call train_sft only "
-                    "`if await model.get_step() == 0`.",
-                    match["step"],
+                raise RuntimeError(
+                    f"Step {match['step']} trained on this data already. The script has read the run's step, "
+                    "so this call may be that step again, or a further epoch. To have it skipped, call "
+                    "train_sft before get_step() and get_position(). To train on it again, pass repeat=True."
                 )
             return None
         self._unclaimed.remove(match)

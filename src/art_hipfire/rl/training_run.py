@@ -16,7 +16,7 @@ from openai import AsyncOpenAI
 
 from art_hipfire.common.cancellation import run_in_thread
 from art_hipfire.common.locks import LoopLock
-from art_hipfire.common.train_settings import OptimizerSettings, TrainResult, TrainSettings, TrainSFTConfig
+from art_hipfire.common.train_settings import TrainResult, TrainSettings, TrainSFTConfig, teacher_name
 from art_hipfire.rl import supervised
 from art_hipfire.rl.distillation.teacher import LogRatios
 from art_hipfire.rl.learner import Learner, Metrics, W
@@ -32,6 +32,7 @@ from art_hipfire.runs.checksums import verify_adapter
 from art_hipfire.runs.fingerprint import differences, software
 from art_hipfire.runs.folder import Checkpoint
 from art_hipfire.runs.identity import RunIdentity
+from art_hipfire.runs.retention import References, references_in
 from art_hipfire.runs.writer import finite_or_none, link_unchanged, write_state
 from hipfire_adapters.sampling import SamplerDeadError
 
@@ -48,7 +49,7 @@ class TrainingRun(Generic[W]):
     def __init__(self, name: str, seed: int, journal: Journal, learner: Learner[W], service: Service) -> None:
         self.learner = learner
         self.service = service
-        self.recent = 1  # how many of the latest checkpoints a resume would need
+        self.references = References()  # Each checkpoint records these too.
         self._name = name
         self._seed = seed
         self._journal = journal
@@ -99,6 +100,15 @@ class TrainingRun(Generic[W]):
         """Lets go of the adapter and the optimizer's state, even if a client still refers to this object."""
         self._published = None
 
+    def note_references(self, settings: TrainSettings, kl_lag: int | None = None) -> None:
+        """Has `delete_checkpoints` spare what the settings name, until later settings name something else."""
+        if settings.teacher is not None:
+            self.references["teacher"] = teacher_name(settings.teacher)
+        if settings.kl_penalty_reference_step is not None:
+            self.references["kl_step"] = settings.kl_penalty_reference_step
+        if kl_lag:
+            self.references["kl_lag"] = kl_lag
+
     async def rl_step(
         self,
         groups: Sequence[TrajectoryGroup],
@@ -117,6 +127,7 @@ class TrainingRun(Generic[W]):
         if teacher is None and any(trajectory.teacher_context for group in groups for trajectory in group):
             warnings.warn("teacher_context has no effect in a step without a teacher", stacklevel=3)
         async with self._next_step() as step:
+            self.note_references(settings)
             selection = select(groups, self._name, self.checkpoint.version, settings)
             weights, metrics = await self._rl_updates(selection, settings, step, teacher)
             metrics["trained/learning_rate"] = settings.learning_rate
@@ -132,6 +143,7 @@ class TrainingRun(Generic[W]):
         trajectories: Iterable[Trajectory | Mapping[str, Any]],
         config: TrainSFTConfig,
         *,
+        repeat: bool,
         knows_step: bool,
         will_log: bool,
     ) -> tuple[TrainResult, bool]:
@@ -142,13 +154,12 @@ class TrainingRun(Generic[W]):
         """
         async with self._next_step() as step:
             data = await supervised.read(trajectories)
-            # Options that earlier releases lacked count only once changed, so that their digests still match.
-            unchanged = {name for name, default in OptimizerSettings() if getattr(config, name) == default}
-            settings = config.model_dump(exclude=unchanged)
+            settings = config.model_dump()
             digest = hashlib.sha256(json.dumps([data.digest, settings], sort_keys=True).encode()).hexdigest()
-            earlier = self._sft_ledger.claim(digest, len(data.examples), self.checkpoint.step, knows_step)
-            if earlier:
-                return self._earlier_result(earlier, digest), True
+            if not repeat:
+                earlier = self._sft_ledger.claim(digest, len(data.examples), self.checkpoint.step, knows_step)
+                if earlier:
+                    return self._earlier_result(earlier, digest), True
             weights, metrics = await self._sft_updates(data, config, step)
             if will_log:
                 self._journal.keep_spare([], step, metrics)
@@ -215,6 +226,7 @@ class TrainingRun(Generic[W]):
         if sft_steps is None:  # a checkpoint of an earlier release does not list them
             sft_steps = steps_in_history(self._writer.run.history(damaged=[]), checkpoint.step)
         self._sft_ledger = SftLedger(sft_steps, checkpoint.step)
+        self.references = references_in(state)
         self._unusable_steps = state.get("unusable_steps", 0 if checkpoint.step else None)
         self._publish(await self.learner.load(checkpoint), checkpoint)
 
@@ -259,7 +271,7 @@ class TrainingRun(Generic[W]):
         step = earlier["step"]
         metrics = {key: math.nan if value is None else value for key, value in earlier["metrics"].items()}
         data = "this data with these settings" if earlier["digest"] == digest else "as many examples"
-        report = f"step {step} already trained on {data}, so train_sft skips this call"
+        report = f"step {step} already trained on {data}, so train_sft skips this call (repeat=True trains)"
         return TrainResult(step, metrics, str(self._writer.run.checkpoint_folder(step)), report)
 
     async def _commit(
@@ -282,6 +294,7 @@ class TrainingRun(Generic[W]):
             "metrics": finite_or_none(metrics),
             "software": self._software(),
             "sft_steps": sft_steps,
+            "references": self.references,
             "unusable_steps": unusable_steps,
         }
         with self._writer.new_checkpoint(step) as folder:

@@ -3,12 +3,13 @@
 import inspect
 import itertools
 import traceback
-from collections.abc import Awaitable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny
+from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, field_serializer
 
+from art_hipfire.common.numbers import without_arrays
 from art_hipfire.rollouts import capture, stalls
 from art_hipfire.rollouts.runner import GatherItem, RolloutRunner, current_item, gather_or_cancel
 from art_hipfire.rollouts.trajectories import Trajectory
@@ -67,6 +68,11 @@ class TrajectoryGroup(BaseModel):
             exceptions=[PydanticException.of(e) if isinstance(e, BaseException) else e for e in failures],
             **{name: value for name, value in fields.items() if value is not None},
         )
+
+    @field_serializer("metrics", "metadata", mode="wrap", when_used="json")
+    def _dump_numbers(self, value: Any, dump: Callable[[Any], Any]) -> Any:
+        """Assignment converts nothing, so these fields may hold NumPy's or torch's values."""
+        return dump(without_arrays(value))
 
     def __iter__(self) -> Iterator[Trajectory]:  # ty: ignore[incompatible-method-override]
         return iter(self.trajectories)

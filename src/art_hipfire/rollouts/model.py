@@ -1,6 +1,7 @@
 """A model as a script sees it: a client to sample from, and a run to log to."""
 
 import asyncio
+import operator
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from art_hipfire.runs.files import safe_name
 from art_hipfire.runs.folder import Checkpoint, Run
 from art_hipfire.runs.log_index import LogIndex
 from art_hipfire.runs.plain import plain
+from art_hipfire.runs.retention import References
 
 # These are imported late or never, so that `import art_hipfire` loads neither pyarrow nor the server.
 if TYPE_CHECKING:
@@ -29,7 +31,6 @@ class OpenTraining(Protocol):
     """What a model needs of its `rl.training_run.TrainingRun`, which lies in a higher layer."""
 
     checkpoint: Checkpoint
-    recent: int
     keys: "SeedKeys"
     service: "Service"
 
@@ -58,6 +59,7 @@ class ModelBackend(Protocol):
         config: TrainSFTConfig,
         verbose: bool,
         log_metrics: bool,
+        repeat: bool,
     ) -> TrainResult: ...
 
     def _training(self, model: "Model[Any]") -> OpenTraining: ...
@@ -65,6 +67,8 @@ class ModelBackend(Protocol):
     def _find_training(self, run: Run) -> OpenTraining | None: ...
 
     def _find_journal(self, run: Run) -> "Journal | None": ...
+
+    def _references(self) -> Mapping[Run, References]: ...
 
     def _resolve(self, groups: Iterable[TrajectoryGroup]) -> None: ...
 
@@ -230,11 +234,14 @@ class TrainableModel(Model[Config], Generic[Config]):
         self._step_was_read = True
         return self._training().checkpoint.position
 
-    async def delete_checkpoints(self, best_checkpoint_metric: str = "val/reward") -> None:
-        """Keeps the latest checkpoint, the one where the metric was highest, and the KL references."""
-        training = self._open_training()
+    async def delete_checkpoints(
+        self, best_checkpoint_metric: str = "val/reward", *, keep: Iterable[int] = ()
+    ) -> None:
+        """Keeps the latest checkpoint, the best by the metric, teachers, KL references and `keep`."""
+        kept = set(map(operator.index, keep))
+        references = self._backend._references() if self._backend else {}
         with self._journal() as journal:
-            journal.writer.delete_checkpoints(best_checkpoint_metric, training.recent if training else 1)
+            journal.writer.delete_checkpoints(best_checkpoint_metric, kept, references)
 
     async def train(
         self,
@@ -264,14 +271,16 @@ class TrainableModel(Model[Config], Generic[Config]):
         *,
         verbose: bool = True,
         log_metrics: bool = True,
+        repeat: bool = False,
     ) -> TrainResult:
         """Imitates the assistant messages, with an update for each batch. The whole call is one step.
 
         `trajectories` may also be a dataset's rows. When a script is run again, a call that the run has
-        already trained on is skipped, and gives that step's result.
+        already trained on is skipped, and gives that step's result. With `repeat`, the call always trains.
         """
         backend = self._registered()
-        return await backend._train_sft(self, trajectories, config or TrainSFTConfig(), verbose, log_metrics)
+        config = config or TrainSFTConfig()
+        return await backend._train_sft(self, trajectories, config, verbose, log_metrics, repeat)
 
     def _latest_step(self) -> int:
         training = self._open_training()

@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from typing import Any, Literal, Self, overload
 
 from openai.types.chat.chat_completion import Choice
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_serializer, field_validator
 
-from art_hipfire.common.numbers import finite_number
+from art_hipfire.common.numbers import finite_number, without_arrays
 from art_hipfire.rollouts import capture
 from art_hipfire.rollouts.captured_turns import CapturedTurn, share_prompt
 from art_hipfire.rollouts.shared_clients import check_silent
@@ -44,6 +44,20 @@ class History(BaseModel):
             else item
             for item in items
         ]
+
+    @field_serializer(
+        "turn_rewards",
+        "reward",
+        "advantage",
+        "metrics",
+        "metadata",
+        mode="wrap",
+        when_used="json",
+        check_fields=False,
+    )
+    def _dump_numbers(self, value: Any, dump: Callable[[Any], Any]) -> Any:
+        """Assignment converts nothing, so these fields may hold NumPy's or torch's values."""
+        return dump(without_arrays(value))
 
     def messages(self) -> Messages:
         """Return the conversation as a request takes it."""

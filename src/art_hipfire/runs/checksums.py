@@ -12,7 +12,7 @@ STATE_FILE = "state.json"
 _OPTIMIZER_FILE = "optimizer.safetensors"
 _ADAPTER_CONFIG_FILE = "adapter_config.json"
 _LOCAL_FILES = (_ADAPTER_CONFIG_FILE, "adapter_model.safetensors", _OPTIMIZER_FILE)
-_TINKER_FILE = "tinker.json"
+TINKER_FILE = "tinker.json"
 
 Checksums = dict[str, str]  # from a file's name to its SHA-256
 
@@ -27,8 +27,8 @@ def checkpoint_files(folder: Path, recorded: Checksums | None) -> list[Path]:
     """List the files that hold a checkpoint's weights. `recorded` is None in format version 1."""
     if recorded is not None:
         return [folder / name for name in recorded]
-    if (folder / _TINKER_FILE).exists():
-        return [folder / _TINKER_FILE]
+    if (folder / TINKER_FILE).exists():
+        return [folder / TINKER_FILE]
     return [folder / name for name in _LOCAL_FILES]
 
 

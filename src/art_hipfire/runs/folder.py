@@ -57,6 +57,11 @@ class Run:
         return self.folder / ".spare"
 
     @property
+    def deleted_folder(self) -> Path:
+        """The folder that keeps a deleted checkpoint's `tinker.json` until the service's copies go too."""
+        return self.folder / ".deleted"
+
+    @property
     def last_step_file(self) -> Path:
         """The file that names the last saved step, from which a resume learns of removed checkpoints."""
         return self.folder / ".backup" / "last_step.json"

@@ -1,7 +1,10 @@
 """Chooses the checkpoints that `delete_checkpoints` removes. If damage leaves doubt, a checkpoint stays."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypedDict
 
 from art_hipfire.runs import history
 from art_hipfire.runs.files import DamageError, RunError
@@ -12,21 +15,40 @@ _log = logging.getLogger("art_hipfire")
 _DEFAULT_METRIC = "val/reward"
 
 
-def disposable_steps(run: Run, metric: str, recent: int) -> list[int]:
-    """List the steps to delete: all but the `recent` latest, a KL reference or teacher, and the best one."""
+class References(TypedDict, total=False):
+    """The last teacher and KL reference that a run was given. Its later steps are likely to need them."""
+
+    teacher: str  # a name, `name@step` or a folder
+    kl_step: int
+    kl_lag: int  # how many steps the KL reference stays behind the latest
+
+
+def references_in(state: Mapping[str, Any]) -> References:
+    """Read the references in a checkpoint's state. Format version 1 has only that step's own KL reference."""
+    kl_step = state.get("settings", {}).get("kl_penalty_reference_step")
+    return state.get("references", References() if kl_step is None else References(kl_step=kl_step))
+
+
+def disposable_steps(run: Run, metric: str, keep: Set[int], open_runs: Mapping[Run, References]) -> list[int]:
+    """List the steps to delete: all but the latest, the best, those in `keep` and those that a run refers to.
+
+    `open_runs` has references that may not be on the disk yet.
+    """
     steps = run.steps()
-    if len(steps) <= recent:
+    if len(steps) <= 1:
         return []
     try:
         run.checkpoint(steps[-1], optimizer=True)
     except DamageError as damage:
         _log.warning("No checkpoint is deleted while the latest is damaged: %s", damage)
         return []
-    settings = run.state(steps[-1]).get("settings", {})
-    kept = {*steps[-recent:], settings.get("kl_penalty_reference_step")}
-    teacher, _, teacher_step = (settings.get("teacher") or "").partition("@")
-    if teacher_step.isdecimal() and teacher == run.description().get("name"):
-        kept.add(int(teacher_step))
+    kept = {steps[-1], *keep}
+    for student, references in (*open_runs.items(), *_stored_references(run)):
+        if "teacher" in references:
+            kept.update(_teacher_steps(run, references["teacher"]))
+        if student == run:
+            kept.update(step for step in steps if step == references.get("kl_step"))
+            kept.update(step for step in steps if step >= steps[-1] - references.get("kl_lag", 0))
 
     lines = history.read_rows(run.history_file)
     rows = history.readable(lines)
@@ -47,6 +69,23 @@ def disposable_steps(run: Run, metric: str, recent: int) -> list[int]:
     if disposable and not any(rankings):
         _log.warning("No checkpoint has a logged %s, so none is kept as the best", metric)
     return disposable
+
+
+def _stored_references(run: Run) -> Iterator[tuple[Run, References]]:
+    """Yield the references in the latest checkpoint of each run under the same path, this one included."""
+    for student in {run, *Run.find(run.folder.parents[2])}:
+        with suppress(RunError):  # It has no checkpoint, or cannot resume from its latest.
+            yield student, references_in(student.state(max(student.steps(), default=0)))
+
+
+def _teacher_steps(run: Run, teacher: str) -> list[int]:
+    """List the step of this run that `teacher` stands for, by name or by folder, if there is one."""
+    name, _, step = teacher.partition("@")
+    if step.isdecimal() and name == run.description().get("name"):
+        return [int(step)]
+    folder = Path(teacher).expanduser().resolve()
+    is_own = folder.name.isdecimal() and folder == run.checkpoint_folder(int(folder.name)).resolve()
+    return [int(folder.name)] if is_own else []
 
 
 def _ranking(steps: Sequence[int], rows: Sequence[Row], metric: str) -> tuple[int, ...]:

@@ -3,8 +3,9 @@
 import logging
 import math
 import os
+import secrets
 import shutil
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from art_hipfire.runs import recovery
-from art_hipfire.runs.checksums import STATE_FILE, checkpoint_files, checksums_of
+from art_hipfire.runs.checksums import STATE_FILE, TINKER_FILE, checkpoint_files, checksums_of
 from art_hipfire.runs.files import (
     FORMAT_VERSION,
     DamageError,
@@ -29,7 +30,7 @@ from art_hipfire.runs.files import (
 from art_hipfire.runs.folder import Checkpoint, Run, step_and_part
 from art_hipfire.runs.history import append_row
 from art_hipfire.runs.log_index import LogIndex, StepFiles
-from art_hipfire.runs.retention import disposable_steps
+from art_hipfire.runs.retention import References, disposable_steps
 from art_hipfire.runs.trajectories import StoredGroup, content_digest, read_content_digest, write_groups
 from hipfire_adapters.common.digests import digest
 
@@ -111,10 +112,13 @@ class RunWriter:
         with suppress(RunError):  # The step is saved, and must not be reported as failed.
             self._note_last_step(step)
 
-    def delete_checkpoints(self, metric: str, recent: int = 1) -> None:
-        """Delete all but the `recent` latest checkpoints, the KL reference and the best by `metric`."""
-        for step in disposable_steps(self.run, metric, recent):
-            discard(self.run.checkpoint_folder(step))
+    def delete_checkpoints(self, metric: str, keep: Set[int], open_runs: Mapping[Run, References]) -> None:
+        """Delete the checkpoints that `disposable_steps` lists."""
+        for step in disposable_steps(self.run, metric, keep, open_runs):
+            folder = self.run.checkpoint_folder(step)
+            if (folder / TINKER_FILE).exists():  # This is the only record of the service's copies.
+                copy_file(folder / TINKER_FILE, self.run.deleted_folder / f"{secrets.token_hex(8)}.json")
+            discard(folder)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Append a row of metrics to the history and to its backup."""

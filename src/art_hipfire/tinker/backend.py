@@ -1,5 +1,6 @@
 """The backend over Tinker's SDK."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ class TinkerBackend(Backend["TinkerRuntime"]):
     Runs are kept under `path`, as with `LocalBackend`; their checkpoints name weights on the service.
     `base_url` and `tinker_api_key` default to TINKER_BASE_URL and TINKER_API_KEY, and the former then to the
     hosted service. `context` caps the service's own limit. `timeout` bounds any one call, in seconds.
+    `limits` is as on `LocalBackend`.
     """
 
     def __init__(
@@ -30,8 +32,9 @@ class TinkerBackend(Backend["TinkerRuntime"]):
         tinker_api_key: str | None = None,
         context: int | None = None,
         timeout: float = 1800,
+        limits: Mapping[str, int] | None = None,
     ) -> None:
-        super().__init__(path=path, seed=seed)
+        super().__init__(path=path, seed=seed, limits=limits)
         self._base_url = base_url
         self._api_key = tinker_api_key
         self._context = context

@@ -4,12 +4,13 @@ import asyncio
 import math
 import secrets
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version as installed_version
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import tinker
 import torch
@@ -20,6 +21,7 @@ from art_hipfire.models.lora import ALL_LINEAR
 from art_hipfire.rl.learner import PreparedBatch, UpdateResult
 from art_hipfire.rl.objective import Objective
 from art_hipfire.rl.samples import TrainingSample
+from art_hipfire.runs.checksums import TINKER_FILE
 from art_hipfire.runs.files import RunError, read_json, write_json
 from art_hipfire.runs.folder import Checkpoint, Run
 from art_hipfire.runtime.resolver import LoraVersions
@@ -29,7 +31,6 @@ from art_hipfire.train.flat import flatten, unflatten
 from art_hipfire.train.optimizer import AdamW
 from hipfire_adapters.sampling import SamplerError
 
-_FILE = "tinker.json"
 _ALPHA = 32
 _DELETE_SECONDS = 10  # for each deletion while closing
 
@@ -45,9 +46,9 @@ class TinkerWeights:
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         """The paths that a checkpoint names."""
-        if not (checkpoint.folder / _FILE).exists():
+        if not (checkpoint.folder / TINKER_FILE).exists():
             raise RunError(f"{checkpoint.folder} was not trained on Tinker; use its backend, or another name")
-        paths = read_json(checkpoint.folder / _FILE)
+        paths = read_json(checkpoint.folder / TINKER_FILE)
         return cls(checkpoint.version, paths["state"], paths["sampler"])
 
 
@@ -65,7 +66,6 @@ class TinkerLearner:
         self._wait = runtime.connection.wait
         self._versions = LoraVersions(run, _read_sampler_weights)
         self._client_weights: TinkerWeights | None = None  # what the client holds; None after a failed update
-        self._saved_paths: set[str] = set()  # on the service, of this run
         runtime.on_disconnect.append(self._close)
 
     async def create(self, start: LoRAConfig | Path, seed: int) -> TinkerWeights:
@@ -97,8 +97,6 @@ class TinkerLearner:
         """Opens a training client on the state that the checkpoint names."""
         weights = TinkerWeights.read(checkpoint)
         await self._restore(weights)
-        with suppress(RunError):  # an older checkpoint is damaged, so no earlier weights are ever deleted
-            self._saved_paths = self._paths_in_checkpoints()
         return weights
 
     async def save(self, weights: TinkerWeights, folder: Path) -> None:
@@ -111,13 +109,11 @@ class TinkerLearner:
         sampler = await self._wait(saving_sampler)
         weights.state = state.path
         weights.sampler = sampler.path
-        write_json(folder / _FILE, {"state": weights.state, "sampler": weights.sampler})
+        write_json(folder / TINKER_FILE, {"state": weights.state, "sampler": weights.sampler})
         # Rollouts may be a few updates behind, also when their checkpoints are deleted.
         in_use = {recent.path for recent in self._versions.recent.values()}
-        with suppress(SamplerError):  # the next save tries again
-            for path in self._orphaned_paths() - in_use:
-                await self._wait(self._delete(path))
-        self._saved_paths |= {weights.state, weights.sampler}
+        with suppress(SamplerError, RunError):  # the next save tries again
+            await self._delete_orphans(in_use, self._wait)
 
     def publish(self, weights: TinkerWeights, step: int) -> None:
         """Serves the adapter as `name` and `name@step`."""
@@ -218,26 +214,33 @@ class TinkerLearner:
         kept = [TinkerWeights.read(self._run.checkpoint(step)) for step in self._run.steps()]
         return {path for weights in kept for path in (weights.state, weights.sampler)}
 
-    def _orphaned_paths(self) -> set[str]:
-        """What the service still holds for checkpoints that `delete_checkpoints` has removed."""
-        try:
-            return self._saved_paths - self._paths_in_checkpoints()
-        except RunError:  # a damaged checkpoint may name any of the paths
-            return set()
+    async def _delete_orphans(self, in_use: Set[str | None], wait: Callable[[Any], Awaitable[Any]]) -> None:
+        """Deletes what the service still holds for checkpoints that `delete_checkpoints` has removed.
+
+        Raises RunError if a checkpoint is damaged, since that one may name any of the paths.
+        """
+        records = sorted(self._run.deleted_folder.glob("*.json"))
+        kept = self._paths_in_checkpoints() if records else set()
+        for record in records:
+            paths = read_json(record)
+            orphans = {paths["state"], paths["sampler"]} - kept
+            for path in orphans - in_use:
+                await wait(self._delete(path))
+            if orphans.isdisjoint(in_use):
+                record.unlink(missing_ok=True)
 
     async def _delete(self, path: str) -> None:
         with suppress(tinker.NotFoundError):
             await self._runtime.connection.rest.delete_checkpoint_from_tinker_path(path)
-        self._saved_paths.discard(path)
 
     async def _close(self) -> None:
-        if not self._saved_paths:
-            return
         try:
-            for path in self._orphaned_paths():
-                await asyncio.wait_for(self._delete(path), _DELETE_SECONDS)
+            await self._delete_orphans(set(), partial(asyncio.wait_for, timeout=_DELETE_SECONDS))
         except (TimeoutError, RunError, tinker.TinkerError) as error:
-            warnings.warn(f"weights of deleted checkpoints remain on the service: {error!r}", stacklevel=2)
+            warnings.warn(
+                f"weights of deleted checkpoints remain on the service until the run is resumed: {error!r}",
+                stacklevel=2,
+            )
 
 
 async def _read_sampler_weights(checkpoint: Checkpoint) -> SamplerWeights:

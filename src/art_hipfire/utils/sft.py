@@ -122,6 +122,7 @@ async def train_sft_from_file(
     seed: int = 42,
     verbose: bool = True,
     log_metrics: bool = True,
+    repeat: bool = False,
 ) -> TrainResult:
     """Train on batches `initial_step` up to `final_step` of the file's schedule, as one step of the run."""
     _check_positive(epochs=epochs, batch_size=batch_size)
@@ -143,7 +144,7 @@ async def train_sft_from_file(
         chat_template_kwargs=chat_template_kwargs or {},
     )
     chosen = records[initial_step * batch_size : end * batch_size]
-    return await model.train_sft(chosen, config, verbose=verbose, log_metrics=log_metrics)
+    return await model.train_sft(chosen, config, verbose=verbose, log_metrics=log_metrics, repeat=repeat)
 
 
 def _read_examples(rows: Iterable[tuple[str, Any]]) -> Iterator[SftExample]:
