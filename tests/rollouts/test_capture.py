@@ -1,4 +1,4 @@
-"""Which turns a rollout trains, in process and over the URL, on Chat and on Responses."""
+"""Which turns a rollout trains, in process and over the URL, on each API."""
 
 import asyncio
 import json
@@ -26,10 +26,17 @@ async def policy():
         yield policy
 
 
-@pytest.fixture(params=[(client, way) for client in ("in-process", "url") for way in WAYS], ids="-".join)
+CONNECTIONS = [(client, way) for client in ("in-process", "url") for way in WAYS]
+CONNECTIONS += [("in-process", "messages"), ("url", "messages-stream")]
+
+
+@pytest.fixture(params=CONNECTIONS, ids="-".join)
 def connect(request, policy):
     """Makes a client where it is called, and gives a function that asks through that client."""
     client, way = request.param
+    if way.startswith("messages"):
+        new_client = policy.anthropic_url_client if client == "url" else lambda: policy.anthropic
+        return lambda: partial(say, new_client(), way=way)
     return lambda: partial(say, policy.url_client() if client == "url" else policy.openai_client(), way=way)
 
 
@@ -134,7 +141,7 @@ async def hidden(asking):
     """As a framework that keeps nothing of the server's error."""
     try:
         return await asking
-    except openai.APIError:
+    except Exception:
         pass
     raise ValueError("the adapter failed")
 

@@ -1,4 +1,4 @@
-"""Two sampled calls and one visible, through the openai SDK on both APIs, whole and streamed."""
+"""Two sampled calls and one visible, through the real SDKs on all three APIs, whole and streamed."""
 
 from dataclasses import replace
 
@@ -8,12 +8,12 @@ from art_hipfire.server import use_session
 from hipfire_adapters.history.certificate_policy import POLICY, Policy, decide
 from hipfire_adapters.history.prefix_store import PrefixStore
 from tests.support.scripted import xml_call
-from tests.support.serving import CHAT_TOOLS, FUNCTIONS, TOOLS, WAYS, Served, Talk, thought
+from tests.support.serving import CHAT_TOOLS, FUNCTIONS, MESSAGES_WAYS, TOOLS, WAYS, Served, Talk, thought
 
 VISIBLE, HIDDEN = xml_call("stock", sku="K2"), xml_call("wipe", sku="ZZTOP")
 CERTIFIED = {"complete": True, "reasoning": True, "reason": None}
 PROJECTED = {"complete": False, "reasoning": True, "reason": "serial_tool_projection"}
-each_way = pytest.mark.parametrize("way", WAYS)
+each_way = pytest.mark.parametrize("way", WAYS + MESSAGES_WAYS)
 
 
 def script(served, action=f"{VISIBLE}\n{HIDDEN}"):
@@ -31,7 +31,7 @@ def holds(ids, run):
 async def test_the_hidden_call_is_trained_but_never_shown(way):
     served = Served()
     reasoning = script(served)
-    talk = Talk(served.client, way, functions=FUNCTIONS)
+    talk = Talk(served.client_for(way), way, functions=FUNCTIONS)
     first = await talk.ask("Stock?", parallel_tool_calls=False)
     assert first.calls == [("stock", {"sku": "K2"})]
     assert first.hipfire["certificate"] == PROJECTED
@@ -53,7 +53,9 @@ async def test_the_decision_changes_no_id_logprob_usage_or_reply(way):
     for policy in (POLICY, lenient):
         served = Served(pipeline={"policy": policy})
         script(served)
-        said = await Talk(served.client, way, functions=FUNCTIONS).ask("Stock?", parallel_tool_calls=False)
+        said = await Talk(served.client_for(way), way, functions=FUNCTIONS).ask(
+            "Stock?", parallel_tool_calls=False
+        )
         (seen,) = await served.observations("s")
         assert seen["logprobs"] == [-(1 + id % 7) / 8 for id in said.ids] and said.usage[1] == len(said.ids)
         results.append((said, said.hipfire["certificate"]["complete"]))
@@ -63,11 +65,12 @@ async def test_the_decision_changes_no_id_logprob_usage_or_reply(way):
 
 async def test_every_way_leaves_the_same_record():
     records = []
-    for way in WAYS:
+    for way in WAYS + MESSAGES_WAYS:
         served = Served()
         script(served)
-        talk = Talk(served.client, way, functions=FUNCTIONS)
-        await talk.answer(await talk.ask("Stock?", parallel_tool_calls=False), "3")
+        talk = Talk(served.client_for(way), way, functions=FUNCTIONS)
+        limit = {"max_output_tokens" if way.startswith("responses") else "max_tokens": 500}
+        await talk.answer(await talk.ask("Stock?", parallel_tool_calls=False, **limit), "3", **limit)
         records.append(await served.observations("s"))
     assert len(records[0]) == 2 and all(record == records[0] for record in records)
 
@@ -115,7 +118,7 @@ async def test_a_sibling_choice_that_hid_nothing_stays_append_only(stream):
 async def test_true_null_and_omitted_stay_certified(way, setting):
     served = Served()
     script(served)
-    talk = Talk(served.client, way, functions=FUNCTIONS)
+    talk = Talk(served.client_for(way), way, functions=FUNCTIONS)
     first = await talk.ask("Stock?", **setting)
     assert len(first.calls) == 2 and first.hipfire["certificate"] == CERTIFIED
     second = await talk.answer(first, "3", "gone", **setting)
@@ -125,7 +128,9 @@ async def test_true_null_and_omitted_stay_certified(way, setting):
 
 @each_way
 async def test_a_turn_without_tools_stays_certified(way):
-    said = await Talk(Served(thought("hm", "Hello.")).client, way).ask("Hi", parallel_tool_calls=False)
+    said = await Talk(Served(thought("hm", "Hello.")).client_for(way), way).ask(
+        "Hi", parallel_tool_calls=False
+    )
     assert said.hipfire["certificate"] == CERTIFIED
 
 
@@ -135,10 +140,10 @@ async def test_entries_of_an_older_policy_stay_stored_and_unused(way, version):
     store = PrefixStore(100_000)
     old = Served(pipeline={"store": store, "policy": replace(POLICY, version=version)})
     reasoning = script(old, "Hello.")
-    talk = Talk(old.client, way)
+    talk = Talk(old.client_for(way), way)
     await talk.ask("Hi")
     assert len(store) == 1
-    talk.client = Served(thought("ok", "Bye."), pipeline={"store": store}).client
+    talk.client = Served(thought("ok", "Bye."), pipeline={"store": store}).client_for(way)
     second = await talk.ask("Bye")
     assert holds(second.prompt_ids, reasoning) == (version == POLICY.version)
     assert len(store) == 2

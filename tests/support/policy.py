@@ -3,14 +3,14 @@
 import asyncio
 import contextvars
 import ssl
-from functools import cache
+from functools import cache, cached_property
 
 import openai
 
 from art_hipfire.rollouts.service import SeedKeys, Service
 from hipfire_adapters.pipeline.pipeline import Pipeline
 from tests.support.scripted import ScriptedSampler
-from tests.support.serving import thought, tokenizer_of
+from tests.support.serving import anthropic_client, thought, tokenizer_of
 
 _tls = cache(ssl.create_default_context)  # building one for each client would take most of a test's time
 
@@ -43,6 +43,18 @@ class Policy:
         self._opened.append(openai.AsyncOpenAI(base_url=url, api_key="-", http_client=http, max_retries=0))
         return self._opened[-1]
 
+    @cached_property
+    def anthropic(self):
+        return anthropic_client(self.service.in_process_app(lambda: self.keys))
+
+    def anthropic_url_client(self):
+        from anthropic import AsyncAnthropic, DefaultAsyncHttpxClient
+
+        http = DefaultAsyncHttpxClient(trust_env=False, verify=_tls())
+        url = self.inference_base_url
+        self._opened.append(AsyncAnthropic(base_url=url, api_key="-", http_client=http, max_retries=0))
+        return self._opened[-1]
+
     async def __aenter__(self):
         return self
 
@@ -53,10 +65,13 @@ class Policy:
 
 
 async def say(client, text, way="chat", **fields):
-    """One turn, on Chat or Responses, whole or streamed."""
+    """One turn, on any API, whole or streamed."""
     fields |= {"model": "m", "stream": way.endswith("stream")}
     if way.startswith("chat"):
         reply = await client.chat.completions.create(messages=[{"role": "user", "content": text}], **fields)
+    elif way.startswith("messages"):
+        messages = [{"role": "user", "content": text}]
+        reply = await client.messages.create(messages=messages, max_tokens=64, **fields)
     else:
         reply = await client.responses.create(input=text, **fields)
     return [event async for event in reply] if fields["stream"] else reply

@@ -1,9 +1,9 @@
-"""The app over a scripted sampler, and one way to hold a conversation on either API, whole or streamed."""
+"""The app over a scripted sampler, and one way to hold a conversation on any API, whole or streamed."""
 
 import asyncio
 import json
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import openai
@@ -19,6 +19,7 @@ FUNCTIONS = [{"name": name, "parameters": _SCHEMA} for name in ("stock", "wipe")
 CHAT_TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
 WAYS = ["chat", "chat-stream", "responses", "responses-stream"]
+MESSAGES_WAYS = ["messages", "messages-stream"]  # These take an Anthropic client.
 tokenizer_of = cache(make_tokenizer)
 
 
@@ -41,6 +42,13 @@ class Served:
         self.app = create_app(self.pipeline, **options)
         self.client = in_process_client(self.app, max_retries=0)
 
+    @cached_property
+    def anthropic(self):
+        return anthropic_client(self.app)
+
+    def client_for(self, way):
+        return self.anthropic if way in MESSAGES_WAYS else self.client
+
     def prompt(self, position=-1):
         return self.tokenizer.decode(self.sampler.requests[position].prompt)
 
@@ -54,6 +62,12 @@ class Served:
         return (await self.client.get(f"/sessions/{session}", cast_to=object))["observations"]
 
 
+def anthropic_client(app, **options):
+    from art_hipfire.server.anthropic_client import in_process_anthropic_client  # slow to import
+
+    return in_process_anthropic_client(app, **{"max_retries": 0} | options)
+
+
 def http_client(url, key="unused", **options):
     http = openai.DefaultAsyncHttpxClient(trust_env=False)  # loopback, whatever proxy the machine has
     return openai.AsyncOpenAI(base_url=url, api_key=key, http_client=http, **{"max_retries": 0} | options)
@@ -61,7 +75,7 @@ def http_client(url, key="unused", **options):
 
 @dataclass(frozen=True)
 class Said:
-    """What a client got, in terms that both APIs have."""
+    """What a client got, in terms that all APIs have."""
 
     reasoning: str
     text: str
@@ -90,14 +104,22 @@ class Talk:
         return await self._send(fields)
 
     async def answer(self, said, *results, **fields):
+        if self.way in MESSAGES_WAYS:
+            self.history.append({"role": "user", "content": []})
         for id, result in zip(said.call_ids, results, strict=True):
-            if self.way.startswith("chat"):
+            if self.way in MESSAGES_WAYS:
+                block = {"type": "tool_result", "tool_use_id": id, "content": result}
+                self.history[-1]["content"].append(block)
+            elif self.way.startswith("chat"):
                 self.history.append({"role": "tool", "tool_call_id": id, "content": result})
             else:
                 self.history.append({"type": "function_call_output", "call_id": id, "output": result})
         return await self._send(fields)
 
     async def _send(self, fields):
+        if self.way in MESSAGES_WAYS:
+            with use_session(self.session):
+                return await self._messages({"model": self.model, "max_tokens": 32_768, **fields})
         chat = self.way.startswith("chat")
         if self.functions is not None:
             fields["tools"] = [
@@ -135,6 +157,35 @@ class Talk:
             [call.id for call in calls],
             hipfire,
             usage.prompt_tokens_details.cached_tokens,
+        )
+
+    async def _messages(self, fields):
+        if self.functions is not None:
+            fields["tools"] = [
+                {key.replace("parameters", "input_schema"): value for key, value in function.items()}
+                for function in self.functions
+            ]
+        if (parallel := fields.pop("parallel_tool_calls", None)) is not None:
+            fields["tool_choice"] = {"type": "auto", "disable_parallel_tool_use": not parallel}
+        if self.way == "messages":
+            reply = last = await self.client.messages.create(messages=self.history, **fields)
+        else:
+            async with self.client.messages.stream(messages=self.history, **fields) as stream:
+                (last,) = [event async for event in stream if event.type == "message_delta"]
+                reply = await stream.get_final_message()
+        self.history.append({"role": "assistant", "content": reply.content})
+        calls, usage = [block for block in reply.content if block.type == "tool_use"], reply.usage
+        prompt_tokens = usage.input_tokens + usage.cache_read_input_tokens
+        return Said(
+            "".join(block.thinking for block in reply.content if block.type == "thinking"),
+            "".join(block.text for block in reply.content if block.type == "text"),
+            [(call.name, call.input) for call in calls],
+            last.token_ids,
+            reply.prompt_token_ids,
+            (prompt_tokens, usage.output_tokens, usage.output_tokens_details.thinking_tokens),
+            [call.id for call in calls],
+            last.hipfire,
+            usage.cache_read_input_tokens,
         )
 
     async def _responses(self, fields):

@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any
 
 from hipfire_adapters.common.records import Turn
 from hipfire_adapters.common.tasks import uninterrupted
-from hipfire_adapters.errors import TurnError
+from hipfire_adapters.errors import TurnError, too_long
 from hipfire_adapters.history.certificate_policy import POLICY, Policy
 from hipfire_adapters.history.demonstration import Demonstration, demonstrations
 from hipfire_adapters.history.observation import Observation
@@ -100,6 +101,19 @@ class Pipeline:
                 if isinstance(event, Reply):
                     return event
         raise AssertionError("a stream ends in its reply")
+
+    async def count_tokens(self, turn: Turn) -> int:
+        """The length of the turn's prompt, which may be up to twice the context. Nothing is claimed."""
+        capabilities = self.sampler.capabilities
+        try:
+            plan, _, _ = await self._stages.plan(
+                turn, replace(capabilities, context=2 * capabilities.context)
+            )
+        except TurnError as error:
+            if error.code == "context_length_exceeded":  # Its message names the doubled context.
+                raise too_long(None, capabilities.context) from None
+            raise
+        return len(plan.ids)
 
     def open_session(self, session: str, *, key: str | None = None, tenant: str = "") -> None:
         """Keep a session until it is released. Its seeds and call IDs derive from `key`, or else its id."""

@@ -17,9 +17,10 @@ from hipfire_adapters.pipeline.planning import TurnPlanner
 from hipfire_adapters.pipeline.recording import observation_id, record_choice
 from hipfire_adapters.sampling import Capabilities
 from hipfire_adapters.sessions.manager import SessionManager
+from hipfire_adapters.sessions.records import TurnPlan
 from hipfire_adapters.sessions.session import ActiveTurn
 from hipfire_adapters.sessions.storage import Attempt, SpliceResult
-from hipfire_adapters.sessions.tool_turns import session_of
+from hipfire_adapters.sessions.tool_turns import ToolTurn, session_of
 from hipfire_adapters.settings import Settings
 
 _log = logging.getLogger("hipfire_adapters")
@@ -61,6 +62,19 @@ class TurnStages:
 
     async def begin(self, turn: Turn, capabilities: Capabilities) -> AcceptedTurn | Reply:
         """Validate, render or splice, and claim. A retry may get its earlier reply instead."""
+        plan, frame, calls = await self.plan(turn, capabilities)
+        claimed = await self.sessions.claim(plan, calls)
+        if isinstance(claimed, Attempt):
+            reply = Reply(claimed.choices)
+            if self.sessions.record_if_missing(plan, claimed):
+                self.notify(plan.turn, reply)
+            return reply
+        return AcceptedTurn(claimed, tuple(self.planner.draft(claimed, frame, i) for i in range(turn.n)))
+
+    async def plan(
+        self, turn: Turn, capabilities: Capabilities
+    ) -> tuple[TurnPlan, Frame, dict[str, ToolTurn | None]]:
+        """All of `begin` but the claim. Also gives the tool turns that the request answers."""
         turn, frame = self.planner.validate(turn, capabilities)
         calls = await self.sessions.find_calls(turn)
         session = session_of(turn, calls)
@@ -68,14 +82,7 @@ class TurnStages:
             prompt = await self._splice(turn, frame, capabilities, session)
         else:
             prompt = SpliceResult(self.planner.render(turn, frame, capabilities))
-        plan = self.planner.plan(turn, frame, capabilities, session, prompt)
-        claimed = await self.sessions.claim(plan, calls)
-        if isinstance(claimed, Attempt):
-            reply = Reply(claimed.choices)
-            if self.sessions.record_if_missing(plan, claimed):
-                self.notify(turn, reply)
-            return reply
-        return AcceptedTurn(claimed, tuple(self.planner.draft(claimed, frame, i) for i in range(turn.n)))
+        return self.planner.plan(turn, frame, capabilities, session, prompt), frame, calls
 
     async def finish(self, accepted: AcceptedTurn, aborted: bool) -> tuple[list[Event], Reply]:
         """Parse, record and commit. Returns the text that the parsers had held back, and the reply."""

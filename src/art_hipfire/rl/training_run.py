@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from openai import AsyncOpenAI
 
@@ -36,6 +36,9 @@ from art_hipfire.runs.retention import References, references_in
 from art_hipfire.runs.writer import finite_or_none, link_unchanged, write_state
 from hipfire_adapters.sampling import SamplerDeadError
 
+if TYPE_CHECKING:  # It is an optional dependency.
+    from anthropic import AsyncAnthropic
+
 _UNUSABLE_STEPS_LIMIT = 3  # the run stops at this many RL steps in a row that had nothing usable
 
 
@@ -56,6 +59,7 @@ class TrainingRun(Generic[W]):
         self._writer = journal.writer
         self._step_lock = LoopLock()
         self._client: AsyncOpenAI | None = None
+        self._anthropic_client: AsyncAnthropic | None = None
         self._published: W | None = None
         self._unusable_steps: int | None = None  # in a row; None until the run's first RL step
 
@@ -95,6 +99,16 @@ class TrainingRun(Generic[W]):
         if self._client is None or self._client.is_closed():
             self._client = self.service.client(lambda: self.keys)
         return self._client
+
+    def anthropic_client(self) -> "AsyncAnthropic":
+        """An Anthropic client that reaches the model within this process."""
+        from art_hipfire.server.anthropic_client import in_process_anthropic_client
+
+        if self._anthropic_client is None or self._anthropic_client.is_closed():
+            self._anthropic_client = in_process_anthropic_client(
+                self.service.in_process_app(lambda: self.keys)
+            )
+        return self._anthropic_client
 
     def close(self) -> None:
         """Lets go of the adapter and the optimizer's state, even if a client still refers to this object."""

@@ -239,7 +239,8 @@ def is_overflow(error: BaseException) -> bool:
 
 
 def _has_code(error: BaseException, *codes: str) -> bool:
-    return getattr(error, "code", None) in codes or getattr(error, _REFUSAL_ATTRIBUTE, None) in codes
+    """OpenAI's SDK has an error's code as `code`, and Anthropic's as `error_code`."""
+    return any(getattr(error, name, None) in codes for name in ("code", "error_code", _REFUSAL_ATTRIBUTE))
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

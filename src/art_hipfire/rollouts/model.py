@@ -21,10 +21,13 @@ from art_hipfire.runs.retention import References
 
 # These are imported late or never, so that `import art_hipfire` loads neither pyarrow nor the server.
 if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+
     from art_hipfire.rollouts.journal import Journal
     from art_hipfire.rollouts.service import SeedKeys, Service
 
 Config = TypeVar("Config")
+Client = TypeVar("Client", AsyncOpenAI, "AsyncAnthropic")
 
 
 class OpenTraining(Protocol):
@@ -36,6 +39,10 @@ class OpenTraining(Protocol):
 
     def client(self) -> AsyncOpenAI:
         """The model's in-process client."""
+        ...
+
+    def anthropic_client(self) -> "AsyncAnthropic":
+        """The same for Messages."""
         ...
 
 
@@ -93,7 +100,8 @@ class Model(BaseModel, Generic[Config]):
     _backend: ModelBackend | None = PrivateAttr(None)
     _run: Run | None = PrivateAttr(None)
     _logged: LogIndex = PrivateAttr(default_factory=LogIndex)  # what it logged without a backend
-    _client: tuple[object, AsyncOpenAI] | None = PrivateAttr(None)  # and the URL, key and loop it is for
+    # A client of each SDK, with the URL, the key and the loop that it is for.
+    _clients: dict[type, tuple[object, Any]] = PrivateAttr(default_factory=dict)
     _step_was_read: bool = PrivateAttr(False)  # if so, the script may be skipping finished work by itself
 
     def __init__(self, *, _internal_config: Mapping[str, Any] | None = None, **fields: Any) -> None:
@@ -104,7 +112,7 @@ class Model(BaseModel, Generic[Config]):
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Any:
         """A copy has its own config, and shares the backend."""
-        shared = {id(part): part for part in (self._backend, self._client)}
+        shared = {id(part): part for part in (self._backend, self._clients)}
         return super().__deepcopy__(shared | (memo or {}))
 
     async def register(self, backend: ModelBackend) -> None:
@@ -113,14 +121,30 @@ class Model(BaseModel, Generic[Config]):
 
     def openai_client(self) -> AsyncOpenAI:
         """A client for `inference_base_url`."""
+        return self._remote_client(AsyncOpenAI)
+
+    def anthropic_client(self) -> "AsyncAnthropic":
+        """A client for Messages at `inference_base_url`. It needs the `anthropic` extra."""
+        from anthropic import AsyncAnthropic
+
+        return self._remote_client(AsyncAnthropic, own_suffix="/v1")
+
+    def _remote_client(self, sdk: type[Client], own_suffix: str = "") -> Client:
+        """`own_suffix` is what the SDK itself adds to a base URL."""
         if self.inference_base_url is None:
             raise ValueError(f"{self.name} has no inference_base_url, so there is nowhere to send requests")
         # A client's connections belong to one event loop, so a second asyncio.run needs another client.
         api_key = self.inference_api_key or "unused"
         target = (self.inference_base_url, api_key, _running_loop())
-        if self._client is None or self._client[0] != target or self._client[1].is_closed():
-            self._client = (target, AsyncOpenAI(base_url=self.inference_base_url, api_key=api_key))
-        return self._client[1]
+        known_target, client = self._clients.get(sdk, (None, None))
+        if client is None or known_target != target or client.is_closed():
+            client = sdk(
+                base_url=self.inference_base_url.rstrip("/").removesuffix(own_suffix), api_key=api_key
+            )
+            self._clients = self._clients | {
+                sdk: (target, client)
+            }  # A copy of the model shares the old dict.
+        return client
 
     def get_inference_name(self, step: int | None = None) -> str:
         """What a request's `model` should be."""
@@ -224,6 +248,10 @@ class TrainableModel(Model[Config], Generic[Config]):
     def openai_client(self) -> AsyncOpenAI:
         """A client whose requests stay in this process, and join the rollout that makes them."""
         return self._training().client()
+
+    def anthropic_client(self) -> "AsyncAnthropic":
+        """The same as `openai_client`, for Anthropic's Messages. It needs the `anthropic` extra."""
+        return self._training().anthropic_client()
 
     def get_inference_name(self, step: int | None = None) -> str:
         """`name@step`, which keeps to that step's weights. The bare name follows the latest."""

@@ -27,7 +27,7 @@ from hipfire_adapters.history.observation import Observation
 from hipfire_adapters.pipeline.events import Reply
 from hipfire_adapters.pipeline.pipeline import Pipeline
 
-_SAMPLING_ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/completions")
+_SAMPLING_ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions")
 _KEYS = "art_hipfire.keys"  # Under this ASGI scope key, an in-process client passes its model's keys.
 _QUEUED_SEQUENCES = 1024  # The sampler gets this many beyond its slots. The engine would refuse 4,097.
 
@@ -72,7 +72,8 @@ class _RawRequest:
     @property
     def opening(self) -> bytes:
         """The prompt alone. The model's name, streaming and other options must not change a seed."""
-        return json.dumps([self.body.get(key) for key in ("messages", "instructions", "input")]).encode()
+        keys = ("messages", "system" if "system" in self.body else "instructions", "input")
+        return json.dumps([self.body.get(key) for key in keys]).encode()
 
     @property
     def length(self) -> int | None:
@@ -117,7 +118,11 @@ class Service:
         pipeline.listen(self._record)
 
     def client(self, keys: Callable[[], SeedKeys]) -> AsyncOpenAI:
-        """A client that refers to the service weakly, since a script may keep it past the backend's end."""
+        """An OpenAI client of `in_process_app`."""
+        return in_process_client(self.in_process_app(keys))
+
+    def in_process_app(self, keys: Callable[[], SeedKeys]) -> ASGIApp:
+        """The app for one model's clients. It refers to the service weakly, since they may outlive it."""
         reference = weakref.ref(self)
         position = len(self._client_keys)
         self._client_keys.append(keys)
@@ -128,9 +133,9 @@ class Service:
                 await service._app({**scope, _KEYS: service._client_keys[position]}, receive, send)
             else:
                 closed = TurnError("This client's backend was closed.", status=503, code="sampler_dead")
-                await error_reply(closed)(scope, receive, send)
+                await error_reply(closed, scope["path"])(scope, receive, send)
 
-        return in_process_client(app)
+        return app
 
     def url(self, keys: Callable[[], SeedKeys]) -> str:
         """A base URL on loopback. If it is read within a rollout, its requests join that rollout."""

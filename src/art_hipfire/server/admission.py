@@ -34,7 +34,7 @@ def check_keys(keys: Iterable[str]) -> None:
 class Admission:
     """Authenticates, reads the body under its limit, and cancels the route when the client leaves.
 
-    A route finds `caller` and `body` in `request.state`. Whatever it raises becomes an OpenAI error.
+    A route finds `caller` and `body` in `request.state`. Whatever it raises becomes an error reply.
     """
 
     def __init__(self, app: ASGIApp, api_keys: Iterable[str], max_body_bytes: int, metrics: Metrics) -> None:
@@ -64,12 +64,12 @@ class Admission:
             # At shutdown uvicorn cancels the requests that remain, and would answer them in plain text.
             if status is None and not scope.get(IN_PROCESS):
                 refusal = TurnError("The server is shutting down.", status=503, code="shutting_down")
-                await error_reply(refusal)(scope, receive, send_and_note_status)
+                await error_reply(refusal, scope["path"])(scope, receive, send_and_note_status)
             raise
         except Exception as error:
             if status is not None:
                 raise
-            await error_reply(error)(scope, receive, send_and_note_status)
+            await error_reply(error, scope["path"])(scope, receive, send_and_note_status)
         finally:
             route = getattr(scope.get("route"), "path", "")
             self._metrics.record_request(route, status or _CLIENT_LEFT, time.perf_counter() - began)

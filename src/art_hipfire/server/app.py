@@ -16,10 +16,10 @@ from starlette.types import ASGIApp
 from art_hipfire.server.admission import MAX_BODY_BYTES, Admission, check_keys
 from art_hipfire.server.client import build_completion, direct_completions
 from art_hipfire.server.metrics import Metrics, Stats
-from art_hipfire.server.wire import EventStream, Json, json_reply, list_reply, read_json
+from art_hipfire.server.wire import EventStream, Json, error_body, json_reply, list_reply, read_json
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.pipeline.pipeline import Pipeline
-from hipfire_adapters.protocols import chat, completions, responses
+from hipfire_adapters.protocols import chat, completions, messages, responses
 
 _router = APIRouter()
 
@@ -30,6 +30,7 @@ class _AppState:
 
     pipeline: Pipeline
     responses: responses.Responses
+    messages: messages.MessagesApi
     models: Callable[[], Iterable[str]]
     stats: Stats
     metrics: Metrics
@@ -47,7 +48,7 @@ def create_app(
     max_body_bytes: int = MAX_BODY_BYTES,
     middleware: Callable[[ASGIApp], ASGIApp] | None = None,
 ) -> FastAPI:
-    """Builds the OpenAI-compatible app over `pipeline`.
+    """Builds the app, with OpenAI's and Anthropic's routes, over `pipeline`.
 
     `models` gives the names to list. `stats` gives the sampler's counters, of which `dead` fails /health.
     Each of `api_keys` is a tenant. Without keys, and in process, every request belongs to the tenant "".
@@ -56,14 +57,19 @@ def create_app(
     """
     check_keys(api_keys)
     responses_api = responses.Responses(pipeline)
-    metrics = Metrics(engine=stats, turns=pipeline.stats, responses=responses_api.stats)
+    messages_api = messages.MessagesApi(pipeline)
+    metrics = Metrics(
+        engine=stats, turns=pipeline.stats, responses=responses_api.stats, messages=messages_api.stats
+    )
     pipeline.listen(metrics.record_turn)
     # The schema pages would load their scripts from another site, and describe none of the bodies.
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
     if middleware:
         app.add_middleware(middleware)
     app.add_middleware(Admission, api_keys=api_keys, max_body_bytes=max_body_bytes, metrics=metrics)
-    app.state.served = _AppState(pipeline, responses_api, models, stats, metrics, heartbeat, int(time.time()))
+    app.state.served = _AppState(
+        pipeline, responses_api, messages_api, models, stats, metrics, heartbeat, int(time.time())
+    )
     app.router.routes.extend(_router.routes)
     return app
 
@@ -75,7 +81,7 @@ def _state(request: Request) -> _AppState:
 async def _no_route(request: Request, error: HTTPException) -> Response:
     message = f"{request.method} {request.scope['path']}: {error.detail}"
     refusal = TurnError(message, status=error.status_code, code="unknown_route")
-    return json_reply(refusal.body(), refusal.status, dict(error.headers or {}))
+    return json_reply(error_body(refusal, request.scope["path"]), refusal.status, dict(error.headers or {}))
 
 
 @_router.post("/v1/chat/completions")
@@ -126,6 +132,23 @@ async def get_response(request: Request, response_id: str) -> Response:
 async def cancel_response(request: Request, response_id: str) -> Response:
     """Cancels a stored response that is still being generated."""
     return json_reply(await _state(request).responses.cancel(response_id, request.state.caller.tenant))
+
+
+@_router.post("/v1/messages")
+async def create_message(request: Request) -> Response:
+    """Anthropic's Messages, whole or streamed."""
+    state = _state(request)
+    parsed = messages.parse(read_json(request.state.body), request.state.caller)
+    if parsed.stream:
+        return EventStream(state.messages.stream(parsed), state.heartbeat, named=True)
+    return json_reply(await state.messages.complete(parsed))
+
+
+@_router.post("/v1/messages/count_tokens")
+async def count_message_tokens(request: Request) -> Response:
+    """The length of a Messages request's prompt."""
+    parsed = messages.parse_count(read_json(request.state.body), request.state.caller)
+    return json_reply(await _state(request).messages.count_tokens(parsed))
 
 
 @_router.get("/v1/sessions/{session:path}")

@@ -31,6 +31,9 @@ def session_url(url: str, session: str) -> str:
 
 def split_session(path: str) -> tuple[str | None, str]:
     """The session that a path's prefix names, if any, and the route."""
+    # Anthropic's clients add /v1 to a base URL that may end in it already. Here "v1" is a session's name.
+    if not path.startswith(f"{_URL_PREFIX}v1/v1/messages"):
+        path = path.replace("/v1/v1/messages", "/v1/messages")
     if path.startswith(_URL_PREFIX):
         session, found, route = path.removeprefix(_URL_PREFIX).rpartition("/v1/")
         if session and found:

@@ -12,9 +12,11 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from hipfire_adapters.errors import TurnError
+from hipfire_adapters.protocols import messages
 
 Json = dict[str, Any]
 _HEARTBEAT = b": heartbeat\n\n"
+_PING = b'event: ping\ndata: {"type":"ping"}\n\n'  # Anthropic's heartbeat
 # Punctuation is counted before parsing to bound memory: parsed, `[],` takes 20 times its size and `1.5,` 8.
 _PUNCTUATION_LIMITS = {"opening brackets and colons": (b"[{:", 1_000_000), "commas": (b",", 2_000_000)}
 _log = logging.getLogger(__name__)
@@ -62,15 +64,24 @@ def _client_error(error: Exception) -> TurnError:
     return TurnError(message, status=500, code="internal_error")
 
 
-def error_reply(error: Exception) -> Response:
-    """Any exception as an OpenAI error reply."""
+def _is_messages(path: str) -> bool:
+    return path.endswith("/v1/messages") or "/v1/messages/" in path
+
+
+def error_body(error: TurnError, path: str) -> Json:
+    """The error in the shape of the protocol that `path` belongs to: Anthropic's, or else OpenAI's."""
+    return messages.error_body(error) if _is_messages(path) else error.body()
+
+
+def error_reply(error: Exception, path: str) -> Response:
+    """Any exception as the error reply to a request for `path`."""
     error = _client_error(error)
     headers = {}
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     if error.code in ("sampler_dead", "internal_error"):  # the SDK would retry any 5xx
         headers["x-should-retry"] = "false"
-    return json_reply(error.body(), error.status, headers)
+    return json_reply(error_body(error, path), error.status, headers)
 
 
 def _data_frame(item: Json) -> bytes:
@@ -85,7 +96,7 @@ class EventStream(Response):
     """A stream of server-sent events.
 
     The stream opens only after the first of `items`, so that a refusal still has its own status.
-    An item of None is a heartbeat. `named` selects the Responses form, with event names and no `[DONE]`.
+    An item of None is a heartbeat. `named` selects the form with event names and no `[DONE]`.
     """
 
     media_type = "text/event-stream"
@@ -108,12 +119,13 @@ class EventStream(Response):
             first = await anext(items)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             await self._write(send, self._frame(first) if first else _HEARTBEAT)
-            heartbeats = asyncio.create_task(self._send_heartbeats(send))
+            frame = _PING if _is_messages(scope["path"]) else _HEARTBEAT
+            heartbeats = asyncio.create_task(self._send_heartbeats(send, frame))
             try:
                 async for item in items:
                     await self._write(send, self._frame(item) if item else _HEARTBEAT)
             except Exception as error:
-                await self._write(send, self._frame(_client_error(error).body()))
+                await self._write(send, self._frame(error_body(_client_error(error), scope["path"])))
             finally:
                 heartbeats.cancel()
         await send({"type": "http.response.body", "body": self._ending})
@@ -122,9 +134,9 @@ class EventStream(Response):
         self._last_write = time.monotonic()
         await send({"type": "http.response.body", "body": frame, "more_body": True})
 
-    async def _send_heartbeats(self, send: Send) -> None:
+    async def _send_heartbeats(self, send: Send, frame: bytes) -> None:
         """Keeps proxies and read timeouts from ending a stream that is queued or in a long prefill."""
         while True:
             await asyncio.sleep(self._last_write + self._heartbeat - time.monotonic())
             if time.monotonic() - self._last_write >= self._heartbeat:
-                await self._write(send, _HEARTBEAT)
+                await self._write(send, frame)
