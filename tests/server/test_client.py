@@ -14,7 +14,8 @@ from openai.types.chat import ChatCompletionTokenLogprob
 from openai.types.chat.chat_completion import ChoiceLogprobs
 
 from art_hipfire.server.transport import InProcessTransport
-from tests.support.scripted import xml_call
+from hipfire_adapters.sampling import OverloadedError
+from tests.support.scripted import Pause, xml_call
 from tests.support.serving import CHAT_TOOLS, Served, thought
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -43,8 +44,8 @@ async def test_a_completion_is_the_sdks_own(fields):
         return reply
 
     ours, stock = await both_ways(talk)
-    assert ours == stock
     assert ours.to_json() == stock.to_json()
+    assert repr(ours) == repr(stock)
     assert ours._request_id == stock._request_id
 
 
@@ -66,7 +67,7 @@ async def test_any_first_use_finds_the_logprobs(read):
     async def talk(client):
         reply = await client.chat.completions.create(model="m", messages=HI)
         with warnings.catch_warnings(action="error"):
-            return read(reply.choices[0])
+            return repr(read(reply.choices[0]))
 
     ours, stock = await both_ways(talk)
     assert ours == stock
@@ -113,6 +114,23 @@ async def test_raw_responses_and_extra_bodies_work_as_ever():
 
     ours, stock = await both_ways(talk)
     assert ours == stock
+
+
+@pytest.mark.parametrize(("retries", "requests"), [(0, 1), (1, 2)])
+async def test_a_failure_is_the_sdks_first_attempt(retries, requests):
+    served = Served(OverloadedError("full"), OverloadedError("still full"))
+    with pytest.raises(openai.RateLimitError, match="still full" if retries else "full"):
+        await served.client.with_options(max_retries=retries).chat.completions.create(model="m", messages=HI)
+    assert len(served.sampler.requests) == requests
+
+
+async def test_a_timeout_and_a_wrong_argument_raise_what_the_sdk_raises():
+    served = Served(Pause())
+    with pytest.raises(openai.APITimeoutError):
+        await served.client.chat.completions.create(model="m", messages=HI, timeout=0.2)
+    with pytest.raises(TypeError, match="top_k"):
+        await served.client.chat.completions.create(model="m", messages=HI, top_k=1)
+    assert len(served.sampler.requests) == 1 and served.sampler.running == 0
 
 
 async def test_a_tracer_sees_the_messages_and_the_reply(monkeypatch):

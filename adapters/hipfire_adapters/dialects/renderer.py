@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from hipfire_adapters.common.memo import Memo
 from hipfire_adapters.common.records import Message, Tool, ToolCall
+from hipfire_adapters.common.tool_set import ToolSet
 from hipfire_adapters.dialects.codec import Codec
 from hipfire_adapters.dialects.reasoning import EFFORTS, TagPair, Thinking, ThinkTags, nearest_effort
 from hipfire_adapters.dialects.template import Template, template_source
@@ -49,12 +50,8 @@ class Frame:
     @staticmethod
     def of(tools: Sequence[Tool], args: Mapping[str, Any]) -> "Frame":
         """The frame of a request that has these tools and template arguments."""
-        fields = [
-            {"name": t.name, "description": t.description, "parameters": t.parameters, "strict": t.strict}
-            for t in tools
-        ]
-        functions = [{key: value for key, value in f.items() if value is not None} for f in fields]
-        return Frame(json.dumps(functions), json.dumps(dict(args), sort_keys=True))
+        text = tools.text if isinstance(tools, ToolSet) else ToolSet(tools).text
+        return Frame(text, json.dumps(dict(args), sort_keys=True))
 
 
 class RenderedHead(NamedTuple):

@@ -39,7 +39,9 @@ class PrefixEntry:
     def sealed(self, scope: str, policy: str) -> "PrefixEntry":
         """A copy with that scope and policy label, and a seal over both and the rest."""
         labelled = replace(self, scope=scope, policy=policy)
-        return replace(labelled, seal=labelled._digest())
+        entry = replace(labelled, seal=labelled._digest())
+        vars(entry)["intact"] = True  # This spares `intact` the same digest. A changed copy does not keep it.
+        return entry
 
     @cached_property
     def intact(self) -> bool:

@@ -23,6 +23,9 @@ from hipfire_adapters.history.prefix_store import PrefixEntry, ScopedStore
 
 Messages = tuple[Message, ...]
 
+_LOST = ("evicted", "ambiguous")
+_GREETING_MESSAGES = 3  # This many messages show whether a conversation opens with a greeting.
+
 
 @dataclass(frozen=True, slots=True)
 class Lineage:
@@ -88,10 +91,16 @@ def opens_with_greeting(dialect: Dialect, messages: Messages) -> bool:
     Such a template writes a greeting in a form of its own, so a greeting that the model did not sample
     belongs to the head.
     """
-    roles = [message.role for message in messages[:3]]
+    roles = [message.role for message in messages[:_GREETING_MESSAGES]]
     if not dialect.renderer.needs_user or roles != ["system", "assistant", "user"]:
         return False
     return not (messages[1].calls or messages[1].reasoning)
+
+
+def head_length(messages: Messages, greeting: bool = False) -> int:
+    """How many messages come before the first assistant turn. See `split_turns`."""
+    later = range(2 if greeting else 1, len(messages))
+    return next((at for at in later if messages[at].role == "assistant"), len(messages))
 
 
 def split_turns(
@@ -111,9 +120,7 @@ def can_splice(dialect: Dialect, turn: Turn, frame: Frame) -> bool:
     """Whether the turn's prompt is built in parts. If not, the template renders all of it."""
     if not dialect.splices or opted_out(turn):
         return False
-    messages = turn.messages
-    first_turn = next((at for at in range(1, len(messages)) if messages[at].role == "assistant"), None)
-    return dialect.renderer.render_head(messages[:first_turn], frame).separable
+    return dialect.renderer.render_head(turn.messages[: head_length(turn.messages)], frame).separable
 
 
 def unfolded(dialect: Dialect, message: Message, tools: tuple[Tool, ...]) -> Message:
@@ -157,34 +164,63 @@ class Splicer:
         self._tools = tools
         self._request_frame = frame
         self._limit = limit
-        first_messages = tuple(unfolded(dialect, message, tools) for message in messages[:3])
+        first_messages = tuple(unfolded(dialect, message, tools) for message in messages[:_GREETING_MESSAGES])
         self._may_greet = opens_with_greeting(dialect, first_messages)
         self._start(greeting=False)
         self._parent: str | None = None
         self._reason: str | None = None  # Why the latest turn was rendered afresh.
+        self._entry_ids: list[str] = []  # The entries that were used.
+        self._lost_a_turn = False  # Whether any turn was evicted or ambiguous.
+
+    def resume(self, earlier: "Splicer") -> None:
+        """Skip the turns that `earlier` has spliced, if this request only adds to them.
+
+        The session must have gained no entry since then but the one that answered `earlier`.
+        """
+        done = len(earlier._messages)
+        extends = (
+            _GREETING_MESSAGES <= done < len(self._messages)
+            and self._messages[done].role == "assistant"
+            and self._request_frame == earlier._request_frame
+            and self._messages[:done] == earlier._messages
+        )
+        if not (extends and self._stays_in_session and earlier._stays_in_session) or earlier._lost_a_turn:
+            return
+        # Reading the entries also keeps them from being evicted.
+        if not all(map(self._store.get, earlier._entry_ids)):
+            return
+        self._may_greet = False
+        self._position = done
+        self._pieces = list(earlier._pieces)
+        self._entry_ids = list(earlier._entry_ids)
+        self._frame = earlier._frame
+        self._context = earlier._context
+        self._length = earlier._length
+        self._parent = earlier._parent
+        self._reason = earlier._reason
 
     def prompt(self) -> Prompt:
         """Splice the turns that remain, and give the whole prompt."""
         if self._may_greet and not isinstance(self._find(self._messages[1]), PrefixEntry):
             self._start(greeting=True)
         self._may_greet = False
-        done = len(self._pieces) // 2  # The head is one piece, and each turn adds two.
-        for echo, following in self._turns[done:]:
+        _, turns = split_turns(self._messages[self._position - 1 :])
+        for echo, following in turns:
             self._add_turn(echo, following)
         generation_prompt = self._renderer.generation_prompt(self._frame)
         thinking = self._renderer.thinking_after(self._last_text + generation_prompt, self._frame)
         pieces = (*self._pieces, self._encode(generation_prompt))
         # Unknown turns in the first request of a named session are few-shot examples.
         only_examples = self._reason == "unknown_turn" and self._lineage.named and not self._parent
-        if not self._turns or only_examples:
+        if len(self._pieces) == 1 or only_examples:
             return Prompt(pieces, self._context, self._parent, thinking, "new")
         history = "rebuilt" if self._reason else "appended"
         return Prompt(pieces, self._context, self._parent, thinking, history, self._reason)
 
     def _start(self, greeting: bool) -> None:
         """Begin the prompt with the head."""
-        messages, self._turns = split_turns(self._messages, greeting)
-        head = self._renderer.render_head(messages, self._request_frame)
+        self._position = head_length(self._messages, greeting)  # The first message that is not spliced yet.
+        head = self._renderer.render_head(self._messages[: self._position], self._request_frame)
         self._frame = head.frame
         self._last_text = head.text
         self._pieces = [self._encode(head.text)]
@@ -204,12 +240,15 @@ class Splicer:
         if isinstance(found, PrefixEntry):
             piece, self._reason = self._apply(found, echo)
             self._parent = found.id
+            self._entry_ids.append(found.id)
         else:
             self._reason = found or self._reason_for_miss()
             piece = self._encode(self._renderer.render_turn(echo, self._frame))
         self._last_text, self._frame = self._renderer.render_gap(following, self._frame)
         gap = self._encode(self._last_text)
         self._pieces += [piece, gap]
+        self._position += 1 + len(following)
+        self._lost_a_turn |= self._reason in _LOST or getattr(found, "objection", None) == "ambiguous"
         self._context = chain(chain(self._context, piece.digest), gap.digest)
         self._length += len(piece.ids) + len(gap.ids)
 
@@ -218,7 +257,7 @@ class Splicer:
         return self._dialect.codec.piece(text)
 
     def _reason_for_miss(self) -> str:
-        if self._reason in ("evicted", "ambiguous"):  # A lost turn explains why the later ones are not found.
+        if self._reason in _LOST:  # A lost turn explains why the later ones are not found.
             return self._reason
         return "edited_history" if self._lineage.has_turns or self._latest_entry else "unknown_turn"
 
@@ -228,6 +267,12 @@ class Splicer:
         call_ids = (message.calls[0].id for message in reversed(self._messages) if message.calls)
         entries = filter(None, map(self._store.by_call, call_ids))
         return self._store.get(self._lineage.parent) or next(entries, None)
+
+    @property
+    def _stays_in_session(self) -> bool:
+        """Whether the request names its session, and no turn of another."""
+        latest = self._latest_entry
+        return self._lineage.named and (latest is None or latest.session == self._lineage.session)
 
     @cached_property
     def _ancestors(self) -> dict[str, PrefixEntry]:
@@ -246,7 +291,8 @@ class Splicer:
             return entry
         action = meaning(echo)
         reasoning = echo.reasoning.strip()
-        entry = self._ancestors.get(self._context)
+        latest = self._latest_entry
+        entry = latest if latest and latest.context == self._context else self._ancestors.get(self._context)
         if entry and (entry.reasoning == reasoning if reasoning else entry.action == action):
             return entry
         return self._find_by_meaning(action, reasoning)

@@ -131,7 +131,9 @@ class MemoryStorage:
         self, tenant: str, session: str | None, new_splicer: Callable[[ScopedStore], Splicer]
     ) -> SpliceResult:
         """Splice from the local prefix store."""
-        return SpliceResult(new_splicer(self._scoped(tenant)).prompt())
+        splicer = new_splicer(self._scoped(tenant))
+        known = self._sessions.get(tenant, session)
+        return SpliceResult(known.splice(splicer) if known else splicer.prompt())
 
     async def find_attempt(self, plan: TurnPlan) -> Attempt | None:
         """Look in the session's log. If an identical request has failed, the retry is taken to be its."""

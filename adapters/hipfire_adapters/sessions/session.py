@@ -11,6 +11,7 @@ from hipfire_adapters.errors import TurnError
 from hipfire_adapters.history.linked_prompt import LinkedPrompt, common_length
 from hipfire_adapters.history.observation import Observation
 from hipfire_adapters.history.prefix_store import PrefixEntry, ScopedStore
+from hipfire_adapters.history.splice import Prompt, Splicer
 from hipfire_adapters.sessions.records import ChoiceRecord, RequestLog, TurnPlan
 from hipfire_adapters.sessions.tool_turns import ToolTurn
 from hipfire_adapters.settings import Settings
@@ -33,6 +34,19 @@ class Session:
     log: RequestLog = field(default_factory=RequestLog)
     choices: list[ChoiceRecord] = field(default_factory=list)  # in commit order, without prompts or entries
     running: set["ActiveTurn"] = field(default_factory=set)
+    # For a held session: its latest request's splicer and prompt, and how many choices it had by then.
+    last_splice: tuple[Splicer, Prompt, int] | None = None
+
+    def splice(self, splicer: Splicer) -> Prompt:
+        """Build a prompt. A rollout that goes straight on does not splice its earlier turns again."""
+        if self.last_splice:
+            earlier, prompt, count = self.last_splice
+            if len(self.choices) == count + 1 and self.choices[-1].pieces is prompt.pieces:
+                splicer.resume(earlier)
+        prompt = splicer.prompt()
+        if self.held:
+            self.last_splice = (splicer, prompt, len(self.choices))
+        return prompt
 
     def observations(self, turn_id: str | None = None) -> Iterator[Observation]:
         """The observations of one turn or of all, lazily, and each with its prompt."""

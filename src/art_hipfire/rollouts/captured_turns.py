@@ -47,13 +47,18 @@ class Transcript:
 
     def _conversation(self, request: Turn) -> list[Message]:
         """Return a recent turn's message list, extended by this request, or else a new list."""
-        messages = [self._messages.setdefault(message, message) for message in request.messages]
-        for earlier in reversed(self._recent):
-            conversation = earlier.conversation
-            if conversation[: len(messages)] == messages[: len(conversation)]:
-                conversation += messages[len(conversation) :]
-                return conversation
-        return messages
+        messages = list(request.messages)
+        conversations = (earlier.conversation for earlier in reversed(self._recent))
+        conversation = next(
+            (old for old in conversations if old[: len(messages)] == messages[: len(old)]), []
+        )
+        conversation += [self._messages.setdefault(new, new) for new in messages[len(conversation) :]]
+        return conversation
+
+
+def shares_prompt(choice: Any) -> bool:
+    """Whether this is a choice of the OpenAI SDK for which `share_prompt` has done its work."""
+    return type(getattr(choice, "__pydantic_extra__", None)) is _ChoiceExtras
 
 
 def share_prompt(choice: Any, observation: Observation) -> None:

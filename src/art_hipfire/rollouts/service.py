@@ -26,6 +26,7 @@ from hipfire_adapters.errors import TurnError
 from hipfire_adapters.history.observation import Observation
 from hipfire_adapters.pipeline.events import Reply
 from hipfire_adapters.pipeline.pipeline import Pipeline
+from hipfire_adapters.protocols import chat
 
 _SAMPLING_ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions")
 _KEYS = "art_hipfire.keys"  # Under this ASGI scope key, an in-process client passes its model's keys.
@@ -83,7 +84,7 @@ class _RawRequest:
         items = self.body.get("messages") or self.body.get("input")
         if not isinstance(items, list):
             return 0
-        roles = [item.get("role") for item in items if isinstance(item, dict)]
+        roles = (item.get("role") for item in items if isinstance(item, dict))
         return 0 if all(role in ("system", "developer", "user") for role in roles) else len(items)
 
     @property
@@ -105,6 +106,7 @@ class Service:
         self._app = create_app(pipeline, models=models, stats=stats, middleware=self._middleware)
         self._port = LoopbackPort(self._app, slots)
         self._urls = RolloutUrls()
+        self._parsers = weakref.WeakKeyDictionary[capture.Rollout, chat.ConversationParser]()
         self._client_keys: list[Callable[[], SeedKeys]] = []
         self._url_keys: dict[str, Callable[[], SeedKeys]] = {}  # of the models whose URL was read, by name
         # A remote sampler takes a file descriptor for each sequence.
@@ -171,6 +173,9 @@ class Service:
             return await routes(scope, receive, send)
         request = _RawRequest(read_json(scope["state"]["body"]))
         context, keys = self._attribute(scope, request)
+        if context.rollout:
+            parser = self._parsers.setdefault(context.rollout, chat.ConversationParser())
+            scope["state"]["parse_chat"] = partial(parser, request.body)
         for block in context.lineage():
             block.asked = True
         leave_queue = await self._queue.enter(context, request.sequences)

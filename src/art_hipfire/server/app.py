@@ -7,6 +7,7 @@ it serves in `app.state`: a closure would keep the pipeline, and so the model's 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -88,7 +89,9 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
 async def create_chat_completion(request: Request) -> Response:
     """Chat Completions, whole or streamed."""
     state = _state(request)
-    parsed = chat.parse(read_json(request.state.body), request.state.caller)
+    # A training script's middleware has read the body already, and knows the rollout's earlier messages.
+    parse = getattr(request.state, "parse_chat", None) or partial(chat.parse, read_json(request.state.body))
+    parsed = parse(request.state.caller)
     if parsed.stream:
         return EventStream(chat.stream(state.pipeline, parsed), state.heartbeat)
     direct = direct_completions.get()

@@ -4,18 +4,21 @@ Its event loop shares an interpreter with the engine, so the GPU may wait for wh
 A Chat request therefore skips the SDK's walks over every message, tool and token, with the same result.
 """
 
-import marshal
+import json
+from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import FunctionType
 from typing import Any
 
 import httpx2
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, NotGiven, Omit
 from openai.resources.chat import AsyncChat, AsyncCompletions
 from openai.types.chat import ChatCompletion, ChatCompletionMessage
 from openai.types.chat.chat_completion import ChoiceLogprobs
+from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
+from pydantic import ValidationError
 from starlette.types import ASGIApp
 
 from art_hipfire.server.transport import InProcessTransport
@@ -26,8 +29,11 @@ from hipfire_adapters.protocols.logprobs import logprob_entries
 
 # `.invalid` is reserved, so a client that copies this URL without the transport reaches nobody.
 BASE_URL = "http://in-process.invalid/v1"
+_BODY_FIELDS = CompletionCreateParamsNonStreaming.__annotations__.keys()
 # While this is a list, the Chat route appends its completion, and sends an empty object in its place.
 direct_completions: ContextVar[list[ChatCompletion] | None] = ContextVar("art_hipfire_direct", default=None)
+# The outcome of a request that was sent past the SDK and failed. The SDK gets it as its own first attempt's.
+_failed_attempt: ContextVar[list[httpx2.Response | Exception]] = ContextVar("art_hipfire_failed_attempt")
 
 
 def in_process_client(app: ASGIApp, **options: Any) -> AsyncOpenAI:
@@ -36,16 +42,17 @@ def in_process_client(app: ASGIApp, **options: Any) -> AsyncOpenAI:
     It has no timeout unless given one: a rollout may queue behind a training step for any
     length of time, and a dead sampler fails its waiters by itself.
     """
-    http = httpx2.AsyncClient(transport=InProcessTransport(app), trust_env=False)
     defaults: dict[str, Any] = {"base_url": BASE_URL, "api_key": "unused", "timeout": None}
-    return _InProcessOpenAI(**(defaults | options), http_client=http)
+    return _InProcessOpenAI(**(defaults | options), http_client=_InProcessHttpClient(app))
 
 
 def build_completion(codec: Codec, request: chat.ChatRequest, reply: Reply) -> ChatCompletion:
     """What the SDK would make of the reply's JSON. The logprobs' objects are built when they are read."""
-    completion = ChatCompletion.construct(
-        **chat.write_completion(codec, replace(request, logprobs=False), reply)
-    )
+    body = chat.write_completion(codec, replace(request, logprobs=False), reply)
+    try:
+        completion = ChatCompletion.model_validate(body)
+    except ValidationError:  # The SDK's types lack the finish reason "aborted".
+        completion = ChatCompletion.construct(**body)
     if request.logprobs:
         for choice, turn in zip(completion.choices, reply.choices, strict=True):
             tokens = Tokens(turn.index, turn.ids, turn.logprobs, turn.top_logprobs)
@@ -82,38 +89,92 @@ class _DirectChat(AsyncChat):
 
 class _DirectCompletions(AsyncCompletions):
     async def create(self, **fields: Any) -> Any:
-        """The SDK's `create`, with a shorter way there and back."""
-        if _is_traced():
+        """The SDK's `create`. The SDK itself sends what is unusual, raises all errors, and retries."""
+        http = self._client._client
+        request = None if _is_traced() or http.is_closed else self._plain_request(fields)
+        if request is None or not isinstance(http, _InProcessHttpClient):
             return await super().create(**fields)
-        # The SDK sends `extra_body` as it is. It would check each of these values against its types.
-        bulk = {name: fields[name] for name in ("messages", "tools") if _is_plain_list(fields.get(name))}
-        fields |= dict.fromkeys(bulk, ())
-        fields["extra_body"] = {**bulk, **(fields.get("extra_body") or {})}
-        wants_http_response = "X-Stainless-Raw-Response" in (fields.get("extra_headers") or {})
-        completions: list[ChatCompletion] = []
-        token = direct_completions.set(None if wants_http_response else completions)
+        outcome = await http.complete(request)
+        if isinstance(outcome, ChatCompletion):
+            return outcome
+        token = _failed_attempt.set([outcome])
         try:
-            parsed = await super().create(**fields)
+            return await super().create(**fields)
+        finally:
+            _failed_attempt.reset(token)
+
+    def _plain_request(self, fields: dict[str, Any]) -> httpx2.Request | None:
+        """The request for a whole, parsed reply to arguments that are plain JSON. Otherwise None."""
+        client = self._client
+        body = {name: value for name, value in fields.items() if not isinstance(value, Omit | NotGiven)}
+        timeout = body.pop("timeout", client.timeout)
+        extra_body = body.pop("extra_body", None) or {}
+        extra_headers = body.pop("extra_headers", None) or {}
+        has_query = body.pop("extra_query", None) or client.default_query
+        is_usual = {"model", "messages"} <= body.keys() <= _BODY_FIELDS and not has_query
+        body |= extra_body
+        if not is_usual or body.get("stream") or "X-Stainless-Raw-Response" in extra_headers:
+            return None
+        try:
+            content = json.dumps(body, ensure_ascii=False, allow_nan=False, default=_dump_reply).encode()
+        except (TypeError, ValueError):
+            return None
+        headers = {**client.auth_headers, **client.default_headers, **extra_headers}
+        return httpx2.Request(
+            "POST",
+            _chat_url(client.base_url),
+            headers={name: value for name, value in headers.items() if isinstance(value, str)},
+            content=content,
+            extensions={"timeout": httpx2.Timeout(timeout).as_dict()},
+        )
+
+
+class _InProcessHttpClient(httpx2.AsyncClient):
+    def __init__(self, app: ASGIApp) -> None:
+        self._app_transport = _ReplayingTransport(app)
+        super().__init__(transport=self._app_transport, trust_env=False)
+
+    async def complete(self, request: httpx2.Request) -> ChatCompletion | httpx2.Response | Exception:
+        """Sends a Chat request straight to the app. Returns its completion, or whatever came instead."""
+        completions: list[ChatCompletion] = []
+        token = direct_completions.set(completions)
+        try:
+            async with aclosing(await self._app_transport.handle_async_request(request)) as response:
+                await response.aread()
+        except httpx2.TransportError as error:
+            return error
         finally:
             direct_completions.reset(token)
-        if not completions:
-            return parsed
-        completions[-1]._request_id = parsed._request_id
-        return completions[-1]
+        if not (completions and response.is_success):
+            return response
+        completions[0]._request_id = response.headers.get("x-request-id")
+        return completions[0]
+
+
+class _ReplayingTransport(InProcessTransport):
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        failed = _failed_attempt.get(None)
+        if not failed:
+            return await super().handle_async_request(request)
+        outcome = failed.pop()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+@lru_cache(maxsize=16)
+def _chat_url(base_url: httpx2.URL) -> httpx2.URL:
+    return base_url.join("chat/completions")
+
+
+def _dump_reply(value: Any) -> Any:
+    """Writes an earlier reply's message as the SDK does. Any other object is left to the SDK."""
+    if type(value) is not ChatCompletionMessage:
+        raise TypeError
+    return value.to_dict(mode="json")
 
 
 def _is_traced() -> bool:
     """Whether a library such as Weave has wrapped the SDK's method, and must see the real messages."""
     create = vars(AsyncCompletions)["create"]
     return type(create) is not FunctionType or not create.__globals__["__name__"].startswith("openai.")
-
-
-def _is_plain_list(value: Any) -> bool:
-    """Whether it is a list of built-in values and earlier replies, which the SDK's JSON encoder can write."""
-    if type(value) is not list:
-        return False
-    try:
-        marshal.dumps([item for item in value if type(item) is not ChatCompletionMessage])
-    except ValueError:  # marshal takes only the exact built-in types.
-        return False
-    return True

@@ -1,11 +1,17 @@
 """Reads a Chat Completions request. Every field is honoured or refused."""
 
-from dataclasses import dataclass
+import marshal
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, TypeAdapter
+from pydantic_core import to_json
 
-from hipfire_adapters.common.records import Caller, Tool, ToolChoice, Turn
+from hipfire_adapters.common.records import Caller, Message, Tool, ToolChoice, Turn
+from hipfire_adapters.common.tool_set import ToolSet
+from hipfire_adapters.errors import TurnError
 from hipfire_adapters.protocols.chat.messages import ChatMessage
 from hipfire_adapters.protocols.fields import Array, Integer, Json, RequestObject, only, read, tagged_by
 from hipfire_adapters.protocols.openai_fields import (
@@ -35,6 +41,28 @@ class _ChatTool(RequestObject):
     function: FunctionDefinition
 
 
+_TOOLS = TypeAdapter(Array[_ChatTool])
+_MAX_CACHED_TOOL_BYTES = 131_072
+
+
+def _to_tools(value: Any) -> ToolSet:
+    return ToolSet(tool.function.to_tool() for tool in _TOOLS.validate_python(value))
+
+
+@lru_cache(maxsize=32)
+def _to_tools_cached(source: bytes) -> ToolSet:
+    return _to_tools(marshal.loads(source))
+
+
+def _read_tool_set(value: Any) -> ToolSet:
+    """Every turn of every rollout sends the same tools, so they are read once."""
+    try:
+        source = marshal.dumps(value, 2)  # Up to this version, equal values give equal bytes.
+    except ValueError:  # A caller in this process gave something else than built-in types.
+        return _to_tools(value)
+    return _to_tools_cached(source) if len(source) < _MAX_CACHED_TOOL_BYTES else _to_tools(value)
+
+
 class _ChatNamedTool(RequestObject):
     type: Literal["function"] = "function"
     function: FunctionChoice
@@ -57,7 +85,7 @@ class _ChatSchemaFormat(RequestObject):
 
 class _ChatBody(ConversationBody):
     messages: Array[ChatMessage]
-    tools: Array[_ChatTool] = Field(default_factory=list)
+    tools: Annotated[tuple[Tool, ...], PlainValidator(_read_tool_set)] = ()
     tool_choice: Annotated[ToolChoice, PlainValidator(_read_tool_choice)] = "auto"
     response_format: Annotated[
         SchemalessFormat | _ChatSchemaFormat, tagged_by("type", SchemalessFormat, _ChatSchemaFormat)
@@ -74,7 +102,6 @@ class _ChatBody(ConversationBody):
 
 
 _BODY = TypeAdapter(_ChatBody)
-_TOOLS = TypeAdapter(Array[_ChatTool])
 
 
 def parse(json_body: Any, caller: Caller | None = None) -> ChatRequest:
@@ -84,7 +111,7 @@ def parse(json_body: Any, caller: Caller | None = None) -> ChatRequest:
     turn = body.to_turn(
         caller or Caller(),
         messages=tuple(body.messages),
-        tools=tuple(tool.function.to_tool() for tool in body.tools),
+        tools=body.tools,
         tool_choice=body.tool_choice,
         response_schema=body.response_format.response_schema,
         template_args=with_reasoning_effort(body.chat_template_kwargs, body.reasoning_effort),
@@ -98,6 +125,29 @@ def parse(json_body: Any, caller: Caller | None = None) -> ChatRequest:
         logprobs=body.logprobs or body.return_token_ids or body.top_logprobs > 0,
         token_ids=body.return_token_ids,
     )
+
+
+class ConversationParser:
+    """`parse` for one rollout's requests. Messages that repeat the last request's are not read again."""
+
+    def __init__(self) -> None:
+        self._messages: tuple[Message, ...] = ()
+        self._source = b"[]"  # their JSON
+
+    def __call__(self, json_body: Json, caller: Caller) -> ChatRequest:
+        """Reads a body that was parsed from JSON. Raises TurnError."""
+        source = to_json(json_body.get("messages"))
+        request = None
+        if source.startswith(self._source[:-1] + b","):
+            with suppress(
+                TurnError
+            ):  # The whole body is then read, so that the error has the right position.
+                rest = parse(json_body | {"messages": json_body["messages"][len(self._messages) :]}, caller)
+                request = replace(rest, turn=replace(rest.turn, messages=self._messages + rest.turn.messages))
+        request = request or parse(json_body, caller)
+        self._messages = request.turn.messages
+        self._source = source
+        return request
 
 
 def read_tools(tools: list[Any] | None) -> tuple[Tool, ...]:
