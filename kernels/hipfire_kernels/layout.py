@@ -57,11 +57,7 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Segments:
-    """Segments that do not depend on each other's state, described on the host and on the device.
-
-    When every segment is one row, the kernels read only `table`, so a CUDA graph can be replayed with a new
-    table. In such a table, a segment of length 0 is padding.
-    """
+    """Segments that do not depend on each other's state, described on the host and on the device."""
 
     host: Sequence[Segment]
     table: Tensor  # [segments, 6] int32

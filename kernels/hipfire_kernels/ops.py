@@ -18,6 +18,7 @@ from hipfire_kernels.experts import ExpertWeights
 from hipfire_kernels.layout import PackedLora, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight, StackedWeights, Weight, unrotate
 from hipfire_kernels.q8 import Q8Pool, rounded
+from hipfire_kernels.short_step import SpanLimits
 
 _DEQUANTIZED_WEIGHTS = 1 << 27  # the most that a backward pass dequantises at once
 
@@ -241,6 +242,13 @@ def paged_attention(
         return backend.attention_q8(q, pool, table, segments)
     backend.store_kv(k, v, pool, pages)
     return backend.attention(q, pool[0], pool[1], table, segments)[0]
+
+
+def span_limits(group: int, dim: int, like: Tensor) -> SpanLimits:
+    """Return the limits of a `ShortStep` for `group` query heads to a KV head. Only Triton runs those."""
+    from hipfire_kernels import gpu
+
+    return gpu.span_limits(group, dim, like)
 
 
 def round_q8(x: Tensor) -> Tensor:

@@ -6,17 +6,19 @@ test_triton.py runs these on a GPU if there is one, and else in Triton's interpr
 import os
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
 from hipfire_kernels import cpu, gpu
-from hipfire_kernels.layout import PackedLora, Segment, Segments, Tree
+from hipfire_kernels.layout import PackedLora, Segment, Tree
+from hipfire_kernels.short_step import SpanLimits, StepShape, row_positions, segments_needed
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE, HOST = torch.device("cpu" if INTERPRETED else "cuda"), torch.device("cpu")
 # The interpreter has no bfloat16 arithmetic, and is slow.
 dtypes = pytest.mark.parametrize("dtype", [torch.float32] + [torch.bfloat16] * (not INTERPRETED), ids=str)
-LENGTHS = [41, 1, 2, 20, 3, 1, 5] if INTERPRETED else [1100, 1, 2, 700, 64, 1, 130]
+LENGTHS = [41, 1, 2, 25, 3, 1, 5] if INTERPRETED else [1100, 1, 2, 700, 64, 1, 130]
 PARENTS = [-1, 0, 1, 2, 0, 4, -1]
 
 
@@ -111,6 +113,35 @@ def test_gates_and_rope(dtype):
     )
 
 
+def short_step(segments, table, limits):
+    """The segments as a graph holds them, with some rows, segments and partial results to spare."""
+    fields = np.array(segments, np.int32)
+    rows, needed = int(fields[:, 1].sum()), segments_needed(fields[:, 1])
+    partials = int((row_positions(fields) // limits.keys + 1).sum())
+    shape = StepShape(rows + 3, needed + 3, partials + 3, rows > len(segments), limits)
+    return shape.unpack(torch.from_numpy(shape.pack(fields, table)).to(DEVICE))
+
+
+def short_steps(tree, group, q):
+    """Rows of the tree with a step that computes them: single tokens, and then longer runs beside those."""
+    limits = gpu.span_limits(group, q.shape[2], q)
+    singles = [(run, at, 1) for run in tree.segments.host for at in {0, run.length // 2, run.length - 1}]
+    runs = [(run, run.length // 3, run.length - run.length // 3) for run in tree.segments.host]
+    for picks in (singles, runs + singles):
+        rows, segments = [], []
+        for run, at, length in picks:
+            segments.append(Segment(len(rows), length, run.position + at, run.sequence, 0, 0))
+            rows += range(run.start + at, run.start + at + length)
+        step = short_step(segments, tree.table.cpu().numpy(), limits)
+        yield rows, step
+    _, narrow, every = step.lists.bounds.tolist()
+    assert 0 < narrow < every, "both sizes of tile ran"
+
+
+def padded(x, step):
+    return torch.cat([x, x.new_full((step.shape.rows - len(x), *x.shape[1:]), torch.nan)])
+
+
 @dtypes
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"), [(6, 2, 32)] + [(16, 4, 256), (14, 2, 128)] * (not INTERPRETED)
@@ -124,12 +155,8 @@ def test_attention(dtype, heads, kv_heads, dim, monkeypatch):
     close(out, cpu.attention(*host(q, k, v), plain.table, plain.segments), dtype)
     grads = gpu.attention_backward(grad, q, k, v, *kept, tree=tree)
     close(grads, cpu.attention_backward(*host(grad, q, k, v), tree=plain), dtype)
-    picks = [(run, at) for run in tree.segments.host for at in {0, run.length // 2, run.length - 1}]
-    rows = [run.start + at for run, at in picks]
-    steps = Segments.of(
-        [Segment(i, 1, run.position + at, run.sequence, 0, 0) for i, (run, at) in enumerate(picks)], DEVICE
-    )
-    same(gpu.attention(q[rows], k, v, tree.table, steps)[0], out[rows])
+    for rows, step in short_steps(tree, heads // kv_heads, q):
+        same(gpu.attention(padded(q[rows], step), k, v, tree.table, step)[0][: len(rows)], out[rows])
 
 
 def test_store_kv():
@@ -149,8 +176,13 @@ def over(tree, op, inputs, states, out):
 def in_steps(op, inputs, states, out):
     """The first segment in uneven runs, some in place and some into another slot."""
     cuts, slots = [0, 1, 2, 3, 9, 15, 16, 17, 35, 36, LENGTHS[0]], [0, 1, 1, 2, 2, 3, 3, 3, 3, 2, 1]
+    limits = SpanLimits(512, 1, 1)
     for (at, end), (source, target) in zip(pairwise(cuts), pairwise(slots), strict=True):
-        op(*inputs, states, Segments.of([Segment(at, end - at, at, 0, source, target)], DEVICE), out)
+        step = short_step([Segment(0, end - at, at, 0, source, target)], np.zeros((1, end), np.int32), limits)
+        rows = [padded(x[at:end], step) if len(x) == len(out) else x for x in inputs]
+        stepped = padded(out[at:end], step)
+        op(*rows, states, step, stepped)
+        out[at:end] = stepped[: end - at]
     return out[: LENGTHS[0]], states[1]
 
 

@@ -4,9 +4,20 @@ import pytest
 import torch
 
 from hipfire_kernels import gpu
-from hipfire_kernels.layout import Segment, Segments, Tree
+from hipfire_kernels.layout import Tree
 from hipfire_kernels.q8 import Q8Pool, rounded
-from tests.kernels.cases import DEVICE, HOST, INTERPRETED, LENGTHS, PARENTS, dtypes, rand, same
+from tests.kernels.cases import (
+    DEVICE,
+    HOST,
+    INTERPRETED,
+    LENGTHS,
+    PARENTS,
+    dtypes,
+    padded,
+    rand,
+    same,
+    short_steps,
+)
 
 
 @dtypes
@@ -39,7 +50,6 @@ def test_attention_q8(dtype, heads, kv_heads, dim, monkeypatch):
     pool, pages = Q8Pool.empty(rows, kv_heads, dim, DEVICE), torch.randperm(rows).to(DEVICE, torch.int32)
     gpu.store_q8(k, v, pool, pages)
     same(gpu.attention_q8(q, pool, pages[tree.table], tree.segments), wanted)
-    picks = [(run, at) for run in tree.segments.host for at in {0, run.length // 2, run.length - 1}]
-    taken = [run.start + at for run, at in picks]
-    steps = [Segment(i, 1, run.position + at, run.sequence, 0, 0) for i, (run, at) in enumerate(picks)]
-    same(gpu.attention_q8(q[taken], pool, pages[tree.table], Segments.of(steps, DEVICE)), wanted[taken])
+    for taken, step in short_steps(tree, heads // kv_heads, q):
+        out = gpu.attention_q8(padded(q[taken], step), pool, pages[tree.table], step)
+        same(out[: len(taken)], wanted[taken])

@@ -19,6 +19,7 @@ from hipfire_kernels.gpu import tiles
 from hipfire_kernels.layout import PackedLora, Segment, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight
 from hipfire_kernels.q8 import Q8Pool
+from hipfire_kernels.short_step import StepShape
 
 # Name -> (target, the shared memory that one block may use).
 TARGETS = {
@@ -128,11 +129,13 @@ def rows():
 
 
 def attention():
-    tree, q, decode = Tree([9], [-1], META), empty(9, 16, 256), Segments.of([Segment(0, 1, 0, 0, 0, 0)], META)
+    tree, q = Tree([9], [-1], META), empty(9, 16, 256)
+    shape = StepShape(64, 64, 64, False, gpu.span_limits(4, 256, q))
+    decode = shape.unpack(empty(shape.size(64), dtype=torch.int32))
     for heads in (4, 2):  # the 9B's and the 35B-A3B's
         k, pages, pool = empty(9, heads, 256), empty(9, dtype=torch.int32), Q8Pool.empty(9, heads, 256, META)
         gpu.store_kv(k, k, empty(2, 9, heads, 256), pages)
-        gpu.attention(q[:1], k, k, tree.table, decode)
+        gpu.attention(q, k, k, tree.table, decode)
         kept = gpu.attention(q, k, k, tree.table, tree.segments, for_backward=True)[1:]
         gpu.attention_backward(q, q, k, k, *kept, tree=tree)
         gpu.store_q8(k, k, pool, pages)

@@ -10,7 +10,7 @@ In kernel signatures, upper-case parameters are compile-time constants, BM, BN a
 columns and depth, and `x_row` is the row stride of `x`.
 """
 
-from hipfire_kernels.gpu.attention import attention, attention_q8, store_kv
+from hipfire_kernels.gpu.attention import attention, attention_q8, span_limits, store_kv
 from hipfire_kernels.gpu.attention_backward import attention_backward
 from hipfire_kernels.gpu.convolution import convolve, convolve_backward
 from hipfire_kernels.gpu.experts import combine, grouped_linear, route
@@ -57,6 +57,7 @@ __all__ = [
     "route",
     "sigmoid_gate",
     "sigmoid_gate_backward",
+    "span_limits",
     "state_shape",
     "store_kv",
     "store_q8",

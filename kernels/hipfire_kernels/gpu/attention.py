@@ -1,8 +1,9 @@
 """Causal attention through a page table.
 
 Keys are taken in blocks, and blocks in spans, both of which start at fixed positions of the sequence. Each
-span is one online softmax, and spans are merged in order. A decode step computes its spans in parallel and a
-prefill one after the other, with the same arithmetic. For a Q8 pool, `k` is the codes and `v` the scales.
+span is one online softmax, and spans are merged in order. A short step computes its spans in parallel, each
+once for all the sequences that share it. A prefill computes them one after the other, with the same
+arithmetic. For a Q8 pool, `k` is the codes and `v` the scales.
 """
 
 import math
@@ -24,8 +25,10 @@ from hipfire_kernels.gpu.q8 import as_words, unpack, value_dims
 from hipfire_kernels.gpu.tiles import attention_tiles
 from hipfire_kernels.layout import Segments
 from hipfire_kernels.q8 import Q8Pool
+from hipfire_kernels.short_step import ShortStep, SpanLimits
 
 _SPAN = 512
+_SPAN_PROGRAMS = 1024  # a few for each multiprocessor; each loops over its share of the items
 _INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a difference of maxima is never NaN
 
 
@@ -142,54 +145,59 @@ def _prefill(
     tl.store(lse + base + vector[:, None], row_max + tl.log2(total), valid[:, None])
 
 
-@triton.jit(do_not_specialize=["table_row", "spans"])
-def _decode_spans(
-    q, k, v, partial, stats, table, segments, table_row, spans, scale,
+@triton.jit(do_not_specialize=["table_row"])
+def _partial_spans(
+    q, k, v, partial, stats, table, tokens, bounds, items, table_row, scale, WIDE: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr,
     BN: tl.constexpr,
 ):  # fmt: skip
-    """Compute the partial results of a single token's spans, for one KV head."""
+    """Compute the partial results of a short step's narrow or wide items, for one KV head."""
     head = tl.program_id(0) % KV_HEADS
-    start, length, position, sequence, _, _ = load_segment(segments, tl.program_id(0) // KV_HEADS)
-    end = position + length
+    first_item = tl.load(bounds + WIDE) + tl.program_id(0) // KV_HEADS
+    end_item = tl.load(bounds + WIDE + 1)
+    lane = tl.arange(0, BM)
+    d = tl.arange(0, DIM)[None, :]
+    query_head = head * GROUP + lane % GROUP
     wait_for_previous_kernel()
-    if tl.program_id(1) * SPAN < end:
-        lane = tl.arange(0, BM)[:, None]
-        d = tl.arange(0, DIM)[None, :]
-        vector = (start * KV_HEADS + head) * GROUP + lane
-        queries = tl.load(q + vector * DIM + d, lane < GROUP, 0.0)
-        table += sequence * table_row
-        positions = tl.zeros((BM,), tl.int32) + position
-        for span in range(tl.program_id(1) * SPAN, end, tl.num_programs(1) * SPAN):
-            span_max, span_total, span_acc = _attend_span(
-                queries, k, v, head, table, positions, span, tl.minimum(span + SPAN, end), scale, KV_HEADS, BN
-            )
-            index = vector * spans + span // SPAN
-            tl.store(partial + index * DIM + value_dims(k, d, DIM), span_acc, lane < GROUP)
-            tl.store(stats + 2 * index, span_max, lane < GROUP)
-            tl.store(stats + 2 * index + 1, span_total, lane < GROUP)
+    for item in tl.range(first_item, end_item, tl.num_programs(0) // KV_HEADS, num_stages=1):
+        fields = items + 5 * item
+        count = tl.load(fields + 1)
+        span = tl.load(fields + 2)
+        end = tl.load(fields + 3)
+        pages = table + tl.load(fields + 4).to(tl.int64) * table_row
+        token = tokens + 3 * (tl.load(fields) + tl.minimum(lane // GROUP, count - 1))
+        vector = tl.load(token) * (GROUP * KV_HEADS) + query_head
+        positions = tl.load(token + 1)
+        queries = tl.load(q + vector[:, None] * DIM + d)
+        span_max, span_total, span_acc = _attend_span(
+            queries, k, v, head, pages, positions, span * SPAN, end, scale, KV_HEADS, BN
+        )
+        valid = ((lane // GROUP < count) & (positions >= span * SPAN))[:, None]
+        index = ((tl.load(token + 2) + span).to(tl.int64) * (GROUP * KV_HEADS) + query_head)[:, None]
+        tl.store(partial + index * DIM + value_dims(k, d, DIM), span_acc, valid)
+        tl.store(stats + 2 * index, span_max, valid)
+        tl.store(stats + 2 * index + 1, span_total, valid)
 
 
-@triton.jit(do_not_specialize=["spans"])
-def _decode_merge(
-    partial, stats, out, segments, spans, HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr
-):
-    """Merge the results of `_decode_spans` in order, for one token and query head."""
-    start, length, position, _, _, _ = load_segment(segments, tl.program_id(0))
+@triton.jit
+def _merge_partials(partial, stats, out, offsets, HEADS: tl.constexpr, DIM: tl.constexpr):
+    """Merge the results of `_partial_spans` in order, for one row and query head."""
+    first = tl.load(offsets + tl.program_id(0))
+    end = tl.load(offsets + tl.program_id(0) + 1)
     wait_for_previous_kernel()
-    vector = start * HEADS + tl.program_id(1)
     d = tl.arange(0, DIM)
     row_max = tl.full((DIM,), _INITIAL_MAX, tl.float32)
     total = tl.zeros((DIM,), tl.float32)
     acc = tl.zeros((DIM,), tl.float32)
-    for span in tl.range(0, tl.cdiv(position + length, SPAN), loop_unroll_factor=4):
-        index = vector * spans + span
+    for span in tl.range(first, end, loop_unroll_factor=4):
+        index = tl.cast(span, tl.int64) * HEADS + tl.program_id(1)
         span_max = tl.load(stats + 2 * index)
         span_total = tl.load(stats + 2 * index + 1)
         row_max, total, acc = _merge_spans(
             row_max, total, acc, span_max, span_total, tl.load(partial + index * DIM + d)
         )
-    tl.store(out + vector * DIM + d, (acc / total).to(out.dtype.element_ty), d < DIM * length)
+    result = acc / tl.where(total == 0, 1.0, total)  # a padding row has no span
+    tl.store(out + (tl.program_id(0) * HEADS + tl.program_id(1)) * DIM + d, result.to(out.dtype.element_ty))
 
 
 @triton.jit
@@ -228,29 +236,11 @@ def attention(
     group = heads // kv_heads
     scale = math.log2(math.e) / math.sqrt(dim)
     out = torch.empty_like(q)
-    prefill, decode, _, _ = attention_tiles(q)
-    shape = group, kv_heads, dim, _SPAN
-    if segments.longest == 1 and not for_backward:
-        spans = cdiv(table.shape[1], _SPAN)
-        partial, stats = (q.new_empty((rows, heads, spans, x), dtype=torch.float32) for x in (dim, 2))
-        _decode_spans[(len(segments) * kv_heads, min(spans, max(8, 512 // (len(segments) * kv_heads))))](
-            q, k, v, partial, stats, table, segments.table, table.stride(0), spans, scale,
-            *shape, max(16, next_power_of_two(group)), prefill.columns,
-            num_warps=decode.warps, num_stages=decode.stages, **forward_options(k),
-        )  # fmt: skip
-        _decode_merge[(len(segments), heads)](
-            partial,
-            stats,
-            out,
-            segments.table,
-            spans,
-            heads,
-            dim,
-            _SPAN,
-            num_warps=dim // 32,
-            **forward_options(k),
-        )
+    if isinstance(segments, ShortStep):
+        _attend_in_parallel(q, k, v, out, table, segments, scale)
         return (out,)
+    prefill = attention_tiles(q)[0]
+    shape = group, kv_heads, dim, _SPAN
     tile_rows = max(prefill.rows, next_power_of_two(group))
     tiles = segments.tiles(tile_rows // group)
     lse = q.new_empty((rows, heads), dtype=torch.float32)
@@ -261,6 +251,34 @@ def attention(
         num_warps=prefill.warps, num_stages=prefill.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return out, out, lse
+
+
+def span_limits(group: int, dim: int, like: Tensor) -> SpanLimits:
+    """Return the limits of a short step's items, for `group` query heads to a KV head."""
+    wide, narrow, _, _ = attention_tiles(like.new_empty(0, group, dim))
+    return SpanLimits(_SPAN, max(narrow.rows // group, 1), max(wide.rows // group, 1))
+
+
+def _attend_in_parallel(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, table: Tensor, step: ShortStep, scale: float
+) -> None:
+    rows, heads, dim = q.shape
+    kv_heads = k.shape[1]
+    group = heads // kv_heads
+    lists = step.lists
+    wide, narrow, _, _ = attention_tiles(q)
+    partial = q.new_empty((step.shape.partials, heads, dim), dtype=torch.float32)
+    stats = partial.new_empty(step.shape.partials, heads, 2)
+    programs = min(step.shape.partials, cdiv(_SPAN_PROGRAMS, kv_heads)) * kv_heads
+    for is_wide, tile in enumerate([narrow, wide][: 1 + step.shape.has_wide_items]):
+        _partial_spans[(programs,)](
+            q, k, v, partial, stats, table, lists.tokens, lists.bounds, lists.items, table.stride(0), scale,
+            is_wide, group, kv_heads, dim, _SPAN, max(tile.rows, next_power_of_two(group)), wide.columns,
+            num_warps=tile.warps, num_stages=tile.stages, **forward_options(k),
+        )  # fmt: skip
+    _merge_partials[(rows, heads)](
+        partial, stats, out, lists.offsets, heads, dim, num_warps=max(dim // 128, 1), **forward_options(k)
+    )
 
 
 def attention_q8(q: Tensor, pool: Q8Pool, table: Tensor, segments: Segments) -> Tensor:

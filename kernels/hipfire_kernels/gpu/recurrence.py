@@ -186,7 +186,7 @@ def _scan(
         states, source, shard, dtype, HEADS * V // BV, SIZE, K, BV
     )
     # The slot was complete before _prepare let this kernel start, so it is read before the wait.
-    state = tl.load(old_state + state_offsets)
+    state = tl.load(old_state + state_offsets, value[:, None] < BV * length)  # padding reads none
     wait_for_previous_kernel()
     if length > 0:
         qk += start * qk_row + head // (HEADS // KEY_HEADS) * K

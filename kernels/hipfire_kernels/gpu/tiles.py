@@ -142,14 +142,14 @@ def warmup_rows() -> list[int]:
 
 
 def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:
-    """Return the tiles for prefill, decode, dq, and dk with dv. Rows are queries and columns are keys.
+    """Return the tiles for many queries, for few, for dq, and for dk with dv. Columns are keys.
 
-    Decode takes its columns from prefill, because the size of a block of keys changes the bits.
+    The first two must have the same columns, because the size of a block of keys changes the bits.
     """
     if q.dtype == torch.float32 or not has_large_shared_memory(q.device):
         keys = 16 if q.shape[2] * q.dtype.itemsize > 512 else 32
         small = Tile(keys, keys, 0, 4, 1)
-        return small, small, small, small
+        return small, small._replace(rows=16), small, small
     if q.shape[2] > 128:
         return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 2, 3), Tile(128, 32, 0, 8, 5), Tile(32, 128, 0, 8, 3)
     return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 3), Tile(128, 64, 0, 8, 3), Tile(64, 128, 0, 8, 2)

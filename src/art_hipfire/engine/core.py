@@ -20,6 +20,7 @@ from hipfire_adapters.sampling import SampleChunk, SamplerError
 _COUNTERS = (
     "steps",
     "graph_replays",
+    "graph_captures",
     "mixed_adapter_steps",
     "prefill_cuts",
     "preemptions",
@@ -52,7 +53,9 @@ class EngineCore:
         self.plan = plan_memory(network, settings)
         self.counts = Counter(dict.fromkeys(_COUNTERS, 0))
         self.scheduler = Scheduler(self.plan, self.counts)
-        self._runner = ModelRunner(network, self.plan, settings.graphs, self.counts)
+        self._runner = ModelRunner(
+            network, self.plan, self.scheduler.page_table, settings.graphs, self.counts
+        )
         self._runner.warm_up()
         self._overlap = network.device.type == "cuda" if settings.overlap is None else settings.overlap
         self._in_flight: SampledTokens | None = None  # sampled on the device, and not yet read
@@ -113,8 +116,13 @@ class EngineCore:
 
     def _run(self, chunks: list[ScheduledChunk]) -> SampledTokens | None:
         """Start the forward pass, deliver the previous step's tokens, and start sampling."""
-        self._flush()
+        # The delta rule walks a chunk's tokens in order, so the longest chunks start first.
+        chunks = sorted(chunks, key=lambda chunk: chunk.start - chunk.end)
+        if not self._overlap:
+            self._flush()
         hidden = self._runner.run(chunks, self.scheduler.cache.transfers) if chunks else None
+        # The callers that this wakes compete for the interpreter, so the device gets its work before that.
+        self._flush()
         self._deliver_in_flight()
         if hidden is None:
             return None
@@ -123,9 +131,10 @@ class EngineCore:
         for chunk in chunks:
             start = end
             end += chunk.end - chunk.start
-            if chunk.slot.sequence.scores_prompt:
+            sequence = chunk.slot.sequence
+            if sequence.scores_prompt:
                 self._score_prompt(chunk, hidden[start:end])
-            elif chunk.samples and chunk.slot.sequence not in self._errors:
+            elif chunk.end == sequence.length and not sequence.finish and sequence not in self._errors:
                 sampling[end - 1] = chunk.slot
         if not sampling:
             return None

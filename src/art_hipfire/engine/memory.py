@@ -9,8 +9,13 @@ from hipfire_kernels import ops
 from hipfire_kernels.packed import Q8_GROUP
 
 _DEFAULT_CONTEXT = 32768
-_DEFAULT_SLOTS = 64
+_FEWEST_SLOTS = 64  # unless their recurrent states do not fit; a CPU gains nothing from more
+_MOST_SLOTS = 512
+_TOKENS_PER_SLOT = 1024  # of KV, for each slot beyond the fewest
+_MOST_CONTEXTS = 128  # that the KV pool holds by default
+_MOST_GRAPH_ROWS = 1024  # a longer step takes the device longer than it takes the host to launch
 _DEFAULT_SPILL_BYTES = 8 << 30
+SPANS_PER_ROW = 16  # partial results of attention that the largest graph has room for
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class EngineSettings:
     snapshots: int | None = None  # recurrent states kept for reuse
     spill_gib: float | None = None  # host memory for what the device evicts; none by default on a CPU
     adapters: int = 4  # adapter versions that run at once
-    graphs: bool = True  # CUDA graphs for decode steps
+    graphs: bool = True  # CUDA graphs for short steps
     overlap: bool | None = None  # start a step before the last one's tokens reach the host; on for GPUs
     training: bool = True  # leave room for the trainer
 
@@ -50,7 +55,9 @@ class MemoryPlan:
     context: int
     chunk: int
     kv_tokens: int
-    snapshots: int
+    states: int  # recurrent states, which running sequences and snapshots share
+    snapshots: int  # the most of those that may be snapshots
+    graph_rows: int  # the most tokens in a short step
     adapters: int
     recurrent: bool  # whether the model has layers with a recurrent state
     min_shared_tokens: int  # the shortest common prefix for which a sequence waits a step to share it
@@ -66,7 +73,7 @@ class MemoryPlan:
     @property
     def pool_bytes(self) -> int:
         """The device memory of the KV pages and the state slots."""
-        return self.kv_tokens * self.token_bytes + (self.slots + self.snapshots) * self.state_bytes
+        return self.kv_tokens * self.token_bytes + self.states * self.state_bytes
 
 
 def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
@@ -81,15 +88,28 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
     state_bytes = _state_bytes(network)
     budget = _budget(network, max(context, network.tree_tokens()) if settings.training else 0, chunk)
 
-    # Recurrent states may take 40% of the budget, and running sequences at most half of those states.
-    states = int(0.4 * budget / state_bytes) if state_bytes else 0
-    slots = settings.slots or (min(_DEFAULT_SLOTS, max(1, states // 2)) if state_bytes else _DEFAULT_SLOTS)
-    snapshots = settings.snapshots
-    if snapshots is None:
-        snapshots = min(8 * slots, max(slots, states - slots))
+    row_bytes = _graph_row_bytes(network)
+    graph_rows = min(max(budget // 32 // row_bytes // 64, 1) * 64, _MOST_GRAPH_ROWS)
+    budget -= graph_rows * row_bytes * gpu
 
-    room = (budget - (slots + snapshots) * state_bytes) // max(token_bytes, 1)
-    kv_tokens = settings.kv_tokens or min(room, 2 * slots * context)
+    # Recurrent states take 60% of the budget, or as little as 40% if the KV of two contexts needs the rest.
+    state_budget = max(min(0.6 * budget, budget - 2 * context * token_bytes), 0.4 * budget)
+    states = max(int(state_budget / state_bytes), 2) if state_bytes else 0
+    slots = settings.slots or _default_slots(
+        states, (budget - states * state_bytes) // max(token_bytes, 1), gpu
+    )
+    if not state_bytes:
+        snapshots = 0
+    elif settings.snapshots is None:
+        states = snapshots = min(max(states, slots + 1 + slots // 8), 9 * slots)
+    else:
+        snapshots = settings.snapshots
+        states = slots + snapshots
+
+    room = (budget - states * state_bytes) // max(token_bytes, 1)
+    kv_tokens = settings.kv_tokens or min(
+        room, min(2 * slots, max(_MOST_CONTEXTS, settings.slots or 0)) * context
+    )
     if kv_tokens < (settings.context or 1):
         raise ValueError(
             f"{slots} slots leave room for {max(kv_tokens, 0)} tokens of KV, which is less than a context of "
@@ -105,7 +125,9 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
         context=min(context, kv_tokens),
         chunk=chunk,
         kv_tokens=kv_tokens,
-        snapshots=snapshots if state_bytes else 0,
+        states=states,
+        snapshots=snapshots,
+        graph_rows=max(graph_rows, slots),
         adapters=settings.adapters,
         recurrent=bool(state_bytes),
         min_shared_tokens=16 if gpu else 3,
@@ -113,6 +135,22 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
         state_bytes=state_bytes,
         host_pages=int(spill_bytes // token_bytes) if token_bytes else 0,
     )
+
+
+def _default_slots(states: int, kv_tokens: int, gpu: bool) -> int:
+    """Return as many slots as memory can keep busy. They leave a fifth of any states to snapshots."""
+    slots = min(max(kv_tokens // _TOKENS_PER_SLOT, _FEWEST_SLOTS), _MOST_SLOTS) if gpu else _FEWEST_SLOTS
+    if states:
+        slots = min(slots, max(states * 4 // 5, 1))
+    return slots - slots % 32 if slots > _FEWEST_SLOTS else slots
+
+
+def _graph_row_bytes(network: Network) -> int:
+    """Return what the graphs keep for each row: one layer's activations, and attention's partial results."""
+    width = max(
+        (attention.heads * attention.head_dim for attention in network.config.attention_layers), default=0
+    )
+    return network.activation_bytes() + SPANS_PER_ROW * width * 4
 
 
 def _token_bytes(network: Network) -> int:

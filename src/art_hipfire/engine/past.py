@@ -30,7 +30,7 @@ class DevicePools:
             self.kv.append(Q8Pool.empty(*shape, network.device) if config.kv_q8 else empty(2, *shape))
         self.conv_states: list[Tensor] = []
         self.states: list[Tensor] = []
-        state_slots = plan.slots + plan.snapshots + 1
+        state_slots = plan.states + 1
         for delta in config.delta_net_layers:
             shape = ops.state_shape(delta.value_heads, delta.key_dim, delta.value_dim, network.embedding)
             self.conv_states.append(empty(state_slots, delta.conv_kernel_size - 1, delta.channels))

@@ -30,6 +30,11 @@ class IdPool:
         self.free -= count
         return self._stack[self.free : self.free + count][::-1].copy()
 
+    def allocate_one(self) -> int:
+        """Take one id, several times faster than `allocate` does."""
+        self.free -= 1
+        return self._stack.item(self.free)
+
     def release(self, ids: Tokens | list[int]) -> None:
         """Return ids to the pool."""
         self._stack[self.free : self.free + len(ids)] = ids[::-1]
@@ -63,6 +68,7 @@ class RadixNode:
     end: int  # the number of tokens from the root to the end of this node
     state: int = 0  # the state slot that holds the snapshot at `end`, or 0 for none
     host_state: Tokens | None = None  # the host pages that hold that snapshot, if any
+    superseded: bool = False  # its conversation has gone on, so the snapshot is not worth spilling
     spilled: bool = False  # `pages` are host pages, as are those of all descendants
     users: int = 0
     device_children: int = 0  # the number of children that are not spilled
@@ -96,7 +102,7 @@ class RadixCache:
     def __init__(self, plan: MemoryPlan, counts: Counter[str]) -> None:
         self.pages = IdPool(plan.kv_tokens)
         self.host = IdPool(plan.host_pages)
-        self.states = IdPool(plan.slots * plan.recurrent + plan.snapshots)
+        self.states = IdPool(plan.states)
         self.transfers: deque[HostTransfer] = deque()
         self._plan = plan
         self._counts = counts
@@ -117,6 +123,7 @@ class RadixCache:
             new.users += 1
             self._evictable.pop(new, None)
             if new.state:
+                new.superseded = False
                 self.snapshots.move_to_end(new)
         if old:
             old.users -= 1
@@ -163,16 +170,31 @@ class RadixCache:
         """
         if node.state:
             return False
-        if len(self.snapshots) >= self._plan.snapshots:
-            victim = next((other for other in self.snapshots if other.state not in in_use), None)
-            if victim is None:
-                return False
-            self._spill(victim, with_pages=False)
-            self._drop_snapshot(victim)
-            self._counts["evicted_snapshots"] += 1
+        if len(self.snapshots) >= self._plan.snapshots and not self.evict_snapshot(in_use):
+            return False
         node.state = state
+        node.superseded = False
         self.snapshots[node] = None
         return True
+
+    def evict_snapshot(self, in_use: Container[int]) -> bool:
+        """Free the state slot of the least recently used snapshot. Returns False if all are `in_use`."""
+        victim = next((node for node in self.snapshots if node.state not in in_use), None)
+        if victim is None:
+            return False
+        if not victim.superseded or len(victim.children) > 1:
+            self._spill(victim, with_pages=False)
+        self._drop_snapshot(victim)
+        self._counts["evicted_snapshots"] += 1
+        return True
+
+    def supersede(self, node: RadixNode) -> None:
+        """Put the snapshots at and before `node` first in line for eviction, back to the nearest fork."""
+        while node.parent and len(node.children) <= 1 and not node.superseded:
+            if node.state:
+                node.superseded = True
+                self.snapshots.move_to_end(node, last=False)
+            node = node.parent
 
     def reserve(self, count: int) -> bool:
         """Evict until `count` pages are free. Returns False if that cannot be done."""

@@ -1,86 +1,96 @@
-"""Runs a scheduled step through the model. On a GPU, a step that only decodes replays one CUDA graph."""
+"""Runs a scheduled step through the model. On a GPU, a short step replays one CUDA graph."""
 
-import gc
 from collections import Counter, deque
-from collections.abc import Generator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from art_hipfire.common.progress import compiling
+from art_hipfire.engine.graphs import StepGraphs, padded_rows, padded_segments
 from art_hipfire.engine.lora_slots import LoraSlots
-from art_hipfire.engine.memory import MemoryPlan
+from art_hipfire.engine.memory import SPANS_PER_ROW, MemoryPlan
 from art_hipfire.engine.past import DevicePools, PagedPast
 from art_hipfire.engine.radix_cache import HostTransfer
 from art_hipfire.engine.scheduler import ScheduledChunk, Slot
 from art_hipfire.engine.spill import HostPool
 from art_hipfire.models.decoder import Network
-from art_hipfire.models.tokens import Tokens
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Segment, Segments
+from hipfire_kernels.short_step import Ints, SpanLimits, StepShape, aligned, row_positions, segments_needed
 
 _MAX_LOGIT_ROWS = 512  # rows that the trainer's head takes at once
+_PREPARED_ROWS = 64  # decode steps up to this size get their graphs at the start, and others on demand
 _COLUMNS = 5  # for each row: token, position, page, index in the flat page table, LoRA index
-
-
-class _CapturedGraph(NamedTuple):
-    graph: "torch.cuda.CUDAGraph"
-    inputs: Tensor
-    hidden: Tensor
+_NO_SEGMENTS = np.zeros((0, len(Segment._fields)), np.int32)
 
 
 class ModelRunner:
     """Owns the device's pools, LoRA slots and CUDA graphs, and turns scheduled chunks into a forward pass."""
 
-    def __init__(self, network: Network, plan: MemoryPlan, graphs: bool, counts: Counter[str]) -> None:
+    def __init__(
+        self, network: Network, plan: MemoryPlan, page_table: Ints, graphs: bool, counts: Counter[str]
+    ) -> None:
+        """`page_table` is the scheduler's, which the device's table follows."""
         self._network = network
         self._plan = plan
+        self._page_table = page_table
         self._counts = counts
         self._pools = DevicePools(network, plan)
         self._lora_slots = LoraSlots(network, plan.adapters)
         self._host = HostPool(self._pools, plan)
         self._held = torch.zeros(plan.slots, dtype=torch.int32, device=network.device)
-        self._graphs: dict[int, _CapturedGraph] = {}
-        self._graph_sizes = _graph_batch_sizes(plan.slots) if graphs and network.device.type == "cuda" else []
+        self._limits = _span_limits(network)
+        self._graphs = None
+        if graphs and network.device.type == "cuda":
+            rows = padded_rows(plan.graph_rows, mixed=True)
+            largest = self._graph_shape(rows, 2 * rows, mixed=True)
+            inputs = self._held.new_empty(_COLUMNS * aligned(rows) + largest.size(largest.partials + 1))
+            hidden = network.embedding.new_empty(rows, network.config.hidden)
+            self._graphs = StepGraphs(inputs, hidden, counts)
 
     @compiling()
     def warm_up(self) -> None:
-        """Compile every kernel and capture every graph now, so that no request waits for one."""
+        """Compile every kernel and capture the commonest graphs now, so that no request waits for them."""
         if self._network.device.type != "cuda":
             return
         prefills = [rows for rows in ops.warmup_rows(self._network.device) if rows <= 2 * self._plan.chunk]
         with self._pools.borrowed(1) as state:
             for rows in prefills:
                 segments = [Segment(0, 0, 0, 0, 0, 0), Segment(0, min(rows, 2), 0, 0, 0, state)]
-                hidden = self._forward(self._upload(_padded_inputs(rows, segments)), rows, segments)
+                hidden = self._run_long(_blank_columns(rows), rows, segments)
                 self._warm_up_head(hidden[:_MAX_LOGIT_ROWS])
-        for rows in reversed(self._graph_sizes):
-            self._capture(rows)
+        if not self._graphs:
+            return
+        decodes = {
+            padded_rows(rows + 1, mixed=False) for rows in range(min(self._plan.slots, _PREPARED_ROWS))
+        }
+        # The largest comes first, so that the other graphs fit into its memory.
+        shapes = [self._graph_shape(padded_rows(self._plan.graph_rows, mixed=True), 2, mixed=True)]
+        shapes += [self._graph_shape(rows, rows, mixed=False) for rows in sorted(decodes, reverse=True)]
+        for shape in shapes:
+            inputs = self._pinned(_blank_columns(shape.rows), shape.pack(_NO_SEGMENTS, self._page_table))
+            self._graphs.prepare(self._forward_short, inputs, shape)
 
     def run(self, chunks: list[ScheduledChunk], transfers: deque[HostTransfer]) -> Tensor:
         """Return the hidden states of the chunks' tokens, in order. The device may still be computing it."""
         self._host.apply(transfers)
-        loras = {slot.lora_index: slot.sequence.adapter for slot, *_ in chunks if slot.sequence.adapter}
-        if self._lora_slots.grow(loras):
-            self._graphs.clear()
-            self.warm_up()  # each rank, and the adapted head, has its own compiled kernels
-        self._lora_slots.load(loras)
-        self._counts["mixed_adapter_steps"] += len({chunk.slot.lora_index for chunk in chunks}) > 1
+        self._load_loras(chunks)
         self._sync_table(chunks)
-        segments = []
-        rows = 0
-        for slot, start, end, source, target in chunks:
-            segments.append(Segment(rows, end - start, start, slot.number, source, target))
-            rows += end - start
+        segments = _segments(chunks)
+        rows = int(segments[:, 1].sum())
         self._counts["computed_tokens"] += rows
-        if self._graph_sizes and rows == len(chunks):
-            hidden = self._replay(chunks, segments)
-        else:
-            hidden = self._forward(self._upload(self._build_inputs(chunks, segments, rows)), rows, segments)
-        return hidden[:rows]
+        shape, in_graph = self._short_shape(segments, rows)
+        columns = self._columns(chunks, segments, shape.rows if shape else rows)
+        if shape is None:
+            return self._run_long(columns, rows, list(map(Segment._make, segments.tolist())))
+        inputs = self._pinned(columns, shape.pack(segments, self._page_table))
+        if self._graphs and in_graph:
+            return self._graphs.run(self._forward_short, inputs, shape)[:rows]
+        return self._forward_short(inputs.to(self._network.device, non_blocking=True), shape)
 
     def logits(self, hidden: Tensor, slots: list[Slot]) -> Tensor:
         """Apply the LM head to rows of the last `run`, where row i belongs to `slots[i]`."""
@@ -89,7 +99,7 @@ class ModelRunner:
             adapters = (slot.sequence.adapter for slot in slots)
             adapted = [adapter is not None and adapter.adapts(head) for adapter in adapters]
             if any(adapted):
-                indices = np.where(adapted, [slot.lora_index for slot in slots], -1).astype(np.int32)
+                indices = np.where(adapted, [slot.lora_index for slot in slots], -1)
                 return self._network.logits(hidden, self._lora_slots.head_view(self._upload(indices)))
         return self._network.logits(hidden, {})
 
@@ -97,12 +107,22 @@ class ModelRunner:
         """Return the given rows of `hidden`. `rows` must be ascending."""
         if len(rows) == len(hidden):
             return hidden
-        return hidden.index_select(0, self._upload(np.array(rows, np.int32)))
+        return hidden.index_select(0, self._upload(np.array(rows)))
 
     def hold_tokens(self, tokens: Tensor) -> range:
         """Keep sampled tokens on the device and return negative ids that stand for them in the next step."""
         self._held[: len(tokens)] = tokens
         return range(-self._plan.slots, len(tokens) - self._plan.slots)
+
+    def _load_loras(self, chunks: list[ScheduledChunk]) -> None:
+        adapters = {chunk.slot.lora_index: chunk.slot.sequence.adapter for chunk in chunks}
+        loras = {index: adapter for index, adapter in adapters.items() if adapter}
+        if self._lora_slots.grow(loras):
+            if self._graphs:
+                self._graphs.clear()
+            self.warm_up()  # each rank, and the adapted head, has its own compiled kernels
+        self._lora_slots.load(loras)
+        self._counts["mixed_adapter_steps"] += len(adapters) > 1
 
     def _warm_up_head(self, hidden: Tensor) -> None:
         self._network.logits(hidden, {})
@@ -110,96 +130,105 @@ class ModelRunner:
             indices = self._upload(np.zeros(len(hidden), np.int32))
             self._network.logits(hidden, self._lora_slots.head_view(indices))
 
-    def _replay(self, chunks: list[ScheduledChunk], segments: list[Segment]) -> Tensor:
-        rows = next(size for size in self._graph_sizes if size >= len(chunks))
-        graph = self._graphs.get(rows) or self._capture(rows)
-        padded = segments + [Segment(0, 0, 0, 0, 0, 0)] * (rows - len(segments))
-        graph.inputs.copy_(torch.from_numpy(self._build_inputs(chunks, padded, rows)), non_blocking=True)
-        graph.graph.replay()
-        self._counts["graph_replays"] += 1
-        return graph.hidden
+    def _short_shape(self, segments: Ints, rows: int) -> tuple[StepShape | None, bool]:
+        """Return the shape under which the step runs as a short one, and whether that is a graph's shape."""
+        mixed = rows > len(segments)
+        if not self._limits or rows > self._plan.graph_rows:
+            return None, False
+        needed = segments_needed(segments[:, 1])
+        partials = int((row_positions(segments) // self._limits.keys + 1).sum())
+        padded = self._graph_shape(padded_rows(rows, mixed), needed, mixed)
+        if partials > padded.partials and mixed:
+            return None, False
+        if partials > padded.partials or not self._graphs:
+            return StepShape(rows, needed, partials, mixed, self._limits), False
+        return padded, True
 
-    def _capture(self, rows: int) -> _CapturedGraph:
-        inputs = self._upload(_padded_inputs(rows, [Segment(0, 0, 0, 0, 0, 0)] * rows))
-        shape = [Segment(row, 1, 0, 0, 0, 0) for row in range(rows)]
-        # Run once first, because kernels cannot be compiled during a capture.
-        self._warm_up_head(self._forward(inputs, rows, shape))
-        graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream()
-        pool = next((other.graph.pool() for other in self._graphs.values()), None)
-        stream.wait_stream(torch.cuda.current_stream())
-        with _gc_disabled(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            hidden = self._forward(inputs, rows, shape)
-        self._graphs[rows] = _CapturedGraph(graph, inputs, hidden)
-        return self._graphs[rows]
+    def _graph_shape(self, rows: int, segments: int, mixed: bool) -> StepShape:
+        assert self._limits
+        most_spans = -(-self._plan.context // self._limits.keys)
+        partials = min(rows * most_spans, self._plan.graph_rows * SPANS_PER_ROW)
+        return StepShape(rows, padded_segments(segments) if mixed else rows, partials, mixed, self._limits)
 
-    def _forward(self, inputs: Tensor, rows: int, segments: list[Segment]) -> Tensor:
-        columns, table = _split_inputs(inputs, rows)
-        tokens, positions, pages, table_indices, lora_indices = columns
+    def _run_long(self, columns: Ints, rows: int, segments: list[Segment]) -> Tensor:
+        inputs = self._upload(columns, np.array(segments).ravel())
+        table = inputs[len(columns) :].view(len(segments), -1)
+        return self._forward(inputs, rows, Segments(segments, table))
+
+    def _forward_short(self, inputs: Tensor, shape: StepShape) -> Tensor:
+        return self._forward(inputs, shape.rows, shape.unpack(inputs[_COLUMNS * aligned(shape.rows) :]))
+
+    def _forward(self, inputs: Tensor, rows: int, segments: Segments) -> Tensor:
+        tokens, positions, pages, table_indices, lora_indices = _split_columns(inputs, rows)
         tokens = torch.where(tokens < 0, self._held[tokens.clamp(max=0)], tokens)
         self._pools.table.view(-1)[table_indices] = pages
-        past = PagedPast(self._pools, Segments(segments, table), pages)
+        past = PagedPast(self._pools, segments, pages)
         # inference_mode saves a CPU 4% of a step. Skip it under Triton: it drops `Tensor._base`, which MQ4
         # needs to find pre-rotated inputs.
         with nullcontext() if ops.uses_triton(inputs.device) else torch.inference_mode():
             return self._network(tokens, positions, past, self._lora_slots.view(lora_indices))
 
-    def _build_inputs(self, chunks: list[ScheduledChunk], segments: list[Segment], rows: int) -> Tokens:
-        """Put all of a step's inputs in one array, so that they cost one copy to the device."""
-        inputs = _padded_inputs(rows, segments)
-        (tokens, positions, pages, table_indices, lora_indices), _ = _split_inputs(inputs, rows)
-        for (slot, start, end, _, _), segment in zip(chunks, segments, strict=False):
-            span = slice(segment.start, segment.start + segment.length)
-            tokens[span] = slot.sequence.tokens[start:end]
-            pages[span] = slot.pages[start:end]
-            positions[span] = start if segment.length == 1 else np.arange(start, end)
-            table_indices[span] = slot.number * self._plan.context
-            lora_indices[span] = slot.lora_index
-        table_indices += positions
-        return inputs
+    def _columns(self, chunks: list[ScheduledChunk], segments: Ints, rows: int) -> Ints:
+        """Return what the model needs to know of each row, padded to `rows`."""
+        lengths = segments[:, 1]
+        positions = row_positions(segments)
+        table_indices = segments[:, 3].repeat(lengths) * self._plan.context + positions
+        columns = _blank_columns(rows)
+        _split_columns(columns, rows)[:, : len(positions)] = (
+            np.concatenate([slot.sequence.buffer[start:end] for slot, start, end, _, _ in chunks]),
+            positions,
+            self._page_table.ravel()[table_indices],
+            table_indices,
+            np.repeat([chunk.slot.lora_index for chunk in chunks], lengths),
+        )
+        return columns
 
     def _sync_table(self, chunks: list[ScheduledChunk]) -> None:
         """Write the pages that a sequence took from the cache to the device's page table."""
-        for slot, start, *_ in chunks:
+        for slot, start, _, _, _ in chunks:
             if slot.uploaded < start:
-                pages = torch.from_numpy(slot.pages[slot.uploaded : start])
+                pages = self._pinned(slot.pages[slot.uploaded : start])
                 self._pools.table[slot.number, slot.uploaded : start].copy_(pages, non_blocking=True)
 
-    def _upload(self, array: Tokens) -> Tensor:
-        return torch.from_numpy(array).to(self._network.device, non_blocking=True)
+    def _upload(self, *arrays: np.ndarray) -> Tensor:
+        return self._pinned(*arrays).to(self._network.device, non_blocking=True)
+
+    def _pinned(self, *arrays: np.ndarray) -> Tensor:
+        """Join arrays as int32 in memory from which one copy takes them, without waiting for the device."""
+        on_gpu = self._network.device.type == "cuda"
+        joined = torch.empty(sum(map(len, arrays)), dtype=torch.int32, pin_memory=on_gpu)
+        np.concatenate(arrays, out=joined.numpy())
+        return joined
 
 
-@contextmanager
-def _gc_disabled() -> Generator[None]:
-    """Pause the garbage collector, which could fail a capture by freeing an earlier engine's graphs."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
+def _span_limits(network: Network) -> SpanLimits | None:
+    """Return limits that suit all attention layers, or None if the device has no kernels for short steps."""
+    if not ops.uses_triton(network.device):
+        return None
+    layers = [
+        ops.span_limits(attention.heads // attention.kv_heads, attention.head_dim, network.embedding)
+        for attention in network.config.attention_layers
+    ]
+    return SpanLimits(*map(min, zip(*layers or [ops.span_limits(1, 64, network.embedding)], strict=True)))
 
 
-def _graph_batch_sizes(slots: int) -> list[int]:
-    return [rows for rows in (1, 2, 4, 8, *range(16, slots, 16)) if rows < slots] + [slots]
+def _segments(chunks: list[ScheduledChunk]) -> Ints:
+    """Return the fields of each chunk's `Segment`."""
+    fields = [
+        (0, end - start, start, slot.number, source, target) for slot, start, end, source, target in chunks
+    ]
+    segments = np.fromiter(chain.from_iterable(fields), np.int32).reshape(len(chunks), -1)
+    segments[1:, 0] = segments[:-1, 1].cumsum()
+    return segments
 
 
-def _padded_inputs(rows: int, segments: list[Segment]) -> Tokens:
-    """Return inputs whose rows all use page 0 and no LoRA."""
-    inputs = np.concatenate(
-        [np.zeros(_COLUMNS * _aligned(rows), np.int32), np.array(segments, np.int32).ravel()]
-    )
-    _split_inputs(inputs, rows)[0][-1] = -1
-    return inputs
+def _blank_columns(rows: int) -> Ints:
+    """Return columns whose rows all use page 0 and no LoRA."""
+    columns = np.zeros(_COLUMNS * aligned(rows), np.int32)
+    _split_columns(columns, rows)[-1] = -1
+    return columns
 
 
-def _split_inputs(inputs: Any, rows: int) -> tuple[Any, Any]:
-    """Return the per-row columns and the segment table, as views of an array or a tensor."""
-    size = _COLUMNS * _aligned(rows)
-    return inputs[:size].reshape(_COLUMNS, -1)[:, :rows], inputs[size:].reshape(-1, len(Segment._fields))
-
-
-def _aligned(rows: int) -> int:
-    """Round up to 16 bytes of int32. Triton compiles a kernel anew for a pointer that is not so aligned."""
-    return rows + -rows % 4
+def _split_columns(inputs: Any, rows: int) -> Any:
+    """Return the columns at the start of an array or a tensor, as a view [columns, rows]."""
+    return inputs[: _COLUMNS * aligned(rows)].reshape(_COLUMNS, -1)[:, :rows]

@@ -28,7 +28,8 @@ class Slot:
     scope: tuple[int, str]  # (LoRA key, tenant)
     lora_index: int  # the LoRA's index in `LoraSlots`, or -1
     node: RadixNode  # where the cached prefix ends
-    pages: Tokens
+    pages: Tokens  # that row
+    resumed_from: RadixNode | None = None  # where an earlier request's work ended
     computed: int = 0  # tokens whose KV and state exist
     uploaded: int = 0  # how many of `pages` are in the device's page table
     state: int = 0  # the state slot that holds the recurrent state at `computed`
@@ -45,12 +46,6 @@ class ScheduledChunk(NamedTuple):
     source: int
     target: int
 
-    @property
-    def samples(self) -> bool:
-        """Whether a token is to be sampled from the chunk's last position."""
-        sequence = self.slot.sequence
-        return self.end == sequence.length and not sequence.finish
-
 
 class Scheduler:
     """Admits waiting sequences, cuts prefills into chunks, and preempts the youngest when pages run out."""
@@ -59,6 +54,7 @@ class Scheduler:
         self._plan = plan
         self._counts = counts
         self.cache = RadixCache(plan, counts)
+        self.page_table = np.zeros((plan.slots + 1, plan.context), np.int32)
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, Slot] = {}  # oldest first
         self._free_slots = list(range(plan.slots, 0, -1))
@@ -75,13 +71,15 @@ class Scheduler:
             if slot.sequence not in self.running or slot in followers:
                 continue
             # A decoding sequence runs whatever the budget, so that a long prompt does not stall it.
-            wanted = self._next_stop(slot) - slot.computed
-            count = wanted if wanted == 1 else min(wanted, budget)
+            count = wanted = slot.sequence.tokens_to_compute - slot.computed
+            if wanted > 1:
+                wanted = self._next_stop(slot) - slot.computed
+                count = wanted if wanted == 1 else min(wanted, budget)
             if count and self._make_room(slot, count):
                 if count < wanted:
                     slot.fork_points.add(slot.computed + count)
                     self._counts["prefill_cuts"] += 1
-                budget -= min(count, budget)
+                budget = budget - count if budget > count else 0
                 chunks.append(self._allocate_chunk(slot, count))
         return chunks
 
@@ -92,7 +90,8 @@ class Scheduler:
             slot.computed = slot.uploaded = end
             slot.state = target
             slot.owns_state = bool(target)
-            sequence.prefilled += max(0, min(end, sequence.prompt_length) - start)
+            if start < sequence.prompt_length:
+                sequence.prefilled += min(end, sequence.prompt_length) - start
         for slot, start, end, _, _ in chunks:
             if slot.sequence in failed:
                 continue
@@ -158,10 +157,13 @@ class Scheduler:
             return False
         scope = key, sequence.request.tenant
         root = self.cache.root(scope)
-        pages = np.empty(sequence.capacity, np.int32)
-        slot = self.running[sequence] = Slot(sequence, self._free_slots.pop(), scope, lora_index, root, pages)
+        number = self._free_slots.pop()
+        slot = self.running[sequence] = Slot(
+            sequence, number, scope, lora_index, root, self.page_table[number]
+        )
         self.cache.move_reference(None, root)
         self._resume_from_cache(slot)
+        slot.resumed_from = slot.node
         # The prompt must fit, with one more page for each sequence that is running already.
         others = len(self.running) - 1
         if others and not self.cache.reserve(sequence.tokens_to_compute - slot.computed + others):
@@ -221,8 +223,9 @@ class Scheduler:
         min_shared = self._plan.min_shared_tokens
         can_share = not self._plan.recurrent or self._plan.snapshots > 0
         for sequence, slot in self.running.items():
-            if sequence.length - slot.computed > 1:
-                self._resume_from_cache(slot)
+            if sequence.length - slot.computed <= 1:
+                continue
+            self._resume_from_cache(slot)
             tokens = sequence.tokens
             if len(tokens) - slot.computed <= min_shared or not can_share:
                 continue
@@ -240,29 +243,38 @@ class Scheduler:
         A recurrent state cannot be rewound, so a chunk stops wherever a snapshot is wanted.
         """
         end = slot.sequence.tokens_to_compute
-        if not self._plan.recurrent or not self._plan.snapshots or end - slot.computed <= 1:
+        if not self._plan.recurrent or not self._plan.snapshots:
             return end
         points = slot.sequence.snapshot_points | slot.fork_points
         return min([end, *(point for point in points if point > slot.computed)])
 
     def _make_room(self, slot: Slot, count: int) -> bool:
-        """Preempt younger sequences until `count` pages are free."""
-        while not self.cache.reserve(count):
+        """Preempt younger sequences until `count` pages are free, and free a state if the slot needs one."""
+        while self.cache.pages.free < count and not self.cache.reserve(count):
             youngest = next(reversed(self.running))
             if youngest is slot.sequence:
                 return False
             self.remove(youngest)
             self.waiting.add(youngest, first=True)
             self._counts["preemptions"] += 1
-        return True
+        if slot.owns_state or not self._plan.recurrent or self.cache.states.free:
+            return True
+        # If every snapshot is in use, the slot waits a step, in which another slot leaves its snapshot.
+        return self.cache.evict_snapshot(self._states_in_use())
+
+    def _states_in_use(self) -> set[int]:
+        return {slot.state for slot in self.running.values()}
 
     def _allocate_chunk(self, slot: Slot, count: int) -> ScheduledChunk:
         start = slot.computed
         source = slot.state
         target = slot.state
-        slot.pages[start : start + count] = self.cache.pages.allocate(count)
+        if count == 1:
+            slot.pages[start] = self.cache.pages.allocate_one()
+        else:
+            slot.pages[start : start + count] = self.cache.pages.allocate(count)
         if self._plan.recurrent and not slot.owns_state:
-            target = int(self.cache.states.allocate(1)[0])
+            target = self.cache.states.allocate_one()
             if start and not source:  # the snapshot to resume from is on the host
                 source = target
                 self.cache.restore(slot.node, source)
@@ -277,8 +289,11 @@ class Scheduler:
         slot.node = node
         slot.uploaded = min(slot.uploaded, start)
         if slot.owns_state:
-            in_use = {other.state for other in self.running.values()}
-            slot.owns_state = not self.cache.keep_snapshot(node, slot.state, in_use)
+            # A conversation's new turn makes the snapshots of its earlier turns unlikely to be wanted again.
+            if slot.resumed_from and end > slot.resumed_from.end + _NEAR_END:
+                self.cache.supersede(slot.resumed_from)
+                slot.resumed_from = None
+            slot.owns_state = not self.cache.keep_snapshot(node, slot.state, self._states_in_use())
 
     def _release(self, slot: Slot) -> None:
         self.cache.pages.release(slot.pages[slot.node.end : slot.computed])

@@ -34,8 +34,8 @@ class Sequence:
         # The text after a "/" is a cache salt. It separates cached prefixes, but not queues or limits.
         self.tenant = request.tenant.partition("/")[0]
         self.prompt_length = self.length = len(request.prompt)
-        self._buffer = np.empty(min(context, self.length + self.params.max_tokens), np.int32)
-        self._buffer[: self.length] = request.prompt
+        self.buffer = np.empty(min(context, self.length + self.params.max_tokens), np.int32)
+        self.buffer[: self.length] = request.prompt
         self.snapshot_points = set(request.diverges_at)  # lengths at which a later sequence may branch off
         self.mask: Mask | None = None  # the tokens that the grammar allows next
         self.finish: Literal["stop", "length"] | None = None if self.params.max_tokens else "length"
@@ -50,12 +50,12 @@ class Sequence:
     @property
     def tokens(self) -> Tokens:
         """The prompt and the output so far."""
-        return self._buffer[: self.length]
+        return self.buffer[: self.length]
 
     @property
     def capacity(self) -> int:
         """The most tokens that the prompt and the output may have together."""
-        return len(self._buffer)
+        return len(self.buffer)
 
     @property
     def tokens_to_compute(self) -> int:
@@ -65,7 +65,7 @@ class Sequence:
     @property
     def cacheable(self) -> Tokens:
         """The tokens that may come from the cache, because their logits are not needed, or no longer."""
-        return self._buffer[: len(self.prompt_logprobs) if self.scores_prompt else self.length - 1]
+        return self.buffer[: len(self.prompt_logprobs) if self.scores_prompt else self.length - 1]
 
     def start_grammar(self, masks: GrammarMasks) -> None:
         """Start the request's grammar, if it has one, and append the tokens that the grammar forces."""
@@ -75,7 +75,7 @@ class Sequence:
 
     def append_placeholder(self, placeholder: int) -> None:
         """Stand in for a token that is still on the device, so that the next step can be scheduled."""
-        self._buffer[self.length] = placeholder
+        self.buffer[self.length] = placeholder
         self.length = self.length + 1
         self.has_placeholder = True
         self.finish = "length" if self.length == self.capacity else None
@@ -116,7 +116,7 @@ class Sequence:
 
     def _append(self, sampled: SampledToken, top: TopLogprobs) -> None:
         token = sampled.id
-        self._buffer[self.length] = token
+        self.buffer[self.length] = token
         self.length += 1
         self._unsent.append((*sampled, top))
         if token in self.request.diverges_after:

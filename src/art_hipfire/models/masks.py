@@ -78,9 +78,8 @@ class GrammarMatcher:
         mask = np.frombuffer(bitmask, dtype=np.int32)
         if self._matcher.is_stopped():
             return self._stop_ids[0]
-        (nonzero_words,) = mask.nonzero()
-        if len(nonzero_words) == 1:
-            word = int(nonzero_words[0])
+        if np.count_nonzero(mask) == 1:
+            word = int(mask.astype(bool).argmax())
             bits = int(mask[word]) & 0xFFFFFFFF
             if bits.bit_count() == 1:
                 return 32 * word + bits.bit_length() - 1
@@ -110,9 +109,10 @@ def stack(masks: Sequence[Mask | None], device: torch.device) -> torch.Tensor | 
     if first is None:
         return None
     allow_all = np.full_like(first, -1)
-    host = torch.from_numpy(np.stack([allow_all if mask is None else mask for mask in masks]))
     # From pinned memory, the copy does not wait for the device.
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+    host = torch.empty(len(masks), len(first), dtype=torch.int32, pin_memory=device.type == "cuda")
+    np.concatenate([allow_all if mask is None else mask for mask in masks], out=host.numpy().ravel())
+    return host.to(device, non_blocking=True)
 
 
 def _raise_if_failed(matcher: LLMatcher) -> None:
