@@ -158,7 +158,7 @@ def _dense_product(
 def _linear(
     x, w, scales, out, bias, residual, shrunk, b, slots, M, N, K, end0, end1, end2, R, x_row, out_row,
     residual_row, RANK: tl.constexpr, PIECES: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr, SPLIT: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr, SPLIT: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """Compute one tile of the output.
 
@@ -185,7 +185,6 @@ def _linear(
 
     # A short tile is done in microseconds, so it prefetches the operands of its epilogue. A tall tile has no
     # registers to spare for them.
-    PREFETCH: tl.constexpr = BM <= 16
     if shrunk is not None:
         slot = tl.load(slots + m, m < M, -1)
         r = part * RANK + tl.arange(0, RANK)
@@ -314,6 +313,7 @@ def _launch(
         sum(sizes[:1]), sum(sizes[:2]), sum(sizes[:3]), width,
         x_operand.stride(0), out.stride(0), 0 if residual is None else residual.stride(0),
         width // len(sizes), pieces, inputs % tile.depth == 0, *tile[:3], bulk, split,
+        tile.prefetch or tile.rows <= 16,
         num_warps=tile.warps, num_stages=tile.stages, **forward_options(x),
     )  # fmt: skip
     return out[:, :outputs] if outputs % 16 else out

@@ -18,6 +18,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     bulk: bool = False  # load through Hopper's tensor memory accelerator (TMA)
+    prefetch: bool = False  # load the operands of the epilogue first
 
 
 # These tables map a batch's maximum rows to the tiles for a narrow weight and for a wide one.

@@ -1,0 +1,81 @@
+"""Steps that mix prompt tokens with decoding rows, and attention that reads a shared span once."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from art_hipfire.engine.graphs import padded_rows, padded_segments
+from hipfire_kernels.short_step import SpanLimits, StepShape, row_positions, segments_needed
+from tests.support.engines import as_sample, engine_of, request, sample
+from tests.support.networks import network_of, random_adapter, random_tokens, scorer_of
+
+LIMITS = SpanLimits(keys=8, narrow=2, wide=16)
+
+
+def lists_of(table, runs):
+    """The padded lists of a step in which sequence i continues at `runs[i]`, a (position, length) pair."""
+    starts = np.cumsum([0] + [length for _, length in runs])
+    segments = np.array([(starts[i], n, at, i, 0, 0) for i, (at, n) in enumerate(runs)], np.int32)
+    mixed = starts[-1] > len(runs)
+    rows, positions = padded_rows(int(starts[-1]), mixed), row_positions(segments)
+    count = padded_segments(segments_needed(segments[:, 1])) if mixed else rows
+    shape = StepShape(rows, count, int((positions // LIMITS.keys + 1).sum()), mixed, LIMITS)
+    array = shape.pack(segments, table)
+    assert len(array) <= shape.size(shape.partials)
+    return shape._split(array), positions, np.repeat(np.arange(len(runs)), segments[:, 1])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_token_meets_each_of_its_spans_once_through_its_own_pages(seed):
+    rng = np.random.default_rng(seed)
+    table = np.arange(1, 30 * 60 + 1, dtype=np.int32).reshape(30, 60)
+    runs = []
+    for sequence in range(30):
+        position = int(rng.integers(40))
+        if sequence:
+            other = int(rng.integers(sequence))
+            shared = min(position, runs[other][0])
+            table[sequence, :shared] = table[other, :shared]
+        runs.append((position, int(rng.choice([1, 1, 1, 2, 20])) if seed % 2 else 1))
+    lists, positions, sequences = lists_of(table, runs)
+    partials = []
+    for number, (first, count, span, end, sequence) in enumerate(lists.items.reshape(-1, 5)):
+        assert count <= (LIMITS.narrow if number < lists.bounds[1] else LIMITS.wide)
+        for row, position, offset in lists.tokens[first : first + count]:
+            assert (position, offset) == (positions[row], lists.offsets[row])
+            if position >= span * LIMITS.keys:
+                own = table[sequences[row], span * LIMITS.keys : position + 1][: LIMITS.keys]
+                assert table[sequence, span * LIMITS.keys : min(end, position + 1)].tolist() == own.tolist()
+                partials.append(offset + span)
+    assert sorted(partials) == list(range((positions // LIMITS.keys + 1).sum()))
+
+
+def test_a_span_that_a_group_shares_is_read_once():
+    table = np.tile(np.arange(1, 25, dtype=np.int32), (12, 1))
+    table[:, 17:] += 100 * np.arange(1, 13, dtype=np.int32)[:, None]
+    lists, _, _ = lists_of(table, [(20, 1)] * 12)
+    assert lists.bounds.tolist() == [0, 12, 14], "each row's last span is its own, and two are shared"
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "llama"])
+async def test_turns_under_a_long_shared_prompt_have_the_trainers_logprobs(checkpoint, name, device):
+    folder = checkpoint(name)
+    dtype, members = ("bfloat16", 40) if device == "cuda" else ("float32", 3)
+    adapter = random_adapter(network_of(folder, device, dtype))
+
+    async def rollout(member):
+        prompt, turns = (*random_tokens(1100), *random_tokens(500, 1 + member % 2)), []
+        for turn in range(3):
+            asked = request(prompt, 3 + (7 * member + turn) % 11, seed=member)
+            result = await sample(engine, asked, adapter)
+            turns.append((as_sample(asked, result), result.logprobs))
+            prompt += (*result.ids, *random_tokens(1 + 13 * member % 70, turn))
+        return turns
+
+    with engine_of(folder, device, dtype, slots=members, context=2048) as engine:
+        rollouts = await asyncio.gather(*map(rollout, range(members)))
+        assert bool(engine.stats()["graph_replays"]) == (device == "cuda")
+    scorer = scorer_of(folder, device, dtype)
+    scored = scorer.logprobs(scorer.prepare([[turn for turn, _ in turns] for turns in rollouts]), adapter)
+    assert [x.tolist() for x in scored] == [[p for _, own in turns for p in own] for turns in rollouts]
