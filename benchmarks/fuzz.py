@@ -168,6 +168,33 @@ async def schema(rng: Random) -> str:
     return "called"
 
 
+def messages_body(function: dict[str, Any], rng: Random) -> dict[str, Any]:
+    text = {"type": "text", "text": "So.", "cache_control": {"type": "ephemeral"}}
+    thought = {"type": "thinking", "thinking": "", "signature": "hipfire:Hm."}
+    call = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
+    loaded = {"type": "tool_reference", "tool_name": "f"}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [text, loaded], "is_error": True}
+    change = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}
+    messages = [*ASK, {"role": "system", "content": [text, change]}]
+    messages += [{"role": "assistant", "content": [thought, text, call]}, user([result])]
+    tool = {
+        "name": "f",
+        "input_schema": function["parameters"],
+        "input_examples": [{}],
+        "defer_loading": True,
+    }
+    body = {"model": "m", "max_tokens": 9, "system": [text], "messages": messages, "stop_sequences": ["ne"]}
+    body |= {"tools": [tool, {"type": "web_search_20250305", "name": "web_search"}], "metadata": {"a": "b"}}
+    body |= {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
+    if rng.random() < 0.3:  # A prefill takes no grammar.
+        return body | {"messages": [*messages, {"role": "assistant", "content": [thought, text]}]}
+    body |= {"tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True}}
+    body |= {
+        "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {"type": "object"}}}
+    }
+    return body | {"thinking": {"type": "enabled", "budget_tokens": 2, "display": "omitted"}}
+
+
 def bodies(rng: Random) -> dict[str, dict[str, Any]]:
     function = {"name": "f", "description": "F.", "parameters": some_object(rng, 1), "strict": False}
     function["parameters"]["$defs"] = {"d": {"type": "array", "items": [{"format": "date"}]}}
@@ -196,7 +223,10 @@ def bodies(rng: Random) -> dict[str, dict[str, Any]]:
     responses |= {"include": ["message.output_text.logprobs"], "instructions": "Be.", "max_output_tokens": 1}
     responses |= {"previous_response_id": None, "background": False, "store": True}
     completions = {"prompt": [[1, 2], "Go"], "logprobs": 1, "stop_token_ids": [3], "max_tokens": 1, "n": 2}
+    messages = messages_body(function, rng) | {"stream": shared["stream"], "hipfire": turn["hipfire"]}
     return {
+        "messages": messages,
+        "messages/count_tokens": messages,
         "chat/completions": turn | chat,
         "responses": turn | responses,
         "completions": shared | completions,
@@ -227,14 +257,18 @@ def client(family: str) -> httpx2.AsyncClient:
 
 
 async def request(rng: Random) -> str:
-    """Any body is served, or refused in OpenAI's shape."""
+    """Any body is served, or refused in its protocol's shape."""
     route, body = rng.choice(list(copy.deepcopy(bodies(rng)).items()))
     for _ in range(rng.randint(1, 3)):
         mutate(body, rng, ODD)
     text = garbled(json.dumps(body), rng) if rng.random() < 0.1 else json.dumps(body)
     reply = await client(rng.choice(FAMILIES)).post(f"http://in-process.invalid/v1/{route}", content=text)
-    assert reply.status_code in (200, 400) and '"type":"server_error"' not in reply.text, (text, reply.text)
-    return "served" if reply.status_code == 200 else reply.json()["error"]["code"]
+    failed = '"type":"server_error"' in reply.text or '"type":"api_error"' in reply.text
+    assert reply.status_code in (200, 400) and not failed, (text, reply.text)
+    if reply.status_code == 200:
+        return "served"
+    error = reply.json()["error"]
+    return error["details"]["error_code"] if route.startswith("messages") else error["code"]
 
 
 async def model_file(rng: Random) -> str:

@@ -18,6 +18,7 @@ from tests.support.taught import CITIES, QUESTIONS, TOOLS
 KEYS = [f"tenant-{number}" for number in range(4)]
 HANG_SECONDS = 120
 CHAT, RESPONSES, COMPLETIONS = "/v1/chat/completions", "/v1/responses", "/v1/completions"
+MESSAGES = "/v1/messages"
 ENDLESS = {"temperature": 5, "max_tokens": 300}  # noise, which seldom draws a stop token
 Json = dict[str, Any]
 
@@ -48,6 +49,7 @@ class Client:
     async def run(self) -> None:
         weights = {self.converse: 4, self.respond: 3, self.repeat: 4, self.bad_input: 4, self.abort: 2}
         weights |= {self.cancel: 1, self.leave_a_stream: 3, self.leave_a_wait: 2, self.leave_mid_body: 1}
+        weights |= {self.message: 3}
         async with self._http:
             while self._tally.sent < self._tally.wanted:
                 (act,) = self._rng.choices(list(weights), list(weights.values()))
@@ -80,6 +82,21 @@ class Client:
         body |= {"previous_response_id": first["id"], "input": "Hello!"}
         await self._json(RESPONSES, body, evicted="previous_response_not_found")
 
+    async def message(self) -> None:
+        """A tool turn on Messages, and its streamed answer, whose prompt is counted first."""
+        functions = [tool["function"] for tool in TOOLS]
+        tools = [{"name": function["name"], "input_schema": function["parameters"]} for function in functions]
+        choice = {"type": "any", "disable_parallel_tool_use": self._rng.random() < 0.3}
+        body = self._chat(tools=tools, max_tokens=60)
+        content = (await self._json(MESSAGES, body | {"tool_choice": choice}))["content"]
+        calls = [block["id"] for block in content if block["type"] == "tool_use"]
+        results = [{"type": "tool_result", "tool_use_id": id, "content": "sunny"} for id in calls]
+        body["messages"] += [{"role": "assistant", "content": content}, {"role": "user", "content": results}]
+        assert (await self._json(f"{MESSAGES}/count_tokens", body))["input_tokens"] > 0
+        async with self._send(MESSAGES, body | {"stream": True}, evicted="stale_tool_call") as reply:
+            events = await self._events(reply)
+        assert reply.is_error or events.endswith('{"type":"message_stop"}\n\n'), events[-500:]
+
     async def repeat(self) -> None:
         """One of 40 requests, which must give the same bits whatever else is going on."""
         seed = self._rng.randrange(40)
@@ -105,6 +122,9 @@ class Client:
             (CHAT, self._chat(model=f"nobody-{self._rng.getrandbits(64)}"), 404),
             (CHAT, self._chat(model=f"{self._trained}@999999"), 404),
             (RESPONSES, {"model": self._base, "input": "Hi", "previous_response_id": "resp_unknown"}, 400),
+            (MESSAGES, self._chat(), 400),
+            (MESSAGES, self._chat(max_tokens=1, messages=[stray]), 400),
+            (MESSAGES, self._chat(max_tokens=1, model="nobody"), 404),
             (COMPLETIONS, {"model": self._base, "prompt": [2_000_000]}, 400),
             (f"/v1/{self._rng.getrandbits(64)}", {}, 404),
         ]
@@ -130,7 +150,8 @@ class Client:
 
     async def leave_a_stream(self) -> None:
         salted = {"model": self._model(), "prompt": self._question(), "cache_salt": str(self._rng.random())}
-        route, body = self._rng.choice([(CHAT, self._chat(n=2)), (COMPLETIONS, salted)])
+        requests = [(CHAT, self._chat(n=2)), (COMPLETIONS, salted), (MESSAGES, self._chat())]
+        route, body = self._rng.choice(requests)
         async with self._send(route, body | ENDLESS | {"stream": True}) as reply:
             left = self._rng.randrange(12)
             async for _ in reply.aiter_lines():
@@ -173,7 +194,7 @@ class Client:
     async def _events(self, reply: httpx2.Response) -> str:
         """A refusal may come within a stream only if that had waited its whole time to open."""
         events = (await reply.aread()).decode()
-        if '"code":"overloaded"' in events and reply.extensions["waited"] >= REFUSAL_SECONDS:
+        if 'code":"overloaded"' in events and reply.extensions["waited"] >= REFUSAL_SECONDS:
             raise OverloadedError
         return events
 
@@ -187,7 +208,8 @@ class Client:
         async with asyncio.timeout(HANG_SECONDS), self._http.stream("POST", route, content=content) as reply:
             if reply.status_code != status:
                 text = (await reply.aread()).decode()
-                code = json.loads(text).get("error", {}).get("code")
+                error = json.loads(text).get("error", {})
+                code = error["details"]["error_code"] if error and MESSAGES in route else error.get("code")
                 if code == "overloaded":
                     raise OverloadedError
                 assert code in evicted.split(), f"{route} gave {reply.status_code}, not {status}: {text}"
