@@ -91,6 +91,8 @@ def map_train_options(options: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in options.items()
         if key not in _SWITCHED_OFF or value != _SWITCHED_OFF[key]
     }
+    if settings.pop("logprob_calculation_chunk_size", None) is not None:
+        warnings.warn("logprob_calculation_chunk_size has no effect here", stacklevel=3)
     if not settings.pop("normalize_advantages", True):
         settings["scale_rewards"] = False
     if (adam := settings.pop("adam_params", None)) is not None:

@@ -160,16 +160,25 @@ async def test_each_way_to_name_a_judge_reaches_it_with_the_right_key(monkeypatc
         url = f"{listener.url}/v1"
         monkeypatch.setenv("OPENAI_BASE_URL", url)
         monkeypatch.setenv("OPENAI_API_KEY", "for-openai")
+        for provider in ("OPENROUTER", "WANDB"):
+            monkeypatch.setenv(f"{provider}_API_BASE", url)
+            monkeypatch.setenv(f"{provider}_API_KEY", f"for-{provider.lower()}")
         served = art.Model(name="big", project="p", inference_base_url=url, inference_api_key="own")
         for name, params, sent, key in [
             ("openai/o3", None, "o3", "for-openai"),
             ("hosted_vllm/Qwen/Q", {"api_base": url, "temperature": 0}, "Qwen/Q", "unused"),
             ("Qwen/Q", {"base_url": url, "api_key": "given"}, "Qwen/Q", "given"),
             (served, None, "big", "own"),
+            ("openrouter/openai/o3", None, "openai/o3", "for-openrouter"),
+            ("wandb/Qwen/Q", {"api_key": "given"}, "Qwen/Q", "given"),
+            ("wandb/Qwen/Q", {"api_base": url}, "wandb/Qwen/Q", "unused"),
         ]:
             assert [t.reward for t in await ruler_score_group(group_of(1, 0), name, params)] == [1, 0]
             assert (judge.requests[-1]["model"], judge.keys[-1]) == (sent, f"Bearer {key}")
         await served.openai_client().close()
+        monkeypatch.delenv("WANDB_API_KEY")
+        with pytest.raises(ValueError, match="set WANDB_API_KEY"):
+            await ruler_score_group(group_of(1, 0), "wandb/Qwen/Q", swallow_exceptions=True)
     assert judge.requests[1]["temperature"] == 0
 
 

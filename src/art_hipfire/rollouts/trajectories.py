@@ -100,6 +100,7 @@ class Trajectory(History):
     metrics: dict[str, float | int | bool] = Field(default_factory=dict)
     metadata: dict[str, Any] = Field(default_factory=dict)
     logs: list[str] = Field(default_factory=list)
+    scenario: Any = Field(None, exclude=True)  # for the script's own use: neither stored nor judged
     start_time: datetime = Field(default_factory=lambda: datetime.now(UTC), exclude=True)
 
     _captured: list[CapturedTurn] = PrivateAttr(default_factory=list)
