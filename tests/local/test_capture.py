@@ -4,10 +4,11 @@ import asyncio
 from types import SimpleNamespace
 
 import openai
+import pytest
 
 import art_hipfire as art
 from tests.support import errand
-from tests.support.errand import ask, remark, remarks
+from tests.support.errand import ask, new_backend, new_model, remark, remarks
 
 
 def ids(trajectory):
@@ -170,3 +171,38 @@ async def test_a_blocking_attempt_that_is_repeated_is_not_captured(model):
     with art.Trajectory() as trajectory:
         await asyncio.to_thread(flaky)
     assert ids(trajectory) == of(choices[1])
+
+
+@pytest.mark.parametrize("url", ["read once", "read for each conversation", "private"])
+async def test_a_program_with_several_conversations_beside_a_rollout_in_process(model, url):
+    both = asyncio.Barrier(2)
+
+    def converse(url):
+        with openai.OpenAI(base_url=url, api_key="unused") as client:
+            client.responses.create(model=model.name, input="Hi.", max_output_tokens=1)
+
+    async def outside():
+        first = model.private_base_url() if url == "private" else model.inference_base_url
+        for base_url in (first, model.inference_base_url if url == "read for each conversation" else first):
+            await asyncio.get_running_loop().run_in_executor(None, converse, base_url)
+        await both.wait()
+
+    async def inside():
+        await ask(model, max_tokens=1)
+        await both.wait()
+
+    gather = art.gather_trajectories([art.trajectory(outside()), art.trajectory(inside())])
+    if url == "read once":
+        with pytest.raises(art.CaptureError, match="private_base_url"):
+            await gather
+    else:
+        assert [len(trajectory.sampled_turns()) for trajectory in await gather] == [2, 1]
+
+
+async def test_a_backend_takes_other_limits(checkpoint, tmp_path):
+    async with new_backend(tmp_path, limits={"max_stops": 17}) as backend:
+        model = await new_model(backend, checkpoint("qwen3"))
+        stops = [f"stop {number}" for number in range(18)]
+        assert (await ask(model, stop=stops[:17], max_tokens=1)).finish_reason
+        with pytest.raises(openai.BadRequestError, match="stop"):
+            await ask(model, stop=stops)

@@ -450,6 +450,109 @@ async def test_a_worker_that_a_rollout_started_and_others_use_is_an_error(policy
     worker().cancel()
 
 
+def lazy_worker(ask):
+    """A function that hands a text to a worker, which its first caller starts, and one for that task."""
+    jobs = asyncio.Queue()
+
+    async def work():
+        while True:
+            text, done = await jobs.get()
+            try:
+                done.set_result(await asyncio.create_task(ask(text)))
+            except openai.APIError as error:
+                done.set_exception(error)
+
+    def submit(text):
+        worker()
+        jobs.put_nowait((text, done := asyncio.Future()))
+        return done
+
+    worker = cache(lambda: asyncio.create_task(work()))
+    return submit, worker
+
+
+@pytest.mark.parametrize("client", ["in process", "url", "thread"])
+async def test_a_shared_worker_is_an_error_though_it_sends_from_new_tasks_beside_other_turns(policy, client):
+    url, both = cache(lambda: policy.inference_base_url), asyncio.Barrier(2)
+    submit, worker = lazy_worker(
+        {
+            "in process": partial(say, policy.openai_client()),
+            "url": lambda text: say(policy.url_client(url()), text),
+            "thread": lambda text: asyncio.to_thread(say_blocking, url(), text),
+        }[client]
+    )
+
+    async def rollout(text):
+        await asyncio.gather(say(policy.openai_client(), "own"), submit(text))
+        await both.wait()
+
+    with pytest.raises(CaptureError, match="seem to share a worker"):
+        await turns_of(rollout("a"), rollout("b"), max_exceptions=9)
+    with pytest.raises(openai.BadRequestError) as refusal:  # Its rollout has ended by now.
+        await turns_of(submit("c"), max_exceptions=9)
+    assert refusal.value.code == "unknown_rollout"
+    worker().cancel()
+
+
+async def test_a_worker_may_end_with_its_rollout_or_serve_rollouts_that_keep_choices(policy):
+    async def with_own_worker(text):
+        submit, worker = lazy_worker(partial(say, policy.openai_client()))
+        await asyncio.gather(submit(text), submit(text.upper()))
+        worker().cancel()
+
+    assert await turns_of(*map(with_own_worker, "ab")) == [["a", "A"], ["b", "B"]]
+
+    async def with_choices(text):
+        return art.Trajectory(messages_and_choices=(await submit(text)).choices)
+
+    submit, worker = lazy_worker(partial(say, policy.openai_client()))
+    for texts in ("ab", "cd"):
+        found = await art.gather_trajectories(map(with_choices, texts))
+        assert [trajectory.messages()[0]["content"] for trajectory in found] == ["Yes.", "Yes."]
+    worker().cancel()
+
+
+async def test_a_groups_worker_that_keeps_one_members_url_is_an_error(policy):
+    url, both = cache(lambda: policy.inference_base_url), asyncio.Barrier(2)
+
+    async def member(submit, text):
+        url()
+        await asyncio.gather(say(policy.openai_client(), "own"), submit(text))
+        await both.wait()
+        return art.Trajectory()
+
+    async def group():
+        worker()
+        return await art.trajectory_group(member(submit, text) for text in "ab")
+
+    submit, worker = lazy_worker(lambda text: say(policy.url_client(url()), text))
+    with pytest.raises(CaptureError, match="seem to share a client"):
+        await art.gather_trajectory_groups([group()])
+    worker().cancel()
+
+
+@pytest.mark.parametrize("borrower_ends", ["first", "last"])
+@pytest.mark.parametrize("own_turns", [0, 1])
+async def test_a_shared_anonymous_client_is_an_error_whichever_rollout_ends_first(
+    policy, own_turns, borrower_ends
+):
+    url, ended, both = cache(lambda: policy.inference_base_url), asyncio.Event(), asyncio.Barrier(2)
+
+    async def rollout(text):
+        url()
+        for _ in range(own_turns):
+            await say(policy.openai_client(), "own")
+        if borrower_ends == "first" and text == "lender":
+            await ended.wait()
+        await say_anonymously(url(), text)
+        if borrower_ends == "last":
+            await both.wait()
+        ended.set()
+
+    with pytest.raises(CaptureError, match="seem to share a client"):
+        await turns_of(rollout("lender"), rollout("borrower"))
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 async def test_a_forked_child_is_another_process(policy):

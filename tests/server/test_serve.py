@@ -44,6 +44,7 @@ def server(taught, tmp_path_factory):
         "4096",
         "--tool-grammar",
     ]
+    command += ["--limit", "max_stops=3"]
     command += ["--api-key", "one", "--api-key", "two", "--adapter", f"tuned={adapter}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -58,6 +59,12 @@ def server(taught, tmp_path_factory):
 async def client(server, request):
     async with http_client(session_url(server.url, request.node.name), "one") as client:
         yield client
+
+
+async def test_a_limit_is_that_of_its_flag(client, taught):
+    messages = [{"role": "user", "content": "Hi."}]
+    with pytest.raises(openai.BadRequestError, match="stop"):
+        await client.chat.completions.create(model=taught, messages=messages, stop=list("abcd"), max_tokens=1)
 
 
 @pytest.mark.parametrize(("way", "city"), list(zip(WAYS, CITIES, strict=True)))  # so that none warms the next
@@ -153,6 +160,9 @@ async def test_a_signal_lets_running_requests_finish(server, client, taught):
         (["--adapter", "a=missing"], "neither a folder"),
         (["--adapter", "a=.", "--adapter", "a=."], "two models"),
         (["--slots", "0"], "--slots"),
+        (["--limit", "max_tools"], "not NAME=NUMBER"),
+        (["--limit", "max_tools=0"], "whole number from 1"),
+        (["--limit", "store=1"], "no limit 'store'"),
         (["--port", "0"], "config.json"),
     ],
 )

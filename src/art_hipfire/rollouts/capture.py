@@ -56,6 +56,8 @@ class Rollout:
     refusal: str | None = None  # the error code that its latest request got
     # An anonymous request, such as one from another process, is known only by its URL.
     anonymous_requests: int = 0
+    asked_anonymously: bool = False  # whether it, or a rollout inside it, got one
+    kept_choices: bool = False  # whether it ended with choices to train on, and so needs no captured turns
     ambiguity: str | None = None  # why its captured turns may not be the ones that were meant
 
     @property
@@ -96,6 +98,8 @@ class CaptureBlock:
     outer: "CaptureBlock | None" = None
     failed: bool = False  # whether that attempt raised
     read_url: bool = False  # whether a base URL was read in this block, or in one inside it
+    url_reads: int = 0  # how often it was read in this block itself
+    private_url: bool = False  # whether the script vouches that no other rollout's work goes to that URL
     asked: bool = False  # whether a request is known to have come from this block, or from one inside it
 
     def lineage(self) -> Iterator["CaptureBlock"]:

@@ -11,6 +11,7 @@ from openai import AsyncOpenAI
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 
 from art_hipfire.common.train_settings import LoRAConfig, TrainConfig, TrainResult, TrainSFTConfig
+from art_hipfire.rollouts import capture
 from art_hipfire.rollouts.groups import TrajectoryGroup
 from art_hipfire.rollouts.trajectories import Trajectory
 from art_hipfire.runs.files import safe_name
@@ -256,6 +257,11 @@ class TrainableModel(Model[Config], Generic[Config]):
     def get_inference_name(self, step: int | None = None) -> str:
         """`name@step`, which keeps to that step's weights. The bare name follows the latest."""
         return f"{self.name}@{self._training().checkpoint.step if step is None else step}"
+
+    def private_base_url(self) -> str:
+        """`inference_base_url`, for a program that works for this rollout alone. Sharing is not checked."""
+        capture.current().private_url = True
+        return self._url()
 
     async def get_position(self) -> Any:
         """The last `position` that was given to `backend.train`, or None."""

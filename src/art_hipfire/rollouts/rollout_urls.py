@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
-from art_hipfire.rollouts import capture, shared_clients
+from art_hipfire.rollouts import capture, helper_tasks, shared_clients
 from art_hipfire.rollouts.capture import CaptureBlock, Rollout
 from hipfire_adapters.errors import TurnError
 
@@ -31,6 +31,7 @@ class Sender:
 
     context: CaptureBlock = field(default_factory=capture.current)
     task: "asyncio.Task[Any] | None" = field(default_factory=capture.current_task)
+    helpers: tuple[helper_tasks.HelperTask, ...] = field(default_factory=helper_tasks.current)
     token: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def __post_init__(self) -> None:
@@ -57,6 +58,7 @@ class RolloutUrls:
             rollout.on_close.append(lambda: self._contexts.pop(self._tokens.pop(context)))
             for block in context.lineage():
                 block.read_url = True
+        context.url_reads += 1
         return self._tokens[context]
 
     def find(self, token: str | None, sender_token: str, length: int | None) -> CaptureBlock:
@@ -74,13 +76,14 @@ class RolloutUrls:
             return CaptureBlock(rollout, uncaptured=uncaptured, outer=sender.context if sender else read_in)
         if sender and sent_from:
             context = _reconcile(sender, sent_from, read_in)
-            shared_clients.note_request(context, sender.task if context is sender.context else None, length)
-            return context
-        if read_in:
-            shared_clients.note_anonymous_request(read_in, length)
-            return read_in
-        if sender and sender.task:
+        else:
+            context = read_in or (sender.context if sender and sender.task else None)
+        if sender and context is sender.context:
+            shared_clients.note_request(sender.context, sender.helpers, length)
             return sender.context
+        if context:
+            shared_clients.note_anonymous_request(context, length)
+            return context
         raise TurnError(
             f"This URL belongs to a rollout that has ended. {_OWN_CLIENT_ADVICE}", code="unknown_rollout"
         )

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from art_hipfire.common.progress import ProgressBar
 from art_hipfire.common.text import printable
-from art_hipfire.rollouts import capture, request_queue, stalls
+from art_hipfire.rollouts import capture, helper_tasks, request_queue, stalls
 from art_hipfire.rollouts.captured_turns import CapturedTurn
 from art_hipfire.rollouts.shared_clients import check_silent
 from art_hipfire.rollouts.trajectories import Trajectory
@@ -70,6 +70,7 @@ class RolloutRunner:
             return item
         current_item.set(None)  # A group that this rollout runs is no part of this gather.
         await self._throttle()
+        helper_tasks.watch()
         turns: list[CapturedTurn] = []
         with capture.open_rollout(*place, sink=turns) as rollout:
             try:
@@ -151,8 +152,10 @@ def _attach_turns(result: Any, rollout: capture.Rollout, turns: list[CapturedTur
         # This is a copy, because a task that outlives the rollout may go on appending to `turns`.
         result._captured = list(turns)
     without_choices = [trajectory for trajectory in trajectories if not trajectory._references()]
+    rollout.kept_choices = not without_choices
     if any(trajectory._captured for trajectory in without_choices):
         rollout.check_captured()
-    elif without_choices:
+        check_silent(rollout)
+    elif without_choices and not rollout.asked:
         check_silent(rollout)
     return trajectories

@@ -13,13 +13,12 @@ from openai import AsyncOpenAI
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from art_hipfire.rollouts import capture, shared_clients
+from art_hipfire.rollouts import capture, helper_tasks, shared_clients
 from art_hipfire.rollouts.loopback import LoopbackPort
 from art_hipfire.rollouts.request_queue import RequestQueue
 from art_hipfire.rollouts.rollout_urls import SENDER_HEADER, RolloutUrls, is_token
 from art_hipfire.server import create_app, in_process_client, session_url
 from art_hipfire.server.connections import descriptor_limit
-from art_hipfire.server.transport import SENDING_TASK
 from art_hipfire.server.wire import Json, error_reply, read_json
 from hipfire_adapters.common.records import Turn
 from hipfire_adapters.errors import TurnError
@@ -204,7 +203,7 @@ class Service:
     ) -> tuple[capture.CaptureBlock, Callable[[], SeedKeys] | None]:
         """A request's context, and the keys for its session unless the request has chosen a session."""
         if _KEYS in scope:
-            shared_clients.note_request(capture.current(), scope[SENDING_TASK], request.length)
+            shared_clients.note_request(capture.current(), helper_tasks.current(), request.length)
             return capture.current(), scope[_KEYS]
         named = scope["state"]["caller"].session
         token = named if named and is_token(named) else None

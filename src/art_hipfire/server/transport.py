@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Message, Scope
 
 from art_hipfire.server.admission import IN_PROCESS
 
-SENDING_TASK = "art_hipfire.sending_task"  # a scope key for the client's task, as the app has its own
 _BUFFERED_MESSAGES = 64
 _running: set[asyncio.Task[None]] = set()  # the event loop holds tasks only weakly
 
@@ -39,7 +38,7 @@ class _InProcessRequest:
 
     def __init__(self, app: ASGIApp, request: httpx2.Request, body: bytes) -> None:
         self._request = request
-        self._scope = {**_scope(request), SENDING_TASK: asyncio.current_task()}
+        self._scope = _scope(request)
         self._body: bytes | None = body
         self._messages: asyncio.Queue[Message | Exception] = asyncio.Queue(_BUFFERED_MESSAGES)
         self._client_left = asyncio.Event()
