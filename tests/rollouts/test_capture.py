@@ -512,6 +512,22 @@ async def test_a_worker_may_end_with_its_rollout_or_serve_rollouts_that_keep_cho
     worker().cancel()
 
 
+async def test_a_worker_that_outlives_a_trajectory_outside_any_gather(policy):
+    async def rollout(submit, keeps_choices):
+        with art.Trajectory() as trajectory:
+            for reply in await asyncio.gather(submit("a"), submit("b")):
+                trajectory.messages_and_choices += reply.choices * keeps_choices
+
+    submit, worker = lazy_worker(partial(say, policy.openai_client()))
+    with pytest.raises(CaptureError, match="seem to share a worker"):
+        await rollout(submit, False)
+    worker().cancel()
+    submit, worker = lazy_worker(partial(say, policy.openai_client()))
+    for _ in range(2):
+        await rollout(submit, True)
+    worker().cancel()
+
+
 async def test_a_groups_worker_that_keeps_one_members_url_is_an_error(policy):
     url, both = cache(lambda: policy.inference_base_url), asyncio.Barrier(2)
 

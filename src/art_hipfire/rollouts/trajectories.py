@@ -12,7 +12,7 @@ from openai.types.chat.chat_completion import Choice
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_serializer, field_validator
 
 from art_hipfire.common.numbers import finite_number, without_arrays
-from art_hipfire.rollouts import capture
+from art_hipfire.rollouts import capture, helper_tasks
 from art_hipfire.rollouts.captured_turns import CapturedTurn, share_prompt
 from art_hipfire.rollouts.shared_clients import check_silent
 from hipfire_adapters.common.records import Tool
@@ -111,6 +111,7 @@ class Trajectory(History):
     _skipped: str | None = PrivateAttr(None)  # why the last training step left it out
 
     def __enter__(self) -> Self:
+        helper_tasks.watch()
         stack = ExitStack()
         rollout = capture.current().rollout
         if rollout is None or rollout.closed or not rollout.single:
@@ -134,6 +135,8 @@ class Trajectory(History):
             context.rollout.check_captured()
             if context.rollout.closed:  # Otherwise the gather checks, once the whole rollout has ended.
                 check_silent(context.rollout)
+        elif context.rollout.closed:
+            context.rollout.kept_choices = True
 
     def __str__(self) -> str:
         return f"Trajectory(reward={self.reward}, metrics={self.metrics}, metadata={self.metadata})"
