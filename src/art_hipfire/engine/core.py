@@ -77,7 +77,9 @@ class EngineCore:
 
     def abort(self, sequence: Sequence) -> None:
         """Drop a sequence whose caller has gone. The cache keeps what was computed for it."""
-        self.counts["aborted"] += sequence in self.scheduler.running or sequence in self.scheduler.waiting
+        if sequence in self.scheduler.running or sequence in self.scheduler.waiting:
+            held = sequence.held_output()
+            self.counts.update(aborted=1, sampled_tokens=len(held.ids) if held else 0)
         self.scheduler.remove(sequence)
         sequence.has_placeholder = False
 

@@ -86,18 +86,37 @@ class Sequence:
         self.has_placeholder = False
         self._append(token, top)
         self._append_forced()
+        self._count_cached_tokens()
 
     def take_output(self, last: bool) -> SampleChunk:
         """Return the tokens that have been added since the previous call."""
+        self._count_cached_tokens()
+        output = self._output(last)
+        if self.request.stream:  # Otherwise `held_output` may be asked while this chunk is on its way.
+            self._unsent = []
+        return output
+
+    def held_output(self) -> SampleChunk | None:
+        """Return what a request that does not stream has sampled so far. Any thread may call this."""
+        return (
+            None
+            if self.request.stream or self._cached_tokens is None or not self._unsent
+            else self._output(False)
+        )
+
+    def _count_cached_tokens(self) -> None:
+        """Only the first prefill counts, and not one that follows a preemption."""
         if self._cached_tokens is None:
             self._cached_tokens = max(0, self.prompt_length - self.prefilled)
-        ids, logprobs, reshaped, kept, tops = zip(*self._unsent, strict=True) if self._unsent else [()] * 5
-        self._unsent = []
+
+    def _output(self, last: bool) -> SampleChunk:
+        unsent = list(self._unsent)
+        ids, logprobs, reshaped, kept, tops = zip(*unsent, strict=True) if unsent else [()] * 5
         return SampleChunk(
             ids,
             logprobs,
             version=self.adapter.version if self.adapter else None,
-            cached_tokens=self._cached_tokens,
+            cached_tokens=self._cached_tokens or 0,
             finish=self.finish if last else None,
             top_logprobs=tops if self.params.top_logprobs else (),
             reshaped_logprobs=reshaped if self.params.reshaped else (),

@@ -89,7 +89,12 @@ class Engine:
         finished = False
         try:
             while not finished:
-                item = await outputs.get()
+                try:
+                    item = await outputs.get()
+                except asyncio.CancelledError:
+                    if held := sequence.held_output():  # An aborted turn keeps what it has sampled.
+                        yield held
+                    raise
                 if isinstance(item, Exception):
                     raise item
                 finished = item.finish is not None
