@@ -82,7 +82,9 @@ async def test_gpus_that_are_being_freed_are_waited_for(monkeypatch):
         ({"GPU": 8, "CPU": 64}, (3, "cpu", 4, False), (3, {"num_gpus": 0, "num_cpus": 4})),
         ({}, (None, None, 1, True), (2, {"num_gpus": 0, "num_cpus": 0})),
         ({}, (4, "cuda", 1, False), (4, {"num_gpus": 1, "num_cpus": 0})),  # an autoscaler may bring them
-        ({"GPU": 1}, (2, None, 1, True), "each of 2 workers needs a GPU of its own, and 1 are free"),
+        ({"GPU": 1}, (2, None, 1, True), (2, {"num_gpus": 0.5, "num_cpus": 0})),
+        ({"GPU": 2}, (7, None, 1, True), (7, {"num_gpus": 0.25, "num_cpus": 0})),
+        ({}, (2, "cuda", 1, True), "0 are free"),
         ({}, (None, "cuda", 1, False), "0 are free"),
     ],
 )

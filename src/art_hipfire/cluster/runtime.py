@@ -1,6 +1,8 @@
 """One base model on Ray workers."""
 
 import asyncio
+import logging
+import math
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -31,6 +33,7 @@ from hipfire_adapters.settings import Settings
 _CPU_WORKERS = 2
 _PREFIX_TOKENS = 256  # A bare prompt goes to the worker of earlier prompts that begin with the same tokens.
 _LOADING_OPTIONS = {"device", "dtype", "kv", "weights"}
+_log = logging.getLogger("art_hipfire")
 
 
 class ClusterRuntime(BaseRuntime[LoraObjects]):
@@ -83,7 +86,10 @@ class ClusterRuntime(BaseRuntime[LoraObjects]):
         # A worker has its own working directory, so it needs an absolute path.
         source = str(folder.resolve()) if folder.exists() else base_model
         padded = [*policies, *[None] * count][:count]
-        specs = [WorkerSpec(source, options, settings, threads, policy) for policy in padded]
+        gpu_share = resources["num_gpus"]
+        specs = [
+            WorkerSpec(source, options, settings, threads, policy, gpu_share=gpu_share) for policy in padded
+        ]
         pool = WorkerPool(specs, resources, timeout)
         try:
             return cls(base_model, tokenizer, pool, await pool.started(), settings)
@@ -203,6 +209,11 @@ def _plan_workers(
         return workers or _CPU_WORKERS, {"num_gpus": 0, "num_cpus": threads if total.get("CPU") else 0}
     # Someone else's cluster may have an autoscaler, which can grow it to a given number of workers.
     may_grow = bool(workers) and not started_here
-    if free < (workers or 1) and not may_grow:
-        raise ValueError(f"each of {workers or 'the'} workers needs a GPU of its own, and {free} are free")
-    return workers or free, {"num_gpus": 1, "num_cpus": 0}
+    count = workers or free
+    if may_grow or 0 < count <= free:
+        return count, {"num_gpus": 1, "num_cpus": 0}
+    if not free:
+        raise ValueError("the workers need a GPU, and 0 are free")
+    sharing = math.ceil(count / free)
+    _log.warning("Up to %d workers share a GPU and its memory, which is no faster than one on each.", sharing)
+    return count, {"num_gpus": 1 / sharing, "num_cpus": 0}

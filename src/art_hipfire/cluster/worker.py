@@ -16,6 +16,8 @@ from hipfire_adapters.history.certificate_policy import POLICY, Policy
 from hipfire_adapters.sampling import Capabilities, SamplerDeadError
 from hipfire_adapters.settings import Settings
 
+_CUDA_CONTEXT_BYTES = 1 << 30  # what a process takes of a GPU outside torch's allocator
+
 
 @dataclass(frozen=True)
 class WorkerSpec:
@@ -27,6 +29,7 @@ class WorkerSpec:
     threads: int
     policy: Policy | None = None  # by default, that of the code on the worker's machine
     successor: bool = False  # whether it replaces a lost worker
+    gpu_share: float = 0  # the part of a GPU that it has reserved
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,11 @@ class Worker:
     async def start(self, spec: WorkerSpec) -> WorkerInfo:
         """Loads the model, and builds the worker's pipeline."""
         torch.set_num_threads(spec.threads)
+        if 0 < spec.gpu_share < 1:
+            # Ray only counts shares. The pools and the trainer size themselves within this limit.
+            torch.cuda.set_per_process_memory_fraction(
+                max(0.0, spec.gpu_share - _CUDA_CONTEXT_BYTES / torch.cuda.mem_get_info()[1])
+            )
         runtime = self.runtime = Runtime(spec.base_model, **spec.options)
         policy = spec.policy or POLICY
         loras = self.loras = WorkerLoras(runtime)
