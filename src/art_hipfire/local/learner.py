@@ -1,5 +1,7 @@
 """One model's adapter on this process's device."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from art_hipfire.common.train_settings import LoRAConfig
@@ -32,8 +34,11 @@ class LocalLearner(DeviceUpdater):
         return await self._runtime.engine.run(lambda: TrainState.load(checkpoint.folder, adapter))
 
     async def save(self, weights: TrainState, folder: Path) -> None:
-        """Writes a PEFT adapter and the optimizer's moments."""
-        await self._runtime.engine.run(lambda: weights.save(folder, self._runtime.base_model))
+        """Writes a PEFT adapter and its moments. Sampling waits only for their copy to the host."""
+        on_host = await self._runtime.engine.run(weights.on_host)
+        # Leaving the block waits for the thread, so a cancelled caller may then remove the folder.
+        with ThreadPoolExecutor(1, "art-hipfire checkpoint") as thread:
+            await asyncio.wrap_future(thread.submit(on_host.save, folder, self._runtime.base_model))
 
     def publish(self, weights: TrainState, step: int) -> None:
         """Serves the adapter as `name` and `name@step`."""

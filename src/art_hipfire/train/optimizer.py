@@ -59,6 +59,15 @@ class TrainState:
         except (OSError, KeyError, SafetensorError) as error:
             raise ModelError(f"cannot read {folder / _FILE}: {error!r}") from error
 
+    def on_host(self) -> "TrainState":
+        """The same state in the host's memory, which any thread may read."""
+
+        def moved(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+        adapter = Lora(self.adapter.config, moved(self.adapter.tensors), self.adapter.version)
+        return TrainState(adapter, moved(self.exp_avg), moved(self.exp_avg_sq), self.updates)
+
     def save(self, folder: Path, base_model: str) -> None:
         """Writes a PEFT adapter, and the moments beside it."""
         self.adapter.save(folder, base_model)
