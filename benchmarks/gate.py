@@ -27,7 +27,8 @@ def judge(result: dict[str, Any], cards: dict[str, Any]) -> tuple[int, list[str]
     if (card := cards.get(result.get("card"))) is None:
         return UNSUITABLE, [f"no floors for {result.get('card')}; there are some for {', '.join(cards)}"]
     # A slow card under the peer would flatter every ratio.
-    for whose, figures in (("the", result), ("the peer's", result.get("peer") or result)):
+    peers = (("the peer's", result.get("peer")), ("vLLM's", result.get("vllm")))
+    for whose, figures in (("the", result), *(peer for peer in peers if peer[1])):
         if slow := _misses(figures, card["ceilings"], operator.ge, 1 - CEILING_TOLERANCE):
             return UNSUITABLE, [f"{whose} card is throttled or shared:", *slow]
     misses = [
@@ -60,7 +61,9 @@ if __name__ == "__main__":
         measured = json.loads(parser.parse_args().result.read_text())
     except (OSError, ValueError) as error:
         parser.error(f"cannot read the result: {error}")
-    if not isinstance(measured, dict) or not isinstance(measured.get("peer", {}), dict):
+    if not isinstance(measured, dict) or not all(
+        isinstance(measured.get(peer, {}), dict) for peer in ("peer", "vllm")
+    ):
         parser.error("this is not a result of gpu.py")
     code, lines = judge(measured, json.loads(FLOORS.read_text()))
     print(*lines, sep="\n")

@@ -24,6 +24,7 @@ from typing import Any
 
 import client_workloads as client
 import engine_workloads as engine
+import pipelined
 import torch
 import triton
 import workloads as w
@@ -47,6 +48,7 @@ class Sizes:
     agent: RolloutWorkload = w.AGENT
     wide: RolloutWorkload = w.WIDE
     divisor: int = 1  # of the other workloads' token counts
+    tool_seconds: tuple[float, float] = (1, 5)
 
 
 TINY = Sizes(
@@ -55,27 +57,27 @@ TINY = Sizes(
     replace(w.AGENT, groups=2, members=2, shared=640, own=32, median=24, sigma=0.3, result=32, tools=2),
     replace(w.WIDE, groups=2, members=2, own=64, median=24),
     64,
+    (0.01, 0.05),
 )
 
 
 class Suite:
     """The workloads that share one backend. Each yields figures as soon as it has them."""
 
-    def __init__(self, served: ServedModel, sizes: Sizes, repeats: int, updates: bool) -> None:
+    def __init__(self, served: ServedModel, sizes: Sizes, flags: argparse.Namespace) -> None:
         self.served = served
         self.stack = Stack(served.runtime)
         self.sizes = sizes
-        self._repeats = repeats
-        self._updates = updates
+        self._flags = flags
         self._warm: set[tuple[bool, bool]] = set()
 
     async def rollouts(
         self, name: str, workload: RolloutWorkload, updates: int, strict: bool = False
     ) -> AsyncIterator[Figures]:
         """Samples a batch in each repeat, and trains on the first `updates` of them."""
-        updates *= self._updates
+        updates = 0 if self._flags.no_update else updates
         await self.warm_up(strict, bool(updates))
-        for repeat in range(self._repeats):
+        for repeat in range(self._flags.repeats):
             figures, groups = await client.rollouts(self.served, name, workload, strict)
             yield figures
             if repeat < updates:
@@ -89,12 +91,19 @@ class Suite:
             if update:
                 await client.update(self.served, "warm-up", groups)
 
+    async def pipeline(self) -> AsyncIterator[Figures]:
+        await self.warm_up(strict=False, update=True)
+        for _ in range(self._flags.repeats):
+            yield await pipelined.train(
+                self.served, self.sizes.agent, self._flags.steps, self.sizes.tool_seconds
+            )
+
     async def decode(
         self, workload: Callable[..., Awaitable[Figures]], *tokens: int
     ) -> AsyncIterator[Figures]:
         """Repeats a workload that takes token counts, and samples 256 tokens in each row."""
         await self.served.empty_cache()
-        for _ in range(self._repeats):
+        for _ in range(self._flags.repeats):
             yield await workload(self.stack, *(count // self.sizes.divisor for count in (*tokens, 256)))
 
     async def once(self, workload: Callable[[Stack], Awaitable[Figures]]) -> AsyncIterator[Figures]:
@@ -108,6 +117,7 @@ SHARED: dict[str, Callable[[Suite], AsyncIterator[Figures]]] = {
     "agent": lambda s: s.rollouts("agent", s.sizes.agent, updates=sys.maxsize),
     "wide": lambda s: s.rollouts("wide", s.sizes.wide, updates=1),
     "strict": lambda s: s.rollouts("strict", s.sizes.agent, updates=0, strict=True),
+    "pipeline": lambda s: s.pipeline(),
     "decode_1": lambda s: s.decode(lambda stack, *tokens: engine.decode(stack, 1, *tokens), 512),
     "decode_64": lambda s: s.decode(lambda stack, *tokens: engine.decode(stack, 64, *tokens), 2048),
     "decode_64_shared": lambda s: s.decode(engine.decode_shared, 16384, 128),
@@ -123,7 +133,7 @@ SHARED: dict[str, Callable[[Suite], AsyncIterator[Figures]]] = {
 EVERY = ("start", *SHARED, "small_model", "capped", "formats", "peer")
 ON_A_CPU = (
     *("agent", "wide", "strict", "decode_1", "decode_64", "decode_64_shared", "truncated", "reshaped"),
-    "small_model",
+    *("pipeline", "small_model"),
 )
 
 
@@ -132,7 +142,7 @@ async def run_shared(names: list[str], sizes: Sizes, flags: argparse.Namespace, 
     start = time.perf_counter()
     async with serve(random_network(sizes.shape, sizes.device), sizes.shape) as served:
         print(f"started in {time.perf_counter() - start:.1f} s: {served.runtime.engine.plan}", flush=True)
-        suite = Suite(served, sizes, flags.repeats, not flags.no_update)
+        suite = Suite(served, sizes, flags)
         for name in names:
             with results.surviving(name):
                 async for figures in SHARED[name](suite):
@@ -207,14 +217,15 @@ def parse_flags() -> argparse.Namespace:
         "--only", nargs="+", choices=EVERY, help="those on one backend run in the order given"
     )
     parser.add_argument("--repeats", type=int, default=3, help="a figure is the median of this many runs")
+    parser.add_argument("--steps", type=int, default=6, help="how many steps the pipeline trains")
     parser.add_argument("--no-update", action="store_true", help="sample agent and wide without training")
     parser.add_argument("--peer", type=_read_json, help="what peer.py wrote on the same kind of card")
     parser.add_argument("--vllm", type=_read_json, help="what vllm_peer.py wrote on the same kind of card")
     parser.add_argument("--tiny", action="store_true", help="check this script on a CPU; it measures nothing")
     flags = parser.parse_args()
     flags.only = flags.only or (ON_A_CPU if flags.tiny else EVERY)
-    if flags.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    if min(flags.repeats, flags.steps) < 1:
+        parser.error("--repeats and --steps must be at least 1")
     if flags.tiny and not set(flags.only) <= set(ON_A_CPU):
         parser.error(f"--tiny runs only {', '.join(ON_A_CPU)}")
     if not flags.tiny and not torch.cuda.is_available():

@@ -20,6 +20,8 @@ def at_the_floors(name):
         ("decode_1_share", 0.96, 0),
         ("decode_1_share", 0.94, REGRESSION),
         ("decode_1_share", float("nan"), REGRESSION),
+        ("wide_sampling_share", 0.94, REGRESSION),
+        ("strict_ratio", 1.06, REGRESSION),
         ("train_peak_gib", 1.04, 0),
         ("train_peak_gib", 1.06, REGRESSION),
         ("work_ratio", 1.001, REGRESSION),
@@ -37,9 +39,10 @@ def test_one_figure_decides(name, key, factor, code):
 @pytest.mark.parametrize("name", CARDS)
 def test_any_gap_a_missing_figure_or_another_card_does_not_pass(name):
     result = at_the_floors(name)
-    assert judge(result | {"logprob_gap_max": 1e-9}, CARDS)[0] == REGRESSION
+    for gap in ("logprob_gap_max", "agent_gap", "wide_gap"):
+        assert judge(result | {gap: 1e-9}, CARDS)[0] == REGRESSION
     assert judge(result | {"card": "another"}, CARDS)[0] == UNSUITABLE
-    del result["step_ratio"]
+    del result["agent_sampling_share"]
     assert judge(result, CARDS)[0] == REGRESSION
 
 
@@ -50,6 +53,7 @@ def test_any_gap_a_missing_figure_or_another_card_does_not_pass(name):
         ({"step_4b_24gb_gap": None}, 1, "step_4b_24gb_gap"),
         ({"peer": [1]}, 2, "not a result"),
         ({"peer": {"copy_bytes_per_s": 1e12, "product_flop_per_s": 1e15}}, 3, "the peer's card"),
+        ({"vllm": {"copy_bytes_per_s": 1e12, "product_flop_per_s": 1e15}}, 3, "vLLM's card"),
     ],
 )
 def test_the_command_exits_with_each_code(tmp_path, change, code, said):
