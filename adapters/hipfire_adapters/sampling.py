@@ -23,11 +23,15 @@ class SamplingParams:
     grammar: str | None = None
     top_logprobs: int = 0
     min_p: float = 0.0  # drops tokens that are less likely than this share of the likeliest one
+    # For each token that the prompt or the sample has, this divides a positive logit and multiplies another.
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0  # `stop_ids` are banned until the sample has this many tokens
 
     @property
     def penalized(self) -> bool:
-        """Whether a penalty or a logit bias changes the logits."""
-        return bool(self.presence_penalty or self.frequency_penalty or self.logit_bias)
+        """Whether a penalty, a logit bias or `min_tokens` changes the logits."""
+        shifts = self.presence_penalty or self.frequency_penalty or self.logit_bias or self.min_tokens
+        return bool(shifts) or self.repetition_penalty != 1
 
     @property
     def reshaped(self) -> bool:
@@ -85,7 +89,7 @@ class Capabilities:
     context: int  # the most tokens of a prompt and its sample together
     grammar: bool = True
     top_logprobs: int = 20
-    penalties: bool = True  # presence_penalty, frequency_penalty and logit_bias
+    penalties: bool = True  # the three penalties, logit_bias and min_tokens
     tempered_logprobs: bool = True  # False if logprobs are taken before temperature
     prompt_logprobs: bool = False  # whether it honours `SampleRequest.prompt_logprobs`
 

@@ -106,3 +106,26 @@ async def test_too_many_prompt_logprobs_are_refused(top, n):
             model="m", prompt=[1] * 1000, n=n, extra_body={"prompt_logprobs": top}
         )
     assert refusal.value.param == "prompt_logprobs" and not served.sampler.requests
+
+
+async def test_a_chat_prompt_is_scored_as_the_same_ids_are(runtime, create):
+    client = in_process_client(create_app(runtime.create_pipeline()))
+    extras = {"prompt_logprobs": 1, "return_tokens_as_token_ids": True}
+    ask = [{"role": "user", "content": "Hi"}]
+    reply = await client.chat.completions.create(model="m", messages=ask, max_tokens=1, extra_body=extras)
+    scored = await create(model="m", prompt=reply.prompt_token_ids, max_tokens=0, extra_body=extras)
+    assert reply.prompt_logprobs == scored.choices[0].prompt_logprobs
+    assert reply.choices[0].logprobs.content[0].token == f"token_id:{reply.choices[0].token_ids[0]}"
+
+
+async def test_a_completion_follows_structured_outputs_and_can_skip_special_tokens(runtime, create):
+    chosen = await create(
+        model="m", prompt="A", extra_body={"structured_outputs": {"choice": ["up", "down"]}}
+    )
+    assert chosen.choices[0].text in ("up", "down") and chosen.choices[0].finish_reason == "stop"
+    endless = {"ignore_eos": True, "logit_bias": {runtime.tokenizer.eos_token_id: 100}}
+    for skip, text in ((False, runtime.tokenizer.eos_token), (True, "")):
+        reply = await create(
+            model="m", prompt="A", max_tokens=1, extra_body=endless | {"skip_special_tokens": skip}
+        )
+        assert reply.choices[0].text == text

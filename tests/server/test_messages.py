@@ -196,6 +196,7 @@ async def test_what_cannot_be_honoured_is_refused_by_name():
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
         ({"thinking": {"type": "enabled"}}, "thinking.budget_tokens"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
         ({"container": "c"}, "container"),
         ({"n": 2}, "n"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management.edits.type"),
@@ -245,3 +246,20 @@ async def test_a_silent_stream_sends_pings():
                 if line == "event: ping":
                     pause.resume.set()
     assert pause.resume.is_set()
+
+
+@each_way
+async def test_a_last_assistant_message_is_continued(way):
+    served = Served(" yes.", HELLO)
+    ask = {"role": "user", "content": "Hi"}
+    first = await create(served, way, messages=[ask, {"role": "assistant", "content": "Sure,"}])
+    assert served.prompt().endswith("</think>\n\nSure,") and first.content[0].text == " yes."
+    second = await create(served, messages=[ask, {"role": "assistant", "content": "Sure, yes."}, ask])
+    assert second.hipfire["history"] == "appended"
+
+
+async def test_budget_tokens_limits_the_reasoning():
+    served = Served(HELLO)
+    await create(served, thinking={"type": "enabled", "budget_tokens": 8})
+    too_long = served.tokenizer.encode(thought("hm " * 9, "Hello."))
+    assert not served.sampler.allows(served.sampler.requests[0].params.grammar, too_long)

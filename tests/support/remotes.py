@@ -184,9 +184,8 @@ def _error(status, message):
 
 def _params(given, **own):
     """Indexed, so that a field left to the server's defaults fails the test."""
-    assert given["repetition_penalty"] == 1
     assert given["top_k"] == -1 or given["top_k"] > 0
-    same = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty")
+    same = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
     return SamplingParams(top_k=max(given["top_k"], 0), **{name: given[name] for name in same}, **own)
 
 
@@ -222,6 +221,7 @@ class FakeVllm(Fake):
         params = _params(
             body,
             max_tokens=body["max_tokens"],
+            min_tokens=body["min_tokens"],
             seed=body["seed"],
             stop_ids=(*body["stop_token_ids"], *eos),
             top_logprobs=body["logprobs"],

@@ -7,7 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from art_hipfire.models import reshaping
 from art_hipfire.models.reshaping import Reshaping, Truncation
@@ -40,6 +45,14 @@ SETTINGS = [
     {"frequency_penalty": 0.7, "logit_bias": FAVOURED},
     {"top_p": 0.9, "min_p": 0.1, "presence_penalty": -1.0, "temperature": 1.3, **GRAMMAR},
     {"top_k": 20, **GRAMMAR},
+    {"repetition_penalty": 1.7, "frequency_penalty": 0.2, "temperature": 0.8, "logit_bias": FAVOURED},
+    {
+        "repetition_penalty": 0.2,
+        "top_k": 30,
+        "min_tokens": 3,
+        "stop_ids": (END,),
+        "logit_bias": ((END, 30.0),),
+    },
 ]
 TRUNCATIONS = [
     Truncation(),
@@ -112,6 +125,7 @@ async def test_the_gap_is_zero(checkpoint, device, dtype, monkeypatch):
     folder = checkpoint("qwen3.5")
     adapter = random_adapter(network_of(folder, device, dtype))
     trajectories = await rollouts(folder, device, dtype, adapter)
+    assert trajectories[-1][0][1].ids[3:] == (END,)  # It comes as soon as min_tokens lets it.
     trajectories.append(trajectories[5])
     monkeypatch.setitem(head._CHUNK_LOGITS, device, 1)
     scorer = scorer_of(folder, device, dtype)
@@ -142,9 +156,15 @@ def flat_scores(model, folder, asked, turn, on_policy, seen):
 
         counts = torch.tensor(turn.ids[:offset], dtype=torch.int64).bincount(minlength=len(logits))
         shifts = -params.presence_penalty * (counts > 0) - params.frequency_penalty * counts
+        biases = torch.zeros_like(logits)
         for biased, bias in params.logit_bias:
-            shifts[biased] += bias
-        shifted = (logits + shifts) / params.temperature
+            biases[biased] += bias
+        if offset < params.min_tokens:
+            biases[END] = -torch.inf
+        repetition = RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
+        context = torch.tensor(turn.prompt + turn.ids[:offset]).unique()  # A repeat would double a gradient.
+        penalized = repetition(context[None], (logits + biases)[None])[0]
+        shifted = (penalized + shifts) / params.temperature
         kept = warped(shifted.detach(), params.top_k, params.top_p, params.min_p).isfinite()
         seen["outside"] += not kept[token]
         if not on_policy and turn.kept_counts and turn.kept_counts[offset]:

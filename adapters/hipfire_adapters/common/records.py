@@ -1,7 +1,7 @@
 """What a client asks for, in no wire format. Every protocol translates its requests to these records."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
@@ -24,6 +24,14 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # the call that a tool message answers
     name: str | None = None  # that call's function, if the client named it
+
+    def after(self, prefill: "Message | None") -> "Message":
+        """The whole message, of which this is the part that was sampled after `prefill`."""
+        if prefill is None:
+            return self
+        return replace(
+            self, content=prefill.content + self.content, reasoning=prefill.reasoning + self.reasoning
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +70,14 @@ class Turn:
 
     model: str
     messages: tuple[Message, ...]  # the whole visible conversation, even if `parent` is set
+    prefill: Message | None = None  # the start of the reply; the observation's message is what follows it
     tools: tuple[Tool, ...] = ()
     dropped_tools: tuple[str, ...] = ()  # the types of the hosted tools that were asked for and left out
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None  # None acts as True, but observations record which was sent
     response_schema: Mapping[str, Any] | None = None  # structured output; {"type": "object"} is JSON mode
+    response_regex: str | None = None  # structured output that is no JSON: the whole answer matches this
     template_args: Mapping[str, Any] = field(default_factory=dict)  # chat_template_kwargs
-    continue_final_message: bool = False  # whether the last message is the start of the reply: a prefill
     thinking_budget: int | None = None  # how many tokens may be sampled before the reasoning is closed
 
     n: int = 1
@@ -79,10 +88,13 @@ class Turn:
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
     logit_bias: tuple[tuple[int, float], ...] = ()
     stop: tuple[str, ...] = ()
     stop_ids: tuple[int, ...] = ()  # tokens that end the sample, beside the model's own end tokens
     ignore_eos: bool = False  # whether the sample goes on past the model's own end tokens
+    skip_special_tokens: bool = False  # whether the reply's text leaves them out
     seed: int | None = None
     top_logprobs: int = 0
 

@@ -19,6 +19,7 @@ from hipfire_adapters.errors import TurnError, too_long
 SURROGATE = re.compile("[\ud800-\udfff]")
 _GUARD = "\ud800"
 
+_NO_TOKEN = 2**31 - 1  # No vocabulary has this id, so it has no bytes.
 _WINDOW = 16_384  # `require_room` tokenises this many characters at a time.
 _TOKEN_BYTES = 36  # The memory of one cached token: an int, and a pointer to it.
 _LONG_TEXT = 1024  # A run of this many characters, such as a system prompt, is cached by itself.
@@ -64,6 +65,7 @@ class Codec:
 
         added = backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in sorted(added.items())}
+        self.special = frozenset(id for id, token in added.items() if token.special)
         self._added = _any_of(self.added)
         self._control = _any_of(t.content for t in added.values() if t.special or t.content[0] in "<[")
         byte_level = "ByteLevel" in str(backend.decoder)
@@ -219,6 +221,11 @@ class Detokenizer:
     def finish(self) -> str:
         """Give whatever was held back, at the end of the sample."""
         return "" if self.stopped else self._stops.held + self._utf8.decode(b"", final=True)
+
+
+def silenced(ids: tuple[int, ...], silent: frozenset[int]) -> tuple[int, ...]:
+    """As many tokens, of which those in `silent` now decode to nothing."""
+    return tuple(_NO_TOKEN if id in silent else id for id in ids) if silent else ids
 
 
 def overlap(text: str, tags: Iterable[str]) -> int:

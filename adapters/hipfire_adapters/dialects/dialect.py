@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from hipfire_adapters.common.memo import Memo
 from hipfire_adapters.common.records import Message, Tool, Turn
+from hipfire_adapters.dialects.budget import budget_rules, thought_rule
 from hipfire_adapters.dialects.grammar import AllowedActions, answer_rules, join_rules, start_rules
 from hipfire_adapters.dialects.parser import Parser, TagParser
 from hipfire_adapters.dialects.reasoning import TagPair, Thinking
@@ -71,27 +72,41 @@ class Dialect:
         return ["action: answer", *answer_rules(allowed.response_schema)]
 
     def grammar(
-        self, turn: Turn, frame: Frame, *, tool_grammar: bool, sampler_has_grammars: bool
+        self,
+        turn: Turn,
+        frame: Frame,
+        *,
+        tool_grammar: bool,
+        sampler_has_grammars: bool,
+        budget: int | None = None,
     ) -> str | None:
         """The turn's llguidance grammar, or None if the turn is free.
 
-        `tool_grammar` constrains calls to tools that are not strict too. Raises TurnError for a schema that
-        must be enforced and cannot be.
+        `tool_grammar` constrains calls to tools that are not strict too. `budget` limits the reasoning's
+        tokens. Raises TurnError for a schema that must be enforced and cannot be.
         """
         strict = tuple(tool.strict for tool in turn.tools)
         enforce_strict = any(strict) and sampler_has_grammars
         constrains_calls = turn.tools and (turn.tool_choice != "auto" or tool_grammar or enforce_strict)
-        if not constrains_calls and turn.response_schema is None:
+        is_free = not constrains_calls and turn.response_schema is None and turn.response_regex is None
+        if is_free and budget is None:
             return None
+        think = self.renderer.think
         thinking = self.renderer.thinking(frame)
 
         def write() -> str:
+            thought = None
+            if budget is not None:
+                if is_free:
+                    return join_rules(budget_rules(self.codec, think, thinking, budget))
+                thought = thought_rule(self.codec, think, budget, only_text=True)
             allowed = AllowedActions.of(turn)
-            start = start_rules(self.renderer.think, thinking, allowed.free_text, self.tag_ids)
+            start = start_rules(think, thinking, allowed.free_text, self.tag_ids, thought)
             return join_rules([*start, *self.action_rules(allowed)])
 
         serial = turn.parallel_tool_calls is False
-        key = (frame.tools, strict, turn.tool_choice, serial, thinking, json.dumps(turn.response_schema))
+        answer = (json.dumps(turn.response_schema), turn.response_regex)
+        key = (frame.tools, strict, turn.tool_choice, serial, thinking, answer, budget, is_free)
         return self._grammars.get(key, write)
 
     def ends_turn(self, ids: Sequence[int]) -> bool:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from llguidance import regex_to_lark
+
 from hipfire_adapters.common.records import NamedTool, Tool, Turn
 from hipfire_adapters.dialects.reasoning import Thinking, ThinkTags
 from hipfire_adapters.errors import TurnError
@@ -33,7 +35,7 @@ class AllowedActions:
     tools: tuple[Tool, ...]  # The tools that `tool_choice` lets the model call.
     must_call: bool
     single_call: bool
-    response_schema: Schema | None
+    response_schema: Schema | str | None  # A string is a regular expression for the whole answer.
 
     @staticmethod
     def of(turn: Turn) -> "AllowedActions":
@@ -46,7 +48,7 @@ class AllowedActions:
             tools=tools,
             must_call=choice not in ("auto", "none"),
             single_call=bool(named) or turn.parallel_tool_calls is False,
-            response_schema=turn.response_schema,
+            response_schema=turn.response_schema if turn.response_regex is None else turn.response_regex,
         )
 
     @property
@@ -72,9 +74,9 @@ def text_until(rule: str, tag: str, tag_ids: Mapping[str, int]) -> str:
 
 
 def start_rules(
-    think: ThinkTags, thinking: Thinking, free_text: bool, tag_ids: Mapping[str, int]
+    think: ThinkTags, thinking: Thinking, free_text: bool, tag_ids: Mapping[str, int], thought: str | None
 ) -> list[str]:
-    """The rule `start`: any reasoning, and then the rule `action`."""
+    """The rule `start`: reasoning, and then `action`. Reasoning is any text unless `thought` is given."""
     if thinking == "off":
         return ["start: action"]
     # Free text may begin with any whitespace. Other actions follow the whitespace that the template writes.
@@ -82,7 +84,7 @@ def start_rules(
     start = f"thought {separator}action"
     if thinking == "possible":
         start = f"{tag_expression(think.start, tag_ids)} {start} | action"
-    return [f"start: {start}", text_until("thought", think.end, tag_ids)]
+    return [f"start: {start}", thought or text_until("thought", think.end, tag_ids)]
 
 
 def tool_rules(allowed: AllowedActions, write: CallRuleWriter) -> tuple[str, list[str]]:
@@ -94,8 +96,10 @@ def tool_rules(allowed: AllowedActions, write: CallRuleWriter) -> tuple[str, lis
     return f"({' | '.join(names)})", rules
 
 
-def answer_rules(schema: Schema) -> list[str]:
+def answer_rules(schema: Schema | str) -> list[str]:
     """The rule `answer`, for JSON that fits a response schema. Raises TurnError if it cannot be enforced."""
+    if isinstance(schema, str):
+        return _regex_rules(schema)
     rules = lark.LarkRules("answer")
     # A response schema often puts a field for reasoning before the answer, and relies on that order.
     writer = JsonRules(rules, keep_required_order=True)
@@ -116,6 +120,17 @@ def join_rules(rules: list[str]) -> str:
         problem = f"The schemas are too large for one grammar: {error}"
         raise TurnError(problem, code="limit_exceeded", param="tools") from None
     return grammar
+
+
+def _regex_rules(regex: str) -> list[str]:
+    try:
+        terminal = f"/{regex_to_lark(regex, '')}/"
+        if not lark.has_match(terminal):
+            raise ValueError("no text matches it")
+    except ValueError as error:
+        problem = f"The regular expression cannot be enforced: {error}"
+        raise TurnError(problem, code="unsupported_schema", param="structured_outputs") from None
+    return [f"answer: {terminal}"]
 
 
 def _rules_of_tool(rule: str, tool: Tool, write: CallRuleWriter, may_loosen: bool) -> list[str]:

@@ -134,6 +134,9 @@ class LlamaParser:
         self._pieces.append(piece)
         return [] if self._may_be_call(piece) else self._stream()
 
+    def resume(self) -> None:
+        """See `Parser.resume`. This parser keeps all whitespace anyway."""
+
     def finish(self, finished: bool) -> tuple[list[Delta], Parsed]:
         """See `Parser.finish`."""
         stop_strings = self._text.stop_strings

@@ -51,6 +51,10 @@ class Parser(Protocol):
         """
         ...
 
+    def resume(self) -> None:
+        """The sample continues a text, so whitespace at its start is kept. Call this before `feed`."""
+        ...
+
     def finish(self, finished: bool) -> tuple[list[Delta], Parsed]:
         """Give the text that was held back, and the result.
 
@@ -157,6 +161,10 @@ class TagParser:
                 self._advance(text)
             start = end
         return self._take_deltas()
+
+    def resume(self) -> None:
+        """See `Parser.resume`."""
+        self._strip_whitespace = False
 
     def finish(self, finished: bool) -> tuple[list[Delta], Parsed]:
         """See `Parser.finish`."""

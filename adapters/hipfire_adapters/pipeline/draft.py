@@ -5,6 +5,7 @@ from math import isfinite
 from operator import itemgetter
 
 from hipfire_adapters.common.records import Turn
+from hipfire_adapters.dialects.codec import silenced
 from hipfire_adapters.dialects.dialect import Dialect
 from hipfire_adapters.dialects.parser import Delta, Parsed, Parser
 from hipfire_adapters.dialects.renderer import Frame
@@ -16,11 +17,20 @@ from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplerError, 
 class Draft:
     """Records a choice's tokens as the sampler gives them, and parses them into events."""
 
-    def __init__(self, index: int, request: SampleRequest, parser: Parser, has_stop_strings: bool) -> None:
+    def __init__(
+        self,
+        index: int,
+        request: SampleRequest,
+        parser: Parser,
+        has_stop_strings: bool,
+        silent: frozenset[int],
+    ) -> None:
+        """The tokens in `silent` add no text to the reply."""
         self.index = index
         self.request = request
         self._parser = parser
         self._has_stop_strings = has_stop_strings
+        self._silent = silent
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[tuple[tuple[int, float], ...]] = []
@@ -37,7 +47,7 @@ class Draft:
         self.cached_tokens = chunk.cached_tokens
         stop_tokens = (chunk.ids.index(id) for id in self.request.params.stop_ids if id in chunk.ids)
         text_length = min(stop_tokens, default=len(chunk.ids))
-        deltas, taken = self._parse(chunk.ids[:text_length])
+        deltas, taken = self._parse(silenced(chunk.ids[:text_length], self._silent))
         if self._parser.stopped:
             self.finish = "stop"
         elif text_length < len(chunk.ids):
@@ -108,7 +118,12 @@ def new_draft(
         stream=turn.needs_tokens_early,
     )
     tools = {} if turn.tool_choice == "none" else {tool.name: tool for tool in turn.tools}
-    return Draft(index, request, dialect.new_parser(thinking, tools, turn.stop), bool(turn.stop))
+    parser = dialect.new_parser(thinking, tools, turn.stop)
+    if turn.prefill and turn.prefill.reasoning:
+        parser.resume()
+    # The tags of reasoning and calls may be special tokens, and the parser still needs them.
+    silent = dialect.codec.special.difference(dialect.tag_ids.values()) if turn.skip_special_tokens else ()
+    return Draft(index, request, parser, bool(turn.stop), frozenset(silent))
 
 
 def _check_logprobs(chunk: SampleChunk, params: SamplingParams) -> None:

@@ -11,6 +11,7 @@ from hipfire_adapters.dialects.registry import load_dialect
 from hipfire_adapters.dialects.renderer import Frame
 from hipfire_adapters.errors import TurnError, too_long
 from hipfire_adapters.history import splice
+from hipfire_adapters.history.prefill import with_prefill
 from hipfire_adapters.pipeline.draft import Draft, new_draft
 from hipfire_adapters.pipeline.validation import sampling_params, validate
 from hipfire_adapters.sampling import Capabilities
@@ -53,21 +54,26 @@ class TurnPlanner:
         self, turn: Turn, frame: Frame, capabilities: Capabilities, session: str | None, spliced: SpliceResult
     ) -> TurnPlan:
         """Add the grammar, the sampling parameters and the digests that identify the request."""
-        prompt = spliced.prompt
+        prompt = with_prefill(self.dialect, spliced.prompt, turn, capabilities.context)
         ids = prompt.ids()
         if len(ids) >= capabilities.context:
             raise too_long(len(ids), capabilities.context)
+        room = capabilities.context - len(ids)
+        budget = _binding_budget(turn, prompt, room)
         grammar = self.dialect.grammar(
             turn,
             replace(frame, thinking=prompt.thinking),
             tool_grammar=self._settings.tool_grammar,
             sampler_has_grammars=capabilities.grammar,
+            budget=budget,
         )
         if grammar and not capabilities.grammar:
-            problem = "This sampler has no grammars, which tool_choice and structured output need."
-            raise TurnError(problem, code="unsupported")
-        params = sampling_params(turn, capabilities.context - len(ids), self.stop_ids, grammar)
+            needs = "tool_choice and structured output need" if budget is None else "a thinking budget needs"
+            raise TurnError(f"This sampler has no grammars, which {needs}.", code="unsupported")
+        params = sampling_params(turn, room, self.stop_ids, grammar)
         # Seeds derive from this digest, so any change to it changes every sample.
+        # That is why some fields count only if they are set.
+        extras = (params.repetition_penalty, params.min_tokens, turn.skip_special_tokens)
         request = digest(
             (prompt.context, prompt.pieces[-1].digest, grammar, turn.parallel_tool_calls is False),
             (turn.n, turn.max_tokens, turn.stop, turn.seed, turn.logit_bias),
@@ -79,6 +85,7 @@ class TurnPlanner:
                 params.frequency_penalty,
                 *([params.min_p] if params.min_p else []),
                 *([params.stop_ids] if params.stop_ids != self.stop_ids else []),
+                *([extras] if extras != (1.0, 0, False) else []),
             ),
         )
         _, results = trailing_results(turn.messages)
@@ -92,6 +99,14 @@ class TurnPlanner:
         frame = replace(frame, thinking=plan.prompt.thinking)
         params = replace(plan.params, seed=_seed(active, index))
         return new_draft(self.dialect, plan.turn, frame, plan.ids, params, index)
+
+
+def _binding_budget(turn: Turn, prompt: splice.Prompt, room: int) -> int | None:
+    """The thinking budget, unless the model cannot reason here or meets the token limit first."""
+    budget = turn.thinking_budget
+    if budget is None or prompt.thinking == "off" or budget >= min(turn.max_tokens or room, room):
+        return None
+    return budget
 
 
 def _seed(active: ActiveTurn, index: int) -> int:

@@ -76,7 +76,9 @@ def record_choice(
         reshaped_logprobs=tuple(draft.reshaped_logprobs),
         kept_counts=tuple(draft.kept_counts),
     )
-    entry = _prefix_entry(dialect, plan.prompt, observation) if certificate and plan.prompt.spliced else None
+    entry = None
+    if certificate and plan.prompt.spliced:
+        entry = _prefix_entry(dialect, plan.prompt, observation, observation.message.after(turn.prefill))
     return ChoiceRecord(observation, plan.prompt.pieces, entry)
 
 
@@ -88,7 +90,9 @@ def _finish_reason(draft: Draft, has_calls: bool, aborted: bool) -> FinishReason
     return "tool_calls" if has_calls else "stop"
 
 
-def _prefix_entry(dialect: Dialect, prompt: splice.Prompt, observation: Observation) -> PrefixEntry:
+def _prefix_entry(
+    dialect: Dialect, prompt: splice.Prompt, observation: Observation, message: Message
+) -> PrefixEntry:
     opening = prompt.pieces[-1].ids
     certificate = observation.certificate
     ids = opening + observation.ids
@@ -101,8 +105,8 @@ def _prefix_entry(dialect: Dialect, prompt: splice.Prompt, observation: Observat
         context=prompt.context,
         ids=ids,
         text=dialect.codec.decode(ids),
-        reasoning=observation.message.reasoning,
+        reasoning=message.reasoning.strip(),
         reasoning_length=len(opening) + observation.reasoning_tokens if certificate.reasoning else 0,
-        action=splice.meaning(observation.message),
+        action=splice.meaning(message),
         objection=None if certificate.complete else certificate.reason or "uncertified",
     )

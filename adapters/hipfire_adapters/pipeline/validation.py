@@ -23,6 +23,14 @@ _SESSION_ID = re.compile(r"[^\x00-\x1f\ud800-\udfff]{1,256}")
 _BOOLEAN_TEMPLATE_ARGS = ("enable_thinking", "preserve_thinking")
 _MAX_STOP_LENGTH = 1024
 _MAX_STOP_IDS = 256
+_MAX_REGEX_LENGTH = 65_536
+_PENALTIES_OFF = {
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "logit_bias": (),
+    "min_tokens": 0,
+}
 _MAX_CACHED_SCHEMA_CHARACTERS = 131_072  # Larger schemas are checked anew on every turn.
 
 
@@ -64,6 +72,8 @@ def check_sampling(turn: Turn, capabilities: Capabilities, settings: Settings) -
         "min_p": (0, 1),
         "presence_penalty": (-2, 2),
         "frequency_penalty": (-2, 2),
+        "repetition_penalty": (0.01, 100),
+        "min_tokens": (0, 2**31 - 1 if turn.max_tokens is None else max(turn.max_tokens, 0)),
         "top_logprobs": (0, capabilities.top_logprobs),
     }
     for name, (low, high) in ranges.items():
@@ -74,27 +84,37 @@ def check_sampling(turn: Turn, capabilities: Capabilities, settings: Settings) -
     )
     biases_valid = all(0 <= token < 2**31 and -100 <= bias <= 100 for token, bias in turn.logit_bias)
     _require(biases_valid, "logit_bias", "logit_bias maps token ids to numbers from -100 to 100.")
-    for name in ("presence_penalty", "frequency_penalty", "logit_bias"):
-        _require(
-            capabilities.penalties or not getattr(turn, name),
-            name,
-            f"This sampler has no {name}.",
-            "unsupported",
-        )
+    for name, off in _PENALTIES_OFF.items():
+        honoured = capabilities.penalties or getattr(turn, name) == off
+        _require(honoured, name, f"This sampler has no {name}.", "unsupported")
+    problem = "min_tokens cannot be combined with stop strings, which could end the reply before it."
+    _require(not (turn.min_tokens and turn.stop), "min_tokens", problem, "unsupported")
+    _require(
+        (turn.thinking_budget or 0) >= 0, "thinking_token_budget", "A thinking budget cannot be negative."
+    )
+    regex = turn.response_regex or ""
+    problem = f"A regular expression, or all choices, may have {_MAX_REGEX_LENGTH} characters."
+    _require(len(regex) <= _MAX_REGEX_LENGTH, "structured_outputs", problem, "limit_exceeded")
     _require(len(turn.stop) <= settings.max_stops, "stop", f"At most {settings.max_stops} stop strings.")
     lengths_valid = all(0 < len(stop) <= _MAX_STOP_LENGTH for stop in turn.stop)
     _require(lengths_valid, "stop", f"A stop string has from 1 to {_MAX_STOP_LENGTH} characters.")
     too_many = f"At most {_MAX_STOP_IDS} stop tokens."
     _require(len(turn.stop_ids) <= _MAX_STOP_IDS, "stop_token_ids", too_many, "limit_exceeded")
-    require_text(turn.model + "".join(turn.stop))
+    require_text(turn.model + "".join(turn.stop) + regex)
 
 
 def sampling_params(turn: Turn, room: int, end_ids: tuple[int, ...], grammar: str | None) -> SamplingParams:
     """The turn's sampling parameters, without the seed. `room` is what the prompt leaves of the context."""
     if grammar:
-        for name, value in (("ignore_eos", turn.ignore_eos), ("stop_token_ids", turn.stop_ids)):
-            problem = f"{name} cannot be combined with a grammar, which decides where the reply ends."
+        endings = {
+            "ignore_eos": turn.ignore_eos,
+            "stop_token_ids": turn.stop_ids,
+            "min_tokens": turn.min_tokens,
+        }
+        for name, value in endings.items():
+            problem = f"{name} cannot be combined with a grammar: constrained output or a thinking budget."
             _require(not value, name, problem, "unsupported")
+    stop_ids = turn.stop_ids if turn.ignore_eos else (*end_ids, *turn.stop_ids)
     return SamplingParams(
         max_tokens=min(turn.max_tokens or room, room),
         temperature=float(turn.temperature),
@@ -104,10 +124,20 @@ def sampling_params(turn: Turn, room: int, end_ids: tuple[int, ...], grammar: st
         presence_penalty=float(turn.presence_penalty),
         frequency_penalty=float(turn.frequency_penalty),
         logit_bias=turn.logit_bias,
-        stop_ids=turn.stop_ids if turn.ignore_eos else (*end_ids, *turn.stop_ids),
+        repetition_penalty=float(turn.repetition_penalty),
+        min_tokens=turn.min_tokens if stop_ids else 0,
+        stop_ids=stop_ids,
         grammar=grammar,
         top_logprobs=turn.top_logprobs,
     )
+
+
+def check_response_schema(turn: Turn, settings: Settings) -> None:
+    """Raises TurnError for an invalid or oversized response schema, in a turn that is not validated whole."""
+    try:
+        _check_schemas(Frame(), json.dumps(turn.response_schema), settings)
+    except RecursionError:
+        raise _too_complex(settings) from None
 
 
 def _check_sizes(turn: Turn, settings: Settings) -> None:

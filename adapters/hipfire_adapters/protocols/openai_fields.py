@@ -3,6 +3,7 @@
 Each protocol's request inherits them from here, so that the protocols cannot drift apart.
 """
 
+import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
@@ -20,6 +21,9 @@ from hipfire_adapters.protocols.fields import (
     RequestObject,
     only,
 )
+from hipfire_adapters.schemas.values import read_json
+
+_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
 def _string_to_list(value: Any) -> Any:
@@ -58,6 +62,35 @@ class SessionOptions(RequestObject):
     fork: bool = False
 
 
+def _read_schema(value: Any) -> Json:
+    if isinstance(value, str):
+        try:
+            value = read_json(value, set())
+        except ValueError:
+            raise FieldError("is not JSON") from None
+    return _JSON_OBJECT.validate_python(value, strict=True)
+
+
+class StructuredOutputs(RequestObject):
+    """vLLM's `structured_outputs`: one constraint on the whole answer."""
+
+    json_schema: Annotated[Json | None, PlainValidator(_read_schema)] = Field(None, alias="json")
+    json_object: Annotated[bool, only(True)] = False
+    regex: str | None = None
+    choice: Annotated[Array[str], Field(min_length=1)] | None = None
+
+    def turn_fields(self) -> Json:
+        """The constraint as a field of a turn. Raises TurnError unless there is exactly one."""
+        if len(self.model_fields_set) != 1:
+            message = "structured_outputs takes one of json, json_object, regex and choice."
+            raise TurnError(message, param="structured_outputs")
+        if self.choice:
+            return {"response_regex": "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", text) for text in self.choice)}
+        if self.regex is not None:
+            return {"response_regex": self.regex}
+        return {"response_schema": {"type": "object"} if self.json_object else self.json_schema}
+
+
 class SamplingBody(RequestObject):
     """The fields of all three protocols. The pipeline checks their ranges."""
 
@@ -76,10 +109,19 @@ class SamplingBody(RequestObject):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     user: str | None = None  # a label for the provider's records, which asks nothing of the reply
-    repetition_penalty: Annotated[Any, only(1)] = 1
+    repetition_penalty: float = 1.0
+    min_tokens: Integer = 0
+    skip_special_tokens: bool = False
+    include_stop_str_in_output: Annotated[bool, only(False)] = False
+    structured_outputs: StructuredOutputs | None = None
 
     def to_turn(self, caller: Caller, **fields: Any) -> Turn:
         """The turn that these fields ask for. `fields` are the rest of the turn's fields."""
+        if self.structured_outputs:
+            if fields.get("response_schema") is not None:
+                message = "structured_outputs cannot be combined with another response format."
+                raise TurnError(message, param="structured_outputs")
+            fields |= self.structured_outputs.turn_fields()
         return Turn(
             model=self.model,
             seed=self.seed,
@@ -89,6 +131,9 @@ class SamplingBody(RequestObject):
             min_p=self.min_p,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            min_tokens=self.min_tokens,
+            skip_special_tokens=self.skip_special_tokens,
             logit_bias=self.logit_bias,
             stop=tuple(self.stop),
             stop_ids=tuple(self.stop_token_ids or ()),
@@ -103,6 +148,7 @@ class ConversationBody(SamplingBody):
 
     parallel_tool_calls: bool | None = None
     top_logprobs: Integer = 0
+    thinking_token_budget: Integer | None = None
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     hipfire: SessionOptions = Field(default_factory=SessionOptions)
     return_token_ids: bool = True
@@ -119,6 +165,7 @@ class ConversationBody(SamplingBody):
             caller,
             parallel_tool_calls=self.parallel_tool_calls,
             top_logprobs=self.top_logprobs,
+            thinking_budget=self.thinking_token_budget,
             session=self.hipfire.session,
             fork=self.hipfire.fork,
             **fields,

@@ -22,7 +22,7 @@ def check_request(request: SampleRequest, capabilities: Capabilities, service: s
     if params.grammar and not capabilities.grammar:
         problem = "has no grammars"
     elif params.penalized and not capabilities.penalties:
-        problem = "cannot apply penalties or logit_bias and keep them out of its logprobs"
+        problem = "cannot apply penalties, logit_bias or min_tokens and keep them out of its logprobs"
     elif max(params.top_logprobs, request.prompt_logprobs or 0) > capabilities.top_logprobs:
         problem = f"gives at most {capabilities.top_logprobs} top_logprobs"
     elif request.prompt_logprobs is not None and params.max_tokens:

@@ -25,13 +25,16 @@ class SampledTokens:
         keys = [_noise_key(sequence) for sequence in sequences]
         scales, keys = (torch.tensor(x).to(device, non_blocking=True) for x in (scales, keys))
         masks = stack([sequence.mask for sequence in sequences], device)
+        reshaped = any(sequence.params.reshaped for sequence in sequences)
+        if reshaped:  # The logits are read before they are overwritten.
+            settings = [reshaping.Reshaping.of(sequence.params) for sequence in sequences]
+            repeats = reshaping.find_repeats(logits, settings, [sequence.tokens for sequence in sequences])
         scores = self._logprobs = ops.log_softmax(logits, scales, masks)
         kept_counts = None
-        if any(sequence.params.reshaped for sequence in sequences):
+        if reshaped:
             scores = scores.clone()
-            settings = [reshaping.Reshaping.of(sequence.params) for sequence in sequences]
             outputs = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
-            reshaping.penalize(scores, settings, outputs)
+            reshaping.penalize(scores, settings, outputs, repeats)
             kept_counts = reshaping.truncate(scores, [own.truncation for own in settings])
         self.tokens = ops.draw(scores, keys)
         columns = self.tokens[:, None]

@@ -36,21 +36,64 @@ class Reshaping(NamedTuple):
     frequency_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     temperature: float = 1.0  # penalties and biases are in logits, so it divides them too
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    stop_ids: tuple[int, ...] = ()  # banned until the turn has `min_tokens` tokens
 
     @classmethod
     def of(cls, params: SamplingParams) -> Self:
         """That part of `params`."""
         truncation = Truncation(params.top_k, params.top_p, params.min_p)
         penalties = (params.presence_penalty, params.frequency_penalty)
-        return cls(truncation, *penalties, params.logit_bias, params.temperature or 1.0)
+        ending = (params.min_tokens, params.stop_ids if params.min_tokens else ())
+        temperature = params.temperature or 1.0
+        return cls(truncation, *penalties, params.logit_bias, temperature, params.repetition_penalty, *ending)
 
 
-def penalize(scores: Tensor, reshapings: Sequence[Reshaping], outputs: Sequence[Tokens]) -> None:
-    """Apply each row's bias and penalties. `outputs` are the tokens that each row's turn has so far."""
+class Repeats(NamedTuple):
+    """What `repetition_penalty` does to a table of scores. It depends on each logit's sign."""
+
+    cells: Tensor  # distinct indices into the flattened table
+    shifts: Tensor  # what is added to each of those scores
+    slopes: Tensor  # the factor on each of those logits, and so on its gradient
+
+
+def find_repeats(
+    logits: Tensor, reshapings: Sequence[Reshaping], contexts: Sequence[Tokens]
+) -> Repeats | None:
+    """Read the logits of the tokens in each row's context, which is its prompt and its turn so far."""
+    cells = []
+    settings = []  # for each cell: its bias, and its row's penalty and temperature
+    for row, (reshaping, context) in enumerate(zip(reshapings, contexts, strict=True)):
+        if reshaping.repetition_penalty != 1:
+            seen = np.unique(context).astype(np.int64)
+            unbiased = (0, reshaping.repetition_penalty, reshaping.temperature)
+            own = np.full((len(seen), 3), unbiased, np.float32)
+            biased, biases = np.reshape(list(dict(reshaping.logit_bias).items()), (-1, 2)).T
+            _, in_seen, in_biased = np.intersect1d(seen, biased, assume_unique=True, return_indices=True)
+            own[in_seen, 0] = biases[in_biased]
+            cells.append(row * logits.shape[1] + seen)
+            settings.append(own)
+    if not cells:
+        return None
+    index = _upload(np.concatenate(cells), logits)
+    bias, penalty, temperature = _upload(np.concatenate(settings), logits).T
+    values = logits.take(index).float().nan_to_num(neginf=0.0) + bias  # A banned id stays banned.
+    slopes = torch.where(values > 0, 1 / penalty, penalty)
+    return Repeats(index, values * (slopes - 1) / temperature, slopes)
+
+
+def penalize(
+    scores: Tensor, reshapings: Sequence[Reshaping], outputs: Sequence[Tokens], repeats: Repeats | None = None
+) -> None:
+    """Apply each row's bias, penalties and `min_tokens`. `outputs` are the tokens of its turn so far."""
+    if repeats:
+        scores.view(-1)[repeats.cells] += repeats.shifts
     cells = []
     amounts = []
     for row, (reshaping, output) in enumerate(zip(reshapings, outputs, strict=True)):
-        if reshaping.presence_penalty or reshaping.frequency_penalty or reshaping.logit_bias:
+        too_short = len(output) < reshaping.min_tokens
+        if reshaping.presence_penalty or reshaping.frequency_penalty or reshaping.logit_bias or too_short:
             tokens, shifts = _shifts(reshaping, output)
             cells.append(row * scores.shape[1] + tokens.astype(np.int64))
             amounts.append(shifts.astype(np.float32) / np.float32(reshaping.temperature))
@@ -90,6 +133,8 @@ def _shifts(reshaping: Reshaping, output: Tokens) -> tuple[np.ndarray, np.ndarra
     penalized = reshaping.presence_penalty or reshaping.frequency_penalty
     seen, counts = np.unique(output if penalized else output[:0], return_counts=True)
     bias = dict(reshaping.logit_bias)
+    if len(output) < reshaping.min_tokens:
+        bias |= dict.fromkeys(reshaping.stop_ids, -math.inf)
     tokens = np.union1d(seen, list(bias)) if bias else seen
     shifts = np.zeros(len(tokens))
     shifts[tokens.searchsorted(list(bias))] = list(bias.values())

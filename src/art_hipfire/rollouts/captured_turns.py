@@ -21,11 +21,12 @@ class CapturedTurn:
     tools: tuple[Tool, ...]
     conversation: list[Message]  # shared with the later turns of the conversation, which append to it
     length: int  # how much of `conversation` was in the request
+    prefill: Message | None = None  # the start of the reply, if the request gave it
 
     @property
     def messages(self) -> list[Message]:
         """The request's messages, and then the reply."""
-        return [*self.conversation[: self.length], self.observation.message]
+        return [*self.conversation[: self.length], self.observation.message.after(self.prefill)]
 
 
 class Transcript:
@@ -41,7 +42,9 @@ class Transcript:
             (earlier.tools for earlier in self._recent if earlier.tools == request.tools), request.tools
         )
         observation = observation.sharing_prompt([earlier.observation for earlier in self._recent])
-        turn = CapturedTurn(observation, tools, self._conversation(request), len(request.messages))
+        turn = CapturedTurn(
+            observation, tools, self._conversation(request), len(request.messages), request.prefill
+        )
         self._recent = [*self._recent[1 - _RECENT_TURNS :], turn]
         return turn
 

@@ -95,7 +95,7 @@ async def create_chat_completion(request: Request) -> Response:
     if parsed.stream:
         return EventStream(chat.stream(state.pipeline, parsed), state.heartbeat)
     direct = direct_completions.get()
-    if direct is None:
+    if direct is None or parsed.tokens_as_ids or parsed.prompt_logprobs is not None:
         return json_reply(await chat.complete(state.pipeline, parsed))
     direct.append(build_completion(state.pipeline.codec, parsed, await state.pipeline.complete(parsed.turn)))
     return json_reply({})

@@ -53,7 +53,12 @@ def test_an_integer_may_be_written_as_a_whole_float(protocol):
         ({"stop": ["a", 1]}, "invalid_request", "stop", "must be a string"),
         ({"stream_options": []}, "invalid_request", "stream_options", "must be an object"),
         ({"stream_options": {"é": 1}}, "unsupported", r"stream_options.\xe9", "is not supported"),
-        ({"repetition_penalty": 1.1}, "unsupported", "repetition_penalty", "= 1.1 is not supported"),
+        (
+            {"include_stop_str_in_output": True},
+            "unsupported",
+            "include_stop_str_in_output",
+            "= True is not supported",
+        ),
         ({"stop": [1] * 65_537}, "limit_exceeded", "stop", "may have 65536 members"),
     ],
 )

@@ -85,6 +85,18 @@ async def test_min_p_is_honoured_or_refused(source, rig):
         assert (await drain(source.sampler.sample(request))).ids == greedy.ids
 
 
+@pytest.mark.parametrize("params", [{"repetition_penalty": 0.01}, {"min_tokens": 3}])
+async def test_repetition_penalty_and_min_tokens_are_honoured_or_refused(source, rig, params):
+    plain = await drain(rig.engine.sample(source.request()))
+    request = source.request(stop_ids=plain.ids[:1], **params)
+    if source.sampler.capabilities.penalties:
+        got = await drain(source.sampler.sample(request))
+        assert got.ids == (await drain(rig.engine.sample(request))).ids != plain.ids[:1]
+    else:
+        with pytest.raises(InvalidSampleError, match="cannot apply penalties"):
+            await drain(source.sampler.sample(request))
+
+
 @pytest.mark.parametrize("top", [0, 2])
 async def test_prompt_logprobs_are_the_engines_own(source, rig, top):
     request = replace(source.request(max_tokens=0), prompt_logprobs=top)

@@ -5,7 +5,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
+from hipfire_adapters.common.records import Turn
 from hipfire_adapters.dialects.codec import Codec
+from hipfire_adapters.errors import TurnError
 from hipfire_adapters.history.observation import Observation
 from hipfire_adapters.pipeline.events import Called, Event, ReasoningDelta, Reply, Started, TextDelta, Tokens
 from hipfire_adapters.pipeline.pipeline import Pipeline
@@ -13,11 +15,23 @@ from hipfire_adapters.protocols.chat.messages import write_call, write_message
 from hipfire_adapters.protocols.chat.request import ChatRequest
 from hipfire_adapters.protocols.fields import Json
 from hipfire_adapters.protocols.logprobs import logprob_entries
+from hipfire_adapters.protocols.prompt_logprobs import check_scoring, score, vllm_prompt_logprobs
+from hipfire_adapters.sampling import SampleRequest, SamplerError, SamplingParams
 
 
 async def complete(pipeline: Pipeline, request: ChatRequest) -> Json:
     """Runs the request's turn, and returns the whole completion."""
-    return write_completion(pipeline.codec, request, await pipeline.complete(request.turn))
+    if request.prompt_logprobs is None:
+        return write_completion(pipeline.codec, request, await pipeline.complete(request.turn))
+    # The prompt is scored before the turn commits, so that a refusal leaves no turn behind.
+    async with aclosing(pipeline.stream(request.turn)) as events:
+        async for event in events:
+            if isinstance(event, Started):
+                scored = await _prompt_logprobs(
+                    pipeline, request.turn, event.prompt_ids, request.prompt_logprobs
+                )
+    assert isinstance(event, Reply)
+    return write_completion(pipeline.codec, request, event) | {"prompt_logprobs": scored}
 
 
 def write_completion(codec: Codec, request: ChatRequest, reply: Reply) -> Json:
@@ -48,6 +62,17 @@ async def stream(pipeline: Pipeline, request: ChatRequest) -> AsyncGenerator[Jso
                 yield envelope | {"choices": [], "usage": _usage(event)}
 
 
+async def _prompt_logprobs(
+    pipeline: Pipeline, turn: Turn, prompt: tuple[int, ...], top: int
+) -> list[Json | None]:
+    check_scoring(pipeline.sampler.capabilities, top, len(prompt), "prompt_logprobs")
+    sample = SampleRequest(turn.model, prompt, SamplingParams(0), turn.caller.tenant)
+    try:
+        return vllm_prompt_logprobs(pipeline.codec, prompt, await score(pipeline.sampler, sample, top), top)
+    except SamplerError as error:
+        raise TurnError.from_sampler(error) from error
+
+
 def _envelope(object_type: str, turn_id: str, request: ChatRequest) -> Json:
     return {
         "id": f"chatcmpl-{turn_id}",
@@ -62,14 +87,14 @@ def _token_fields(codec: Codec, request: ChatRequest, sample: Observation | Toke
     if request.token_ids:
         fields["token_ids"] = list(sample.ids)
     if request.logprobs:
-        fields["logprobs"] = {"content": logprob_entries(codec, sample)}
+        fields["logprobs"] = {"content": logprob_entries(codec, sample, request.tokens_as_ids)}
     return fields
 
 
 def _whole_choice(codec: Codec, request: ChatRequest, observation: Observation) -> Json:
     choice = {
         "index": observation.index,
-        "message": write_message(observation.message),
+        "message": write_message(observation.message.after(request.echoed)),
         "finish_reason": observation.finish_reason,
         "logprobs": None,
         **_token_fields(codec, request, observation),
@@ -100,6 +125,8 @@ def _choice_deltas(codec: Codec, request: ChatRequest, event: Event) -> list[Jso
 
 def _first_delta(request: ChatRequest, started: Started, index: int) -> Json:
     choice: Json = {"index": index, "delta": {"role": "assistant"}}
+    if request.echoed:
+        choice["delta"] = write_message(request.echoed)
     if request.token_ids:
         # The SDK's accumulator keeps only a choice's first extension fields, so name the observation now.
         choice["prompt_token_ids"] = list(started.prompt_ids)

@@ -34,6 +34,9 @@ class ChatRequest:
     include_usage: bool
     logprobs: bool
     token_ids: bool
+    tokens_as_ids: bool  # whether logprobs name a token as "token_id:ID"
+    echoed: Message | None  # the prefill, if the reply repeats it
+    prompt_logprobs: int | None  # how many of the likeliest tokens to list
 
 
 class _ChatTool(RequestObject):
@@ -95,6 +98,11 @@ class _ChatBody(ConversationBody):
     max_tokens: Integer | None = None
     max_completion_tokens: Integer | None = None
     logprobs: bool = False
+    return_tokens_as_token_ids: bool = False
+    prompt_logprobs: Integer | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    echo: bool = False
     store: bool = False  # asks the provider to keep a copy, and nothing of the reply
     modalities: Annotated[Any, only(["text"])] = None
     verbosity: Annotated[Any, only("medium")] = None
@@ -108,10 +116,14 @@ def parse(json_body: Any, caller: Caller | None = None) -> ChatRequest:
     """Reads the body of a POST to /v1/chat/completions. Raises TurnError."""
     body = read(_BODY, json_body)
     limits = [limit for limit in (body.max_tokens, body.max_completion_tokens) if limit is not None]
+    if body.stream and body.prompt_logprobs is not None:
+        raise TurnError("prompt_logprobs cannot be streamed.", code="unsupported", param="prompt_logprobs")
+    prefill = _take_prefill(body)
     turn = body.to_turn(
         caller or Caller(),
         messages=tuple(body.messages),
         tools=body.tools,
+        prefill=prefill,
         tool_choice=body.tool_choice,
         response_schema=body.response_format.response_schema,
         template_args=with_reasoning_effort(body.chat_template_kwargs, body.reasoning_effort),
@@ -124,7 +136,23 @@ def parse(json_body: Any, caller: Caller | None = None) -> ChatRequest:
         include_usage=body.stream_options.include_usage,
         logprobs=body.logprobs or body.return_token_ids or body.top_logprobs > 0,
         token_ids=body.return_token_ids,
+        tokens_as_ids=body.return_tokens_as_token_ids,
+        echoed=prefill if body.echo else None,
+        prompt_logprobs=body.prompt_logprobs,
     )
+
+
+def _take_prefill(body: _ChatBody) -> Message | None:
+    """Removes the last message from the body if it is to be continued."""
+    if body.add_generation_prompt == body.continue_final_message:
+        message = "Exactly one of add_generation_prompt and continue_final_message must be true."
+        raise TurnError(message, code="unsupported", param="add_generation_prompt")
+    if body.continue_final_message and body.messages:
+        return body.messages.pop()
+    if body.echo and body.messages and body.messages[-1].role == "assistant":
+        message = "echo repeats an assistant's last message only under continue_final_message."
+        raise TurnError(message, code="unsupported", param="echo")
+    return None
 
 
 class ConversationParser:
@@ -145,8 +173,9 @@ class ConversationParser:
                 rest = parse(json_body | {"messages": json_body["messages"][len(self._messages) :]}, caller)
                 request = replace(rest, turn=replace(rest.turn, messages=self._messages + rest.turn.messages))
         request = request or parse(json_body, caller)
-        self._messages = request.turn.messages
-        self._source = source
+        if request.turn.prefill is None:  # A prefill is in the JSON, and not among the turn's messages.
+            self._messages = request.turn.messages
+            self._source = source
         return request
 
 

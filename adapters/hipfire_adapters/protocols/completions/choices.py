@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from hipfire_adapters.dialects.codec import Codec, Detokenizer
+from hipfire_adapters.common.records import Turn
+from hipfire_adapters.dialects.codec import Codec, Detokenizer, silenced
+from hipfire_adapters.dialects.grammar import answer_rules, join_rules
 from hipfire_adapters.errors import TurnError, too_long
 from hipfire_adapters.pipeline.pipeline import Pipeline
-from hipfire_adapters.pipeline.validation import check_sampling, sampling_params
-from hipfire_adapters.protocols.completions.logprobs import LogprobRow, openai_logprobs, vllm_prompt_logprobs
+from hipfire_adapters.pipeline.validation import check_response_schema, check_sampling, sampling_params
+from hipfire_adapters.protocols.completions.logprobs import LogprobRow, openai_logprobs
 from hipfire_adapters.protocols.completions.request import CompletionRequest, TextOrIds
 from hipfire_adapters.protocols.fields import Json
-from hipfire_adapters.sampling import Capabilities, PromptLogprob, SampleChunk, SampleRequest
-
-_MAX_PROMPT_LOGPROBS = 1 << 20  # in one reply: the prompt tokens of all choices, and their alternatives
+from hipfire_adapters.protocols.prompt_logprobs import check_scoring, vllm_prompt_logprobs
+from hipfire_adapters.sampling import PromptLogprob, SampleChunk, SampleRequest
 
 
 class CompletionChoice:
@@ -32,6 +33,7 @@ class CompletionChoice:
         self._request = request
         self._codec = codec
         self._detokenizer = Detokenizer(codec, request.turn.stop)
+        self._silent = codec.special if request.turn.skip_special_tokens else frozenset()
         self._text_length = 0
 
     def open(self, scored: Sequence[PromptLogprob]) -> Json:
@@ -55,10 +57,10 @@ class CompletionChoice:
         text = ""
         offsets = []
         finish = chunk.finish
-        for token in chunk.ids:
+        for token, shown in zip(chunk.ids, silenced(chunk.ids, self._silent), strict=True):
             offsets.append(self._text_length + len(text))
             if token not in self.sample.params.stop_ids:
-                text += self._detokenizer.feed(token)
+                text += self._detokenizer.feed(shown)
             if self._detokenizer.stopped:
                 finish = "stop"
                 break
@@ -110,10 +112,11 @@ def new_choices(pipeline: Pipeline, request: CompletionRequest) -> list[Completi
     limit = pipeline.settings.max_choices
     if len(request.prompts) * turn.n > limit:
         raise TurnError(f"At most {limit} choices over all prompts.", code="limit_exceeded", param="prompt")
+    grammar = _grammar(pipeline, turn)
     choices: list[CompletionChoice] = []
     for prompt in request.prompts:
         ids = _encode(pipeline.codec, prompt, request, capabilities.context)
-        params = sampling_params(turn, capabilities.context - len(ids), pipeline.stop_ids, grammar=None)
+        params = sampling_params(turn, capabilities.context - len(ids), pipeline.stop_ids, grammar)
         for member in range(turn.n):
             # The first choice takes the seed as it is, so a remote pipeline samples what a local one would.
             seed = secrets.randbits(63) if turn.seed is None else (turn.seed + member) % 2**63
@@ -125,22 +128,22 @@ def new_choices(pipeline: Pipeline, request: CompletionRequest) -> list[Completi
                 stream=request.stream or bool(turn.stop),
             )
             choices.append(CompletionChoice(len(choices), prompt, sample, request, pipeline.codec))
-    _check_scoring(request, capabilities, sum(len(choice.sample.prompt) for choice in choices))
+    if request.scored_top is not None:
+        tokens = sum(len(choice.sample.prompt) for choice in choices)
+        param = "echo" if request.prompt_logprobs is None else "prompt_logprobs"
+        check_scoring(capabilities, request.scored_top, tokens, param)
     return choices
 
 
-def _check_scoring(request: CompletionRequest, capabilities: Capabilities, tokens: int) -> None:
-    if request.scored_top is None:
-        return
-    param = "echo" if request.prompt_logprobs is None else "prompt_logprobs"
-    if not capabilities.prompt_logprobs:
-        message = f"This sampler cannot score a prompt, as {param} needs here."
-        raise TurnError(message, code="unsupported", param=param)
-    if not 0 <= (request.prompt_logprobs or 0) <= capabilities.top_logprobs:
-        raise TurnError(f"prompt_logprobs must be from 0 to {capabilities.top_logprobs}.", param=param)
-    if tokens * (1 + request.scored_top) > _MAX_PROMPT_LOGPROBS:
-        message = f"At most {_MAX_PROMPT_LOGPROBS} prompt logprobs over all choices, alternatives included."
-        raise TurnError(message, code="limit_exceeded", param=param)
+def _grammar(pipeline: Pipeline, turn: Turn) -> str | None:
+    """The grammar of `structured_outputs`, which here constrains the whole sample."""
+    answer = turn.response_schema if turn.response_regex is None else turn.response_regex
+    if answer is None:
+        return None
+    if not pipeline.sampler.capabilities.grammar:
+        raise TurnError("This sampler has no grammars.", code="unsupported", param="structured_outputs")
+    check_response_schema(turn, pipeline.settings)
+    return join_rules(["start: answer", *answer_rules(answer)])
 
 
 def _encode(codec: Codec, prompt: TextOrIds, request: CompletionRequest, context: int) -> tuple[int, ...]:

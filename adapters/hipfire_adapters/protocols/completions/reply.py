@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 
 from hipfire_adapters.common.tasks import await_refusals
 from hipfire_adapters.errors import TurnError
@@ -13,7 +12,8 @@ from hipfire_adapters.pipeline.pipeline import Pipeline
 from hipfire_adapters.protocols.completions.choices import CompletionChoice, new_choices
 from hipfire_adapters.protocols.completions.request import CompletionRequest
 from hipfire_adapters.protocols.fields import Json
-from hipfire_adapters.sampling import PromptLogprob, Sampler, SampleRequest, SamplerError, SamplingParams
+from hipfire_adapters.protocols.prompt_logprobs import score
+from hipfire_adapters.sampling import Sampler, SamplerError
 
 
 async def complete(pipeline: Pipeline, request: CompletionRequest) -> Json:
@@ -48,7 +48,7 @@ async def _sample_all(
     refusals: list[Exception] = []  # failures that came before a choice's first delta
     # Each prompt is scored once. Scoring starts first, so that the choices find the prompt in the cache.
     scoring = [
-        asyncio.create_task(_score(sampler, choice.sample, request.scored_top))
+        asyncio.create_task(score(sampler, choice.sample, request.scored_top))
         for choice in choices[:: request.turn.n]
     ]
 
@@ -95,16 +95,6 @@ async def _sample_all(
         for task in (*tasks, *scoring):
             task.cancel()
         await asyncio.gather(*tasks, *scoring, return_exceptions=True)
-
-
-async def _score(sampler: Sampler, sample: SampleRequest, top: int | None) -> list[PromptLogprob]:
-    """The logprobs of a sample's prompt, or none if `top` is None."""
-    if top is None:
-        return []
-    async with aclosing(
-        sampler.sample(replace(sample, params=SamplingParams(0), prompt_logprobs=top))
-    ) as chunks:
-        return [token async for chunk in chunks for token in chunk.prompt_logprobs]
 
 
 def _envelope(request: CompletionRequest) -> Json:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
-from pydantic import PlainValidator, TypeAdapter, ValidationInfo, field_validator
+from pydantic import Field, PlainValidator, TypeAdapter, ValidationInfo, field_validator
 
 from hipfire_adapters.common.digests import digest
 from hipfire_adapters.common.records import Caller, Turn
@@ -59,7 +59,7 @@ class _CompletionBody(SamplingBody):
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = None
     echo: bool = False
-    prompt_logprobs: Integer | None = None
+    prompt_logprobs: Annotated[Integer, Field(ge=0)] | None = None
     suffix: Annotated[str, only("")] = ""
     watermarking: Annotated[bool, only(False)] = False
 

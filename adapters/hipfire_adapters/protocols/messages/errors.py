@@ -11,7 +11,11 @@ _TYPES = {
     429: "rate_limit_error",
 }
 # The pipeline's errors name a field as Chat does. These fields have another name in Messages.
-_PARAMS = {"stop": "stop_sequences", "response_format": "output_config.format"}
+_PARAMS = {
+    "stop": "stop_sequences",
+    "response_format": "output_config.format",
+    "thinking_token_budget": "thinking.budget_tokens",
+}
 
 
 def error_body(error: TurnError) -> Json:

@@ -126,14 +126,15 @@ def parse_count(json_body: Any, caller: Caller) -> MessagesRequest:
     """Reads the body of a POST to /v1/messages/count_tokens, which needs no `max_tokens`."""
     body = read(_BODY, json_body)
     messages = read_conversation(body.system, body.messages)
+    prefill = messages[-1] if messages and messages[-1].role == "assistant" else None
     blocks = list(all_blocks(body.messages))
     serial = body.tool_choice.disable_parallel_tool_use
     output_format = body.output_config.format
     body.stop += body.stop_sequences
     turn = body.to_turn(
         caller,
-        messages=messages,
-        continue_final_message=bool(messages) and messages[-1].role == "assistant",
+        messages=messages[:-1] if prefill else messages,
+        prefill=prefill,
         tools=offered_tools(body.tools, blocks),
         dropped_tools=hosted_types(body.tools),
         tool_choice=body.tool_choice.to_choice(),
