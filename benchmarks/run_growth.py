@@ -50,12 +50,15 @@ def reachable_kib(root: object) -> float:
 
 
 async def episode_costs(model: art.TrainableModel, run: Run, turns: int) -> Costs:
-    """The time is only printed. Each request carries the whole history, so it grows with the prompts' sum."""
+    """The times are only printed. The engine's grows with the prompts' sum, since attention reads them."""
     start = time.process_time()
+    loop_start = time.thread_time()
     trajectory = await episode(model, turns)
-    seconds = time.process_time() - start
+    on_loop = time.thread_time() - loop_start
+    in_engine = time.process_time() - start - on_loop
     prompt_tokens = sum(turn.prompt_length for turn in trajectory._turns() if turn)
-    print(f"{turns} turns: {seconds:.1f} s of CPU time, for prompts of {prompt_tokens:,} tokens in all")
+    times = f"{on_loop:.2f} s of CPU time on the event loop and {in_engine:.2f} s in the engine"
+    print(f"{turns} turns: {times}, for prompts of {prompt_tokens:,} tokens in all")
     await model.log([trajectory], f"turns{turns}")
     return {"KiB in memory": reachable_kib(trajectory), "KiB on disk": stored_kib(run, f"turns{turns}")}
 

@@ -22,6 +22,7 @@ from art_hipfire.common.locks import LoopLock
 from art_hipfire.common.train_settings import LoRAConfig, TrainResult, TrainSettings, TrainSFTConfig
 from art_hipfire.rl.distillation.teacher import LogRatios, RegisteredModel
 from art_hipfire.rl.learner import Learner
+from art_hipfire.rl.speed import sampling_speed, training_speed
 from art_hipfire.rl.training_run import TrainingRun
 from art_hipfire.rollouts.groups import TrajectoryGroup
 from art_hipfire.rollouts.journal import Journal
@@ -134,6 +135,7 @@ class Backend(ABC, Generic[R]):
         checked = TrainSettings(**settings)
         teacher = await self._teacher(model, checked.teacher)
         result = await training.rl_step(groups, checked, position, teacher)
+        result.metrics.update(sampling_speed(groups))
         return _announce(result, start, verbose)
 
     async def close(self) -> None:
@@ -178,10 +180,12 @@ class Backend(ABC, Generic[R]):
         result, skipped = await self._training(model).sft_step(
             trajectories, config, repeat=repeat, knows_step=model._step_was_read, will_log=log_metrics
         )
-        result = _announce(result, start, verbose or skipped)
         if skipped:
+            print(result.report, file=sys.stderr)
             result.metrics["time/train_seconds"] = math.nan
-        elif log_metrics:
+            return result
+        result = _announce(result, start, verbose)
+        if log_metrics:
             await model.log(split="sft", metrics=result.metrics, step=result.step)
         return result
 
@@ -396,4 +400,4 @@ def _announce(result: TrainResult, start: float, verbose: bool) -> TrainResult:
     """Adds the step's duration, and prints its report. A step that trained nothing is always reported."""
     if verbose or not result.metrics["trained/updates"]:
         print(result.report, file=sys.stderr)
-    return replace(result, metrics=result.metrics | {"time/train_seconds": time.monotonic() - start})
+    return replace(result, metrics=result.metrics | training_speed(result.metrics, time.monotonic() - start))

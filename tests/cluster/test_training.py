@@ -70,7 +70,9 @@ async def step(model, groups=None, **settings):
     groups = groups or await gather(model)
     result = await model._backend.train(model, groups, learning_rate=1e-3, verbose=False, **settings)
     await model.log(groups, split="train", metrics=result.metrics, step=result.step)
-    return {key: value for key, value in result.metrics.items() if not key.startswith("time/")}
+    return {
+        key: value for key, value in result.metrics.items() if not key.startswith(("time/", "throughput/"))
+    }
 
 
 def samples(model, step):

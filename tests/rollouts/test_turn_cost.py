@@ -59,7 +59,7 @@ async def test_an_old_turn_adds_little_work(action):
                 else:
                     await turn(number)
     assert trajectory.sampled_turns()[-1].history == "appended"
-    assert (costs[60] - costs[10]) / 50 < 25
+    assert (costs[60] - costs[10]) / 50 < 14  # A turn has about 2,300 calls of its own.
 
 
 async def test_a_longer_reply_adds_no_work():

@@ -74,7 +74,9 @@ async def test_tinker_takes_the_local_backends_steps(rig, tmp_path):
             assert got.metrics["parity/logprob_gap_max"] == 0 < got.metrics["parity/tokens"]
             assert got.metrics["trained/sequences"] > 3
             assert got.metrics["prefix_tree/compression_ratio"] == 1
-            for key in got.metrics.keys() - {"time/train_seconds", "prefix_tree/compression_ratio"}:
+            for key in got.metrics.keys() - {"prefix_tree/compression_ratio"}:
+                if key.startswith(("time/", "throughput/")):
+                    continue
                 assert got.metrics[key] == pytest.approx(want.metrics[key], rel=2e-3, abs=1e-4), key
             own, other = (tensors(rig, model, got.step) for model in models)
             for key in (key for key in own if key.startswith("mean.")):

@@ -22,7 +22,8 @@ class RolloutClock:
     def __init__(self) -> None:
         self._waits = 0
         self._accumulated = 0.0
-        self._resumed = time.monotonic()
+        self.started = time.monotonic()
+        self._resumed = self.started
 
     @property
     def since_last_wait(self) -> float:

@@ -8,12 +8,13 @@ from contextlib import ExitStack, asynccontextmanager
 from datetime import UTC, datetime
 from typing import Any, Literal, Self, overload
 
+from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.chat_completion import Choice
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_serializer, field_validator
 
 from art_hipfire.common.numbers import finite_number, without_arrays
 from art_hipfire.rollouts import capture, helper_tasks
-from art_hipfire.rollouts.captured_turns import CapturedTurn, share_prompt
+from art_hipfire.rollouts.captured_turns import CapturedTurn, share_prompt, shares_prompt
 from art_hipfire.rollouts.shared_clients import check_silent
 from hipfire_adapters.common.records import Tool
 from hipfire_adapters.history.observation import Observation
@@ -64,7 +65,7 @@ class History(BaseModel):
         rollout = capture.current().rollout
         if rollout:  # A rollout calls this on each turn, so sharing here keeps its memory low as it runs.
             self._share_prompts(rollout.observations)
-        return [_as_message(item) for item in self.messages_and_choices]
+        return [item if type(item) is dict else _as_message(item) for item in self.messages_and_choices]
 
     def reward_turn(self, reward: float) -> None:
         """Add a reward to the latest turn: the last `Choice` here, or without any, the last captured turn."""
@@ -84,7 +85,9 @@ class History(BaseModel):
 
     def _share_prompts(self, observations: Mapping[str, Observation | None]) -> None:
         """Drop each choice's own copy of its prompt, with which an episode would grow quadratically."""
-        for choice in filter(_is_choice, self.messages_and_choices):
+        for choice in self.messages_and_choices:
+            if type(choice) is dict or shares_prompt(choice) or not _is_choice(choice):
+                continue
             observation = observations.get(_hipfire_extension(choice).get("observation", ""))
             if observation:
                 share_prompt(choice, observation)
@@ -109,6 +112,7 @@ class Trajectory(History):
     _advantage: float | None = PrivateAttr(None)  # the tokens' mean as last trained on, for the stored run
     _turn_advantages: list[float | list[float]] | None = PrivateAttr(None)  # the same in full, if they differ
     _skipped: str | None = PrivateAttr(None)  # why the last training step left it out
+    _period: tuple[float, float] | None = PrivateAttr(None)  # when its rollout began and ended
 
     def __enter__(self) -> Self:
         helper_tasks.watch()
@@ -250,6 +254,12 @@ class Trajectory(History):
     def _keep_observations(self, rollout: capture.Rollout) -> None:
         """Keep the choices' observations when the rollout ends, since the server then forgets them."""
         self._resolve(lambda _, name: rollout.observations.get(name))
+        started = rollout.clock.started
+        period = getattr(self, "_period", None)  # An earlier release's pickle has none.
+        # The innermost rollout counts, and not the group around it or a later gather.
+        is_innermost = period is None or period[0] == started
+        if is_innermost and any(turn.id in rollout.observations for turn in self._recorded_turns()):
+            self._period = (started, time.monotonic())
 
     def _turns(self) -> list[Observation | None]:
         """List each choice's observation, or None if it has none. Without choices, list captured turns."""
@@ -296,7 +306,11 @@ def _as_message(item: Any) -> Any:
     message = item.message if _is_choice(item) else item
     if not isinstance(message, BaseModel):
         return message
-    fields = message.model_dump(exclude_none=True, warnings=False)
+    # A rollout converts all of its replies at every turn, and dumping a whole one is slow.
+    if type(message) is ChatCompletionMessage and not message.tool_calls:
+        fields = vars(message) | (message.__pydantic_extra__ or {})
+    else:
+        fields = message.model_dump(exclude_none=True, warnings=False)
     kept = ("role", "content", "reasoning_content", "reasoning", "refusal", "tool_calls")
     return {"content": ""} | {key: fields[key] for key in kept if fields.get(key)}
 

@@ -1,0 +1,54 @@
+"""A step's row says how long it sampled and updated."""
+
+import asyncio
+import time
+
+import pytest
+
+import art_hipfire as art
+from art_hipfire.pipeline_trainer import PipelineTrainer
+from tests.support.errand import remark, remarks
+
+SAMPLING = {"time/step_actor_s", "throughput/step_actor_tok_per_s"}
+
+
+async def test_sampling_time_is_that_of_the_steps_own_rollouts(backend, model):
+    async def with_tool(reward):
+        await asyncio.sleep(0.2)
+        return await remark(model, reward)
+
+    groups = []
+    gathering = 0.0
+    for _ in range(2):
+        start = time.monotonic()
+        groups += await art.gather_trajectory_groups([art.trajectory_group(map(with_tool, range(4)))])
+        gathering += time.monotonic() - start
+        await asyncio.sleep(0.1)
+        await remarks(model, [0])  # a validation
+    result = await backend.train(model, groups)
+    await model.log(groups, "train", metrics=result.metrics)
+    (row,) = model._run.history()
+    assert 0.4 < row["time/step_actor_s"] <= gathering
+    assert row["throughput/step_actor_tok_per_s"] == pytest.approx(
+        row["sampled/tokens"] / row["time/step_actor_s"]
+    )
+    tokens = row["throughput/step_trainer_tok_per_s"] * row["time/step_trainer_s"]
+    assert tokens == pytest.approx(row["prefix_tree/tokens"])
+
+
+async def test_what_was_not_measured_is_absent(backend, model):
+    untimed = art.TrajectoryGroup([await remark(model, 1), await remark(model, 1)])
+    groups = await art.gather_trajectory_groups([untimed])
+    metrics = (await backend.train(model, groups + await remarks(model, [1, 1]))).metrics
+    assert metrics["sampled/tokens"] and metrics["time/step_trainer_s"]
+    assert not metrics.keys() & {*SAMPLING, "throughput/step_trainer_tok_per_s"}
+
+
+async def test_a_pipelines_rows_have_them_too(backend, model):
+    async def rollout_fn(model, scenario, config):
+        return art.TrajectoryGroup(await asyncio.gather(remark(model, 0), remark(model, 1)))
+
+    await PipelineTrainer(model, backend, rollout_fn, range(2), None, min_batch_size=1, verbose=False).train()
+    rows = model._run.history()
+    assert len(rows) == 2
+    assert all(row[key] > 0 for row in rows for key in (*SAMPLING, "throughput/step_trainer_tok_per_s"))
