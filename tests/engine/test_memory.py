@@ -1,9 +1,16 @@
-"""The memory plan describes the tensors that the engine really allocates."""
+"""The memory plan describes the tensors that the engine really allocates, and what it borrows."""
 
-from art_hipfire.engine import EngineSettings
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+
+from art_hipfire.engine import EngineSettings, core
 from art_hipfire.engine.memory import plan_memory
 from art_hipfire.engine.past import DevicePools
-from tests.support.networks import network_of
+from tests.support.engines import cold, engine_of, request, sample, together
+from tests.support.networks import network_of, random_tokens
 
 
 def test_the_plan_counts_the_pools_bytes(checkpoint):
@@ -12,3 +19,62 @@ def test_the_plan_counts_the_pools_bytes(checkpoint):
     sizes = plan_memory(small, settings)
     assert sizes.token_bytes == sum(part[0].nbytes for pool in DevicePools(small, sizes).kv for part in pool)
     assert sizes.token_bytes / plan_memory(plain, settings).token_bytes == 34 / 64
+
+
+@pytest.fixture
+def lender(checkpoint, device, monkeypatch):
+    """A hybrid model's engine with 2 slots of its own, and 6 on borrowed states."""
+
+    def plan(network, settings):
+        own = plan_memory(network, settings)
+        return replace(own, slots=6, own_slots=2, states=3, borrowed_states=4, snapshots=7)
+
+    monkeypatch.setattr(core, "plan_memory", plan)
+    with engine_of(checkpoint("qwen3.5"), device, spill_gib=0.01, overlap=True) as engine:
+        yield engine
+
+
+def state_slots(engine):
+    pools = engine._core._runner._pools
+    (count,) = {len(pool) - 1 for pool in pools.states + pools.conv_states}
+    return count
+
+
+CROWD = [request(random_tokens(20 + seed, seed), 12, seed=seed) for seed in range(7)]
+
+
+async def test_a_crowd_borrows_states_and_a_job_gets_them_back(lender):
+    alone = [await cold(lender, asked) for asked in CROWD]
+    assert not lender.stats()["borrowings"]
+    seen = []
+
+    async def interrupt():
+        async for _ in lender.sample(CROWD[0]):
+            if not seen:
+                seen.append(state_slots(lender))
+                seen.append(await lender.run(lambda: (state_slots(lender), lender.stats()["running"])))
+
+    assert await together(lender, *CROWD) == alone
+    assert await lender.run(lambda: state_slots(lender)) == 3
+    assert (lender.stats()["borrowings"], lender.stats()["preemptions"]) == (1, 0)
+
+    longer = [replace(asked, params=replace(asked.params, max_tokens=40)) for asked in CROWD]
+    _, results = await asyncio.gather(interrupt(), asyncio.gather(*(sample(lender, x) for x in longer)))
+    assert [result.logprobs[:12] for result in results] == [result.logprobs for result in alone]
+    assert results[5] == await cold(lender, longer[5])
+    assert seen[0] == 7 and seen[1][0] == 3 and seen[1][1] <= 2
+    assert lender.stats()["borrowings"] == 2, "it does not borrow again in the same busy spell"
+    assert lender.stats()["preemptions"]
+
+
+async def test_a_crowd_waits_if_the_memory_is_gone(lender, monkeypatch):
+    resize = DevicePools.resize_states
+
+    def fail_to_grow(pools, count):
+        resize(pools, count)
+        if count > 3:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(DevicePools, "resize_states", fail_to_grow)
+    assert await together(lender, *CROWD[:4]) == [await cold(lender, asked) for asked in CROWD[:4]]
+    assert (lender.stats()["borrowings"], state_slots(lender)) == (0, 3)

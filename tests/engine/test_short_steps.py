@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
+import torch
 
 from art_hipfire.engine.graphs import padded_rows, padded_segments
 from hipfire_kernels.short_step import SpanLimits, StepShape, row_positions, segments_needed
@@ -58,10 +59,11 @@ def test_a_span_that_a_group_shares_is_read_once():
     assert lists.bounds.tolist() == [0, 12, 14], "each row's last span is its own, and two are shared"
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has short steps")
 @pytest.mark.parametrize("name", ["qwen3.5", "llama"])
-async def test_turns_under_a_long_shared_prompt_have_the_trainers_logprobs(checkpoint, name, device):
+async def test_turns_under_a_long_shared_prompt_have_the_trainers_logprobs(checkpoint, name):
     folder = checkpoint(name)
-    dtype, members = ("bfloat16", 40) if device == "cuda" else ("float32", 3)
+    device, dtype, members = "cuda", "bfloat16", 40
     adapter = random_adapter(network_of(folder, device, dtype))
 
     async def rollout(member):
@@ -75,7 +77,7 @@ async def test_turns_under_a_long_shared_prompt_have_the_trainers_logprobs(check
 
     with engine_of(folder, device, dtype, slots=members, context=2048) as engine:
         rollouts = await asyncio.gather(*map(rollout, range(members)))
-        assert bool(engine.stats()["graph_replays"]) == (device == "cuda")
+        assert engine.stats()["graph_replays"]
     scorer = scorer_of(folder, device, dtype)
     scored = scorer.logprobs(scorer.prepare([[turn for turn, _ in turns] for turns in rollouts]), adapter)
     assert [x.tolist() for x in scored] == [[p for _, own in turns for p in own] for turns in rollouts]

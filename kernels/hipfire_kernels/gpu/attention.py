@@ -14,7 +14,6 @@ import triton.language as tl
 from torch import Tensor
 
 from hipfire_kernels.gpu.common import (
-    cdiv,
     dot,
     forward_options,
     load_segment,
@@ -28,7 +27,8 @@ from hipfire_kernels.q8 import Q8Pool
 from hipfire_kernels.short_step import ShortStep, SpanLimits
 
 _SPAN = 512
-_SPAN_PROGRAMS = 1024  # a few for each multiprocessor; each loops over its share of the items
+# Programs for narrow items, and for wide ones, of which a multiprocessor holds only one.
+_SPAN_PROGRAMS = (1024, 132)
 _INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a difference of maxima is never NaN
 
 
@@ -269,8 +269,8 @@ def _attend_in_parallel(
     wide, narrow, _, _ = attention_tiles(q)
     partial = q.new_empty((step.shape.partials, heads, dim), dtype=torch.float32)
     stats = partial.new_empty(step.shape.partials, heads, 2)
-    programs = min(step.shape.partials, cdiv(_SPAN_PROGRAMS, kv_heads)) * kv_heads
     for is_wide, tile in enumerate([narrow, wide][: 1 + step.shape.has_wide_items]):
+        programs = min(step.shape.partials, max(_SPAN_PROGRAMS[is_wide] // kv_heads, 1)) * kv_heads
         _partial_spans[(programs,)](
             q, k, v, partial, stats, table, lists.tokens, lists.bounds, lists.items, table.stride(0), scale,
             is_wide, group, kv_heads, dim, _SPAN, max(tile.rows, next_power_of_two(group)), wide.columns,

@@ -18,15 +18,17 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     bulk: bool = False  # load through Hopper's tensor memory accelerator (TMA)
-    prefetch: bool = False  # load the operands of the epilogue first
 
 
 # These tables map a batch's maximum rows to the tiles for a narrow weight and for a wide one.
 _NARROW_OUTPUTS = 6144
 _LARGE_SMEM = {
     16: (Tile(16, 16, 256, 1, 4), Tile(16, 64, 128, 2, 4)),
-    64: (Tile(64, 32, 128, 4, 6), Tile(64, 128, 64, 4, 4)),
+    64: (Tile(64, 64, 128, 4, 6, True), Tile(64, 128, 128, 4, 4, True)),
+    128: (Tile(64, 64, 128, 4, 6, True), Tile(64, 128, 64, 4, 4, True)),
     256: (Tile(64, 128, 128, 4, 4, True), Tile(128, 256, 64, 8, 4, True)),
+    320: (Tile(128, 128, 64, 8, 6, True), Tile(64, 256, 64, 8, 5, True)),
+    512: (Tile(128, 128, 64, 8, 6, True), Tile(128, 256, 64, 8, 4, True)),
     1 << 31: (Tile(128, 256, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
 }
 _SMALL_SMEM = {
@@ -45,6 +47,8 @@ _EXPERTS_SMALL_SMEM = {
     1 << 31: (Tile(64, 128, 32, 4, 3), Tile(32, 128, 256, 4, 2)),
 }
 _PARALLEL_ROWS = 1024
+_PREFETCH_ROWS = 256
+_PREFETCH_BYTES = 8 << 20
 RECUR_TILE = Tile(0, 64, 0, 4, 3)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
 # These are for narrow and wide MQ4 weights. A depth of 0 gives each split-K piece its own warp.
@@ -80,9 +84,22 @@ def linear_tile(rows: int, weight: torch.Tensor | QuantizedWeight) -> Tile:
         if has_large_shared_memory(weight.device)
         else _SMALL_SMEM
     )
-    return next(tiles for max_rows, tiles in table.items() if rows <= max_rows)[
-        weight.shape[0] > _NARROW_OUTPUTS
-    ]
+    outputs = weight.shape[0]
+    tile = next(tiles for max_rows, tiles in table.items() if rows <= max_rows)[outputs > _NARROW_OUTPUTS]
+    # It takes about 64 programs to use all of the memory's bandwidth.
+    return (
+        tile._replace(columns=32)
+        if tile.bulk and rows <= 64 and outputs < 64 * tile.columns <= 4096
+        else tile
+    )
+
+
+def prefetch_bytes(rows: int, weight: torch.Tensor) -> int:
+    """Return how much of each of a weight's rows to load into L2 while the product's input is computed."""
+    row_bytes = weight.stride(0) * weight.element_size()
+    if rows > _PREFETCH_ROWS or row_bytes % 16 or not has_large_shared_memory(weight.device):
+        return 0
+    return min(_PREFETCH_BYTES // len(weight) // 128 * 128, row_bytes)
 
 
 def split_k_pieces(weight: QuantizedWeight) -> int:

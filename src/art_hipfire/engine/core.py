@@ -24,6 +24,7 @@ _COUNTERS = (
     "mixed_adapter_steps",
     "prefill_cuts",
     "preemptions",
+    "borrowings",
     "evicted_pages",
     "evicted_snapshots",
     "spilled_pages",
@@ -59,6 +60,8 @@ class EngineCore:
         self._runner.warm_up()
         self._overlap = network.device.type == "cuda" if settings.overlap is None else settings.overlap
         self._in_flight: SampledTokens | None = None  # sampled on the device, and not yet read
+        self._borrowing = False  # whether the state pools reach into the trainer's share of memory
+        self._may_borrow = True  # off after a loan that failed or was called in, until the engine is idle
         self._errors: dict[Sequence, SamplerError] = {}  # raised while the sequence's step was in flight
 
     @property
@@ -90,6 +93,7 @@ class EngineCore:
         one of them ends its sequence, that final token has then been computed too, which the conversation's
         next turn needs anyway.
         """
+        self._borrow_memory()
         chunks = self.scheduler.schedule()
         sampled = None
         self.counts["steps"] += bool(chunks)
@@ -115,6 +119,29 @@ class EngineCore:
             self._fail(*self._errors.popitem())
         for sequence in self.scheduler.finished():
             self._finish(sequence)
+
+    def return_memory(self) -> None:
+        """Give back what was borrowed from the trainer. Call this before any job, and when idle."""
+        self._may_borrow = not self.busy or (self._may_borrow and not self._borrowing)
+        if self._borrowing:
+            self._borrowing = False
+            self.scheduler.shrink()
+            self._runner.resize_states(self.plan.states, self.scheduler.cache.transfers)
+
+    def _borrow_memory(self) -> None:
+        """Enlarge the state pools if more sequences have come than their own slots can take."""
+        plan = self.plan
+        crowded = len(self.scheduler.running) + len(self.scheduler.waiting) > plan.own_slots
+        if self._borrowing or not (crowded and plan.borrowed_states and self._may_borrow):
+            return
+        self._borrowing = True
+        try:
+            self._runner.resize_states(plan.states + plan.borrowed_states, self.scheduler.cache.transfers)
+        except torch.OutOfMemoryError:  # something else has taken the memory since the plan was made
+            self.return_memory()
+        else:
+            self.scheduler.grow()
+            self.counts["borrowings"] += 1
 
     def _run(self, chunks: list[ScheduledChunk]) -> SampledTokens | None:
         """Start the forward pass, deliver the previous step's tokens, and start sampling."""

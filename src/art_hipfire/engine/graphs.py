@@ -11,6 +11,7 @@ from torch import Tensor
 from hipfire_kernels.short_step import StepShape
 
 Forward = Callable[[Tensor, StepShape], Tensor]
+_CAPTURE_BYTES = 1 << 30
 
 
 class StepGraphs:
@@ -39,20 +40,27 @@ class StepGraphs:
         return self._hidden
 
     def prepare(self, forward: Forward, inputs: Tensor, shape: StepShape) -> None:
-        """Run a step and capture its graph, so that the first real step of this shape does not wait."""
+        """Compile and capture now, so that the first real step of this shape does not wait."""
+        self._compiled.discard(shape)
         self.run(forward, inputs, shape)
         self._capture(forward, shape)
 
     def clear(self) -> None:
         """Drop all graphs, because a buffer that they read has moved."""
-        self._compiled.clear()
         self.captured.clear()
 
     def _capture(self, forward: Forward, shape: StepShape) -> None:
         graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for other in self.captured.values()), None)
-        with _gc_disabled(), torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-            self._hidden[: shape.rows] = forward(self._inputs, shape)
+        if _unreserved_bytes() < _CAPTURE_BYTES:
+            torch.cuda.empty_cache()  # during a capture, the allocator cannot free what it has cached
+        # Unlike torch.cuda.graph, this does not wait for the device, which goes on with the step before.
+        with _gc_disabled(), torch.cuda.stream(self._stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                self._hidden[: shape.rows] = forward(self._inputs, shape)
+            finally:
+                graph.capture_end()
         self.captured[shape] = graph
         self._counts["graph_captures"] += 1
 
@@ -69,6 +77,12 @@ def padded_segments(segments: int) -> int:
     """Round the segments of a step with prompt tokens up to those of a graph."""
     step = 8 if segments <= 8 else 32 if segments <= 128 else 64
     return segments + -segments % step
+
+
+def _unreserved_bytes() -> float:
+    """Return what the allocator may still take from the driver."""
+    free, total = torch.cuda.mem_get_info()
+    return min(free, total * torch.cuda.get_per_process_memory_fraction() - torch.cuda.memory_reserved())
 
 
 @contextmanager

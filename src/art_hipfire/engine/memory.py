@@ -11,7 +11,7 @@ from hipfire_kernels.packed import Q8_GROUP
 _DEFAULT_CONTEXT = 32768
 _FEWEST_SLOTS = 64  # unless their recurrent states do not fit; a CPU gains nothing from more
 _MOST_SLOTS = 512
-_TOKENS_PER_SLOT = 1024  # of KV, for each slot beyond the fewest
+_TOKENS_PER_SLOT = 512  # of KV, for each slot beyond the fewest
 _MOST_CONTEXTS = 128  # that the KV pool holds by default
 _MOST_GRAPH_ROWS = 1024  # a longer step takes the device longer than it takes the host to launch
 _DEFAULT_SPILL_BYTES = 8 << 30
@@ -52,10 +52,12 @@ class MemoryPlan:
     """`EngineSettings` with every size decided, and the sizes in bytes that follow from the model."""
 
     slots: int
+    own_slots: int  # those that need no borrowed states
     context: int
     chunk: int
     kv_tokens: int
     states: int  # recurrent states, which running sequences and snapshots share
+    borrowed_states: int  # more of them, for which the trainer's memory has room while it is idle
     snapshots: int  # the most of those that may be snapshots
     graph_rows: int  # the most tokens in a short step
     adapters: int
@@ -72,7 +74,7 @@ class MemoryPlan:
 
     @property
     def pool_bytes(self) -> int:
-        """The device memory of the KV pages and the state slots."""
+        """The device memory of the KV pages and the state slots, without borrowed ones."""
         return self.kv_tokens * self.token_bytes + self.states * self.state_bytes
 
 
@@ -87,29 +89,29 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
     token_bytes = _token_bytes(network)
     state_bytes = _state_bytes(network)
     budget = _budget(network, max(context, network.tree_tokens()) if settings.training else 0, chunk)
-
+    lendable = _budget(network, 0, chunk) - budget
     row_bytes = _graph_row_bytes(network)
     graph_rows = min(max(budget // 32 // row_bytes // 64, 1) * 64, _MOST_GRAPH_ROWS)
     budget -= graph_rows * row_bytes * gpu
 
-    # Recurrent states take 60% of the budget, or as little as 40% if the KV of two contexts needs the rest.
-    state_budget = max(min(0.6 * budget, budget - 2 * context * token_bytes), 0.4 * budget)
+    # Recurrent states take half of the budget, or as little as 40% if the KV of two contexts needs the rest.
+    state_budget = max(min(0.5 * budget, budget - 2 * context * token_bytes), 0.4 * budget)
     states = max(int(state_budget / state_bytes), 2) if state_bytes else 0
-    slots = settings.slots or _default_slots(
-        states, (budget - states * state_bytes) // max(token_bytes, 1), gpu
-    )
-    if not state_bytes:
-        snapshots = 0
-    elif settings.snapshots is None:
-        states = snapshots = min(max(states, slots + 1 + slots // 8), 9 * slots)
-    else:
+    room = (budget - states * state_bytes) // max(token_bytes, 1)
+    slots = own_slots = settings.slots or _default_slots(states, room, gpu)
+    snapshots = borrowed_states = 0
+    if state_bytes and settings.snapshots is not None:
         snapshots = settings.snapshots
         states = slots + snapshots
+    elif state_bytes:
+        states = min(max(states, slots + 1 + slots // 8), 9 * slots)
+        slots = settings.slots or _default_slots(states + lendable // state_bytes, room, gpu)
+        borrowed_states = max(slots * 5 // 4 - states, 1) if slots > own_slots else 0
+        snapshots = states + borrowed_states
 
     room = (budget - states * state_bytes) // max(token_bytes, 1)
-    kv_tokens = settings.kv_tokens or min(
-        room, min(2 * slots, max(_MOST_CONTEXTS, settings.slots or 0)) * context
-    )
+    contexts = 2 * settings.slots if settings.slots else min(2 * slots, _MOST_CONTEXTS)
+    kv_tokens = settings.kv_tokens or min(room, contexts * context)
     if kv_tokens < (settings.context or 1):
         raise ValueError(
             f"{slots} slots leave room for {max(kv_tokens, 0)} tokens of KV, which is less than a context of "
@@ -122,10 +124,12 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
         spill_bytes = min(_DEFAULT_SPILL_BYTES, _host_bytes() // 8) if gpu else 0
     return MemoryPlan(
         slots=slots,
+        own_slots=own_slots,
         context=min(context, kv_tokens),
         chunk=chunk,
         kv_tokens=kv_tokens,
         states=states,
+        borrowed_states=borrowed_states,
         snapshots=snapshots,
         graph_rows=max(graph_rows, slots),
         adapters=settings.adapters,

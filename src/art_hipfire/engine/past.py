@@ -38,9 +38,19 @@ class DevicePools:
             self.conv_states[-1][0] = 0
             self.states[-1][0] = 0
 
+    def resize_states(self, count: int) -> None:
+        """Move the state pools to new memory for slot 0 and `count` more. Slots keep their contents."""
+        for layer in range(len(self.states)):
+            torch.cuda.empty_cache()  # or a pool could land inside a larger block, and keep all of it
+            for pools in (self.conv_states, self.states):
+                resized = pools[layer].new_empty(count + 1, *pools[layer].shape[1:])
+                resized[: len(pools[layer])] = pools[layer][: count + 1]
+                pools[layer] = resized
+        torch.cuda.empty_cache()
+
     @contextmanager
-    def borrowed(self, slot: int) -> Generator[int]:
-        """Lend a state slot as scratch space, and restore its contents afterwards."""
+    def scratch(self, slot: int) -> Generator[int]:
+        """Offer a state slot as scratch space, and restore its contents afterwards."""
         saved = [(pool, pool[slot].clone()) for pool in self.conv_states + self.states]
         try:
             yield slot

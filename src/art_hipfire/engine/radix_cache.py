@@ -40,6 +40,15 @@ class IdPool:
         self._stack[self.free : self.free + len(ids)] = ids[::-1]
         self.free += len(ids)
 
+    def resize(self, size: int) -> None:
+        """Add ids up to `size`, or remove those above it, which must be free."""
+        free = self._stack[: self.free]
+        free = np.concatenate([np.arange(size, self.size, -1), free[free <= size]])
+        self._stack = np.zeros(size, np.int32)
+        self._stack[: len(free)] = free
+        self.size = size
+        self.free = len(free)
+
     def check(self, held: list[int], what: str) -> None:
         """Raise AssertionError unless each id is either free or in `held`, exactly once."""
         if sorted(held + self._stack[: self.free].tolist()) != list(range(1, self.size + 1)):
@@ -180,13 +189,15 @@ class RadixCache:
     def evict_snapshot(self, in_use: Container[int]) -> bool:
         """Free the state slot of the least recently used snapshot. Returns False if all are `in_use`."""
         victim = next((node for node in self.snapshots if node.state not in in_use), None)
-        if victim is None:
-            return False
-        if not victim.superseded or len(victim.children) > 1:
-            self._spill(victim, with_pages=False)
-        self._drop_snapshot(victim)
-        self._counts["evicted_snapshots"] += 1
-        return True
+        if victim:
+            self._evict_snapshot(victim)
+        return victim is not None
+
+    def resize_states(self, count: int) -> None:
+        """Set the number of state slots. No running sequence may use one that goes."""
+        for node in [node for node in self.snapshots if node.state > count]:
+            self._evict_snapshot(node)
+        self.states.resize(count)
 
     def supersede(self, node: RadixNode) -> None:
         """Put the snapshots at and before `node` first in line for eviction, back to the nearest fork."""
@@ -253,6 +264,12 @@ class RadixCache:
         self.states.check([node.state for node in nodes if node.state], "states")
         held = [*(node.pages for node in spilled), *host_states.values()]
         self.host.check([page for pages in held for page in pages.tolist()], "host pages")
+
+    def _evict_snapshot(self, node: RadixNode) -> None:
+        if not node.superseded or len(node.children) > 1:
+            self._spill(node, with_pages=False)
+        self._drop_snapshot(node)
+        self._counts["evicted_snapshots"] += 1
 
     def _attach(self, parent: RadixNode, label: Hashable, tokens: Tokens, pages: Tokens) -> RadixNode:
         self._evictable.pop(parent, None)

@@ -58,7 +58,7 @@ class ModelRunner:
         if self._network.device.type != "cuda":
             return
         prefills = [rows for rows in ops.warmup_rows(self._network.device) if rows <= 2 * self._plan.chunk]
-        with self._pools.borrowed(1) as state:
+        with self._pools.scratch(1) as state:
             for rows in prefills:
                 segments = [Segment(0, 0, 0, 0, 0, 0), Segment(0, min(rows, 2), 0, 0, 0, state)]
                 hidden = self._run_long(_blank_columns(rows), rows, segments)
@@ -91,6 +91,13 @@ class ModelRunner:
         if self._graphs and in_graph:
             return self._graphs.run(self._forward_short, inputs, shape)[:rows]
         return self._forward_short(inputs.to(self._network.device, non_blocking=True), shape)
+
+    def resize_states(self, count: int, transfers: deque[HostTransfer]) -> None:
+        """Make the pending transfers, and then give the pools `count` state slots."""
+        self._host.apply(transfers)
+        if self._graphs:
+            self._graphs.clear()
+        self._pools.resize_states(count)
 
     def logits(self, hidden: Tensor, slots: list[Slot]) -> Tensor:
         """Apply the LM head to rows of the last `run`, where row i belongs to `slots[i]`."""

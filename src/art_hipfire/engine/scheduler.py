@@ -58,6 +58,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, Slot] = {}  # oldest first
         self._free_slots = list(range(plan.slots, 0, -1))
+        self._slot_limit = plan.own_slots
         self._lora_indices: dict[int, int] = {}  # LoRA key -> index, least recently used first
 
     def schedule(self) -> list[ScheduledChunk]:
@@ -136,6 +137,20 @@ class Scheduler:
             and slot.computed >= sequence.tokens_to_compute
         ]
 
+    def grow(self) -> None:
+        """Take the borrowed states into use, with the slots that they allow."""
+        self._slot_limit = self._plan.slots
+        self.cache.resize_states(self._plan.states + self._plan.borrowed_states)
+
+    def shrink(self) -> None:
+        """Undo `grow`. Sequences on borrowed states, and then the youngest, go back to the queue."""
+        self._slot_limit = self._plan.own_slots
+        staying = [sequence for sequence, slot in self.running.items() if slot.state <= self._plan.states]
+        for sequence in reversed(list(self.running)):
+            if sequence not in staying[: self._slot_limit]:
+                self._preempt(sequence)
+        self.cache.resize_states(self._plan.states)
+
     def check_idle(self) -> None:
         """Raise AssertionError unless every slot, page and snapshot is free or cached."""
         if self.running or self.waiting or len(self._free_slots) != self._plan.slots:
@@ -150,7 +165,7 @@ class Scheduler:
         Returns False if a slot, a LoRA slot or pages for its prompt are lacking.
         """
         key = sequence.adapter.key if sequence.adapter else 0
-        if not self._free_slots:
+        if len(self.running) >= self._slot_limit:
             return False
         lora_index = self._lora_index(key)
         if lora_index is None:
@@ -254,13 +269,16 @@ class Scheduler:
             youngest = next(reversed(self.running))
             if youngest is slot.sequence:
                 return False
-            self.remove(youngest)
-            self.waiting.add(youngest, first=True)
-            self._counts["preemptions"] += 1
+            self._preempt(youngest)
         if slot.owns_state or not self._plan.recurrent or self.cache.states.free:
             return True
         # If every snapshot is in use, the slot waits a step, in which another slot leaves its snapshot.
         return self.cache.evict_snapshot(self._states_in_use())
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.add(sequence, first=True)
+        self._counts["preemptions"] += 1
 
     def _states_in_use(self) -> set[int]:
         return {slot.state for slot in self.running.values()}

@@ -27,7 +27,7 @@ class HostPool:
 
     def __init__(self, pools: DevicePools, plan: MemoryPlan) -> None:
         self._kv = [_as_words(part) for layer in pools.kv for part in layer]
-        self._states = [_as_words(layer) for layer in (*pools.conv_states, *pools.states)]
+        self._pools = pools
         self._device = pools.table.device
         self._pages = plan.host_pages
         self._width = plan.token_bytes // 2
@@ -46,7 +46,8 @@ class HostPool:
             transfer = transfers[0]
             copy = self._store if transfer.to_host else self._load
             if transfer.is_snapshot:
-                copy(self._states, transfer.device, transfer.host)
+                states = [_as_words(layer) for layer in (*self._pools.conv_states, *self._pools.states)]
+                copy(states, transfer.device, transfer.host)
             else:
                 for start in range(0, len(transfer.host), self._pages_per_copy):
                     copy(

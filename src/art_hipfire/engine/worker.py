@@ -202,6 +202,7 @@ class Engine:
 
     def _run_job(self, job: Callable[[], T], future: Future[T]) -> None:
         self._flush()
+        self._core.return_memory()
         if future.set_running_or_notify_cancel():
             try:
                 with torch.enable_grad(), cancellable(self._jobs[future]):
@@ -242,6 +243,7 @@ class Engine:
         """Run the queued commands. An idle engine blocks for one, and then waits out a burst of requests."""
         if not self._core.busy:
             self._flush()
+            self._core.return_memory()
             self._inbox.get()()
             deadline = time.monotonic() + _MAX_BURST_SECONDS
             with suppress(queue.Empty):
