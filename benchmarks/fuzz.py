@@ -223,6 +223,25 @@ def bodies(rng: Random) -> dict[str, dict[str, Any]]:
     responses |= {"include": ["message.output_text.logprobs"], "instructions": "Be.", "max_output_tokens": 1}
     responses |= {"previous_response_id": None, "background": False, "store": True}
     completions = {"prompt": [[1, 2], "Go"], "logprobs": 1, "stop_token_ids": [3], "max_tokens": 1, "n": 2}
+    if rng.random() < 0.5:  # vLLM's fields and Codex's tools, in place of the constraints above
+        shared |= {"repetition_penalty": 1.1, "skip_special_tokens": True, "min_tokens": 0}
+        constraint = rng.choice([{"regex": "a+"}, {"choice": ["a", "b"]}, {"json": '{"type": "object"}'}])
+        turn |= shared | {"chat_template_kwargs": {}, "thinking_token_budget": 0}
+        chat |= {"response_format": None, "return_tokens_as_token_ids": True, "echo": True}
+        chat |= {"continue_final_message": True, "add_generation_prompt": False}
+        chat["messages"].append({"role": "assistant", "content": "So"})
+        custom: dict[str, Any] = {"type": "custom", "name": "g"}
+        custom["format"] = {"type": "grammar", "syntax": rng.choice(["regex", "lark"]), "definition": "a+"}
+        space = {"type": "namespace", "name": "n", "description": "N.", "tools": [custom]}
+        items += [
+            {"type": "additional_tools", "tools": [space, {"type": "web_search"}]},
+            {"type": "custom_tool_call", "call_id": "d", "namespace": "n", "name": "g", "input": "a"},
+            {"type": "custom_tool_call_output", "call_id": "d", "name": "g", "output": "ok"},
+            {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "Go"}]},
+        ]
+        responses |= {"store": False, "text": {"verbosity": "low"}, "reasoning": {"effort": "low"}}
+        responses |= {"structured_outputs": constraint, "client_metadata": {"a": "b"}, "max_tool_calls": 1}
+        completions |= {"structured_outputs": constraint, "stop_token_ids": []}
     messages = messages_body(function, rng) | {"stream": shared["stream"], "hipfire": turn["hipfire"]}
     return {
         "messages": messages,
