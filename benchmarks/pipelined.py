@@ -37,9 +37,11 @@ async def train(
     )
     first_step = await served.model.get_step()
     before = served.runtime.stats()["sampled_tokens"]
-    on_gpu = served.runtime.network.device.type == "cuda"
     done = threading.Event()
-    busy = asyncio.create_task(asyncio.to_thread(_mean, torch.cuda.utilization, done)) if on_gpu else None
+    busy = None
+    if served.runtime.network.device.type == "cuda":
+        torch.cuda.utilization()  # Without NVML, this fails before the run and not after it.
+        busy = asyncio.create_task(asyncio.to_thread(_mean, torch.cuda.utilization, done))
     start = time.perf_counter()
     try:
         await trainer.train()
