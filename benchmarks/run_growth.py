@@ -60,7 +60,12 @@ async def episode_costs(model: art.TrainableModel, run: Run, turns: int) -> Cost
     times = f"{on_loop:.2f} s of CPU time on the event loop and {in_engine:.2f} s in the engine"
     print(f"{turns} turns: {times}, for prompts of {prompt_tokens:,} tokens in all")
     await model.log([trajectory], f"turns{turns}")
-    return {"KiB in memory": reachable_kib(trajectory), "KiB on disk": stored_kib(run, f"turns{turns}")}
+    computed = sum(turn.prompt_length - turn.cached_tokens for turn in trajectory.sampled_turns())
+    return {
+        "prompt tokens computed": computed,
+        "KiB in memory": reachable_kib(trajectory),
+        "KiB on disk": stored_kib(run, f"turns{turns}"),
+    }
 
 
 async def logging_costs(model: art.TrainableModel, run: Run, calls: int) -> Costs:

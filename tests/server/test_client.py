@@ -130,6 +130,8 @@ async def test_a_timeout_and_a_wrong_argument_raise_what_the_sdk_raises():
         await served.client.chat.completions.create(model="m", messages=HI, timeout=0.2)
     with pytest.raises(TypeError, match="top_k"):
         await served.client.chat.completions.create(model="m", messages=HI, top_k=1)
+    with pytest.raises(ValueError, match="JSON"):
+        await served.client.chat.completions.create(model="m", messages=HI, temperature=float("nan"))
     assert len(served.sampler.requests) == 1 and served.sampler.running == 0
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
+from itertools import takewhile
 from typing import Any
 
 from hipfire_adapters.common.records import Message, NamedTool, Turn
@@ -250,15 +250,16 @@ def _session(turn: Turn) -> str | None:
 
 def _normalize(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     """Leading system messages become one, and each run of tool results follows the order of its calls."""
-    normalized: list[Message] = []
-    for role, run in groupby(messages, lambda message: message.role):
-        if role == "system" and not normalized:
-            normalized.append(
-                Message("system", "\n\n".join(message.content for message in run if message.content))
-            )
-        elif role == "tool" and normalized and len(normalized[-1].calls) > 1:
-            order = {call.id: position for position, call in enumerate(normalized[-1].calls)}
-            normalized += sorted(run, key=lambda result, order=order: order.get(result.call_id, len(order)))
-        else:
-            normalized += run
+    system = list(takewhile(lambda message: message.role == "system", messages))
+    normalized = list(messages[len(system) :])
+    for at in [at for at, message in enumerate(normalized, 1) if len(message.calls) > 1]:
+        order = {call.id: position for position, call in enumerate(normalized[at - 1].calls)}
+        end = next(
+            (end for end in range(at, len(normalized)) if normalized[end].role != "tool"), len(normalized)
+        )
+        normalized[at:end] = sorted(
+            normalized[at:end], key=lambda result: order.get(result.call_id, len(order))
+        )
+    if system:
+        normalized.insert(0, Message("system", "\n\n".join(part.content for part in system if part.content)))
     return tuple(normalized)

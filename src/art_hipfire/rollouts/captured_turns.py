@@ -1,12 +1,13 @@
 """Captured turns, in memory that grows with the conversation and not with its square."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_core import SchemaSerializer, core_schema
 
 from hipfire_adapters.common.records import Message, Tool, Turn
+from hipfire_adapters.history.linked_prompt import LinkedPrompt
 from hipfire_adapters.history.observation import Observation
 
 _PROMPT_FIELD = "prompt_token_ids"
@@ -35,18 +36,28 @@ class Transcript:
     def __init__(self) -> None:
         self._recent: list[CapturedTurn] = []
         self._messages: dict[Message, Message] = {}
+        self._last_prompt: tuple[int, ...] = ()
 
     def add(self, request: Turn, observation: Observation) -> CapturedTurn:
         """Return the captured turn for a request and its sampled reply."""
         tools = next(
             (earlier.tools for earlier in self._recent if earlier.tools == request.tools), request.tools
         )
-        observation = observation.sharing_prompt([earlier.observation for earlier in self._recent])
+        observation = self._linked(observation)
         turn = CapturedTurn(
             observation, tools, self._conversation(request), len(request.messages), request.prefill
         )
         self._recent = [*self._recent[1 - _RECENT_TURNS :], turn]
         return turn
+
+    def _linked(self, observation: Observation) -> Observation:
+        """Return an equal observation that shares its prompt. Most prompts just extend the last one."""
+        last = self._last_prompt
+        prompt = self._last_prompt = observation.prompt_ids
+        if not last or prompt[: len(last)] != last:
+            return observation.sharing_prompt([earlier.observation for earlier in self._recent])
+        base = self._recent[-1].observation.linked_prompt
+        return replace(observation, prompt_ids=LinkedPrompt(base, len(last), prompt[len(last) :]))
 
     def _conversation(self, request: Turn) -> list[Message]:
         """Return a recent turn's message list, extended by this request, or else a new list."""

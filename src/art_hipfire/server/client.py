@@ -5,7 +5,8 @@ A Chat request therefore skips the SDK's walks over every message, tool and toke
 """
 
 import json
-from contextlib import aclosing
+import marshal
+from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -19,6 +20,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionMessage
 from openai.types.chat.chat_completion import ChoiceLogprobs
 from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
 from pydantic import ValidationError
+from pydantic_core import PydanticSerializationError, to_json
 from starlette.types import ASGIApp
 
 from art_hipfire.server.transport import InProcessTransport
@@ -116,7 +118,7 @@ class _DirectCompletions(AsyncCompletions):
         if not is_usual or body.get("stream") or "X-Stainless-Raw-Response" in extra_headers:
             return None
         try:
-            content = json.dumps(body, ensure_ascii=False, allow_nan=False, default=_dump_reply).encode()
+            content = _encode(body)
         except (TypeError, ValueError):
             return None
         headers = {**client.auth_headers, **client.default_headers, **extra_headers}
@@ -165,6 +167,14 @@ class _ReplayingTransport(InProcessTransport):
 @lru_cache(maxsize=16)
 def _chat_url(base_url: httpx2.URL) -> httpx2.URL:
     return base_url.join("chat/completions")
+
+
+def _encode(body: dict[str, Any]) -> bytes:
+    """The body as JSON. Raises TypeError or ValueError if it holds what only the SDK can write."""
+    with suppress(ValueError, PydanticSerializationError):
+        marshal.dumps(body)  # This refuses all but built-in types. `to_json` is faster, but takes much more.
+        return to_json(body)
+    return json.dumps(body, ensure_ascii=False, allow_nan=False, default=_dump_reply).encode()
 
 
 def _dump_reply(value: Any) -> Any:

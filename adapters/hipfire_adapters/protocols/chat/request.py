@@ -167,9 +167,8 @@ class ConversationParser:
         source = to_json(json_body.get("messages"))
         request = None
         if source.startswith(self._source[:-1] + b","):
-            with suppress(
-                TurnError
-            ):  # The whole body is then read, so that the error has the right position.
+            # After an error the whole body is read, so that the message gives the right position.
+            with suppress(TurnError):
                 rest = parse(json_body | {"messages": json_body["messages"][len(self._messages) :]}, caller)
                 request = replace(rest, turn=replace(rest.turn, messages=self._messages + rest.turn.messages))
         request = request or parse(json_body, caller)
