@@ -219,8 +219,8 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3, help="a figure is the median of this many runs")
     parser.add_argument("--steps", type=int, default=6, help="how many steps the pipeline trains")
     parser.add_argument("--no-update", action="store_true", help="sample agent and wide without training")
-    parser.add_argument("--peer", type=_read_json, help="what peer.py wrote on the same kind of card")
-    parser.add_argument("--vllm", type=_read_json, help="what vllm_peer.py wrote on the same kind of card")
+    parser.add_argument("--peer", type=Path, help="what peer.py wrote on the same kind of card")
+    parser.add_argument("--vllm", type=Path, help="what vllm_peer.py wrote on the same kind of card")
     parser.add_argument("--tiny", action="store_true", help="check this script on a CPU; it measures nothing")
     flags = parser.parse_args()
     flags.only = flags.only or (ON_A_CPU if flags.tiny else EVERY)
@@ -230,6 +230,8 @@ def parse_flags() -> argparse.Namespace:
         parser.error(f"--tiny runs only {', '.join(ON_A_CPU)}")
     if not flags.tiny and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
+    flags.peer = json.loads(flags.peer.read_text()) if flags.peer else {}
+    flags.vllm = json.loads(flags.vllm.read_text()) if flags.vllm else {}
     for peer in filter(None, (flags.peer, flags.vllm)):
         if not flags.tiny and peer["card"] != torch.cuda.get_device_name():
             parser.error(f"a peer ran on {peer['card']}, and this is {torch.cuda.get_device_name()}")
@@ -238,16 +240,12 @@ def parse_flags() -> argparse.Namespace:
     return flags
 
 
-def _read_json(path: str) -> dict[str, Any]:
-    return json.loads(Path(path).read_text())
-
-
 def main() -> None:
     flags = parse_flags()
     names = flags.only
     sizes = TINY if flags.tiny else Sizes()
     machine = {"card": "none"} if flags.tiny else w.machine()
-    results = Results(flags.json, machine | {"peer": flags.peer or {}, "vllm": flags.vllm or {}})
+    results = Results(flags.json, machine | {"peer": flags.peer, "vllm": flags.vllm})
     release()
     with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
         if "start" in names:
