@@ -25,7 +25,7 @@ from hipfire_adapters.settings import Settings
 from tests.support.dialogue import Dialogue, user
 from tests.support.networks import network_of, random_adapter
 from tests.support.redis_server import redis_server  # noqa: F401
-from tests.support.serving import WAYS, Talk, http_client, until
+from tests.support.serving import WAYS, Talk, anthropic_client, http_client, until
 from tests.support.taught import TOOLS
 from tests.support.workers import inside
 
@@ -98,6 +98,20 @@ def forgetful(talk):
 
 
 BOTH = pytest.mark.parametrize("rig", ["attached", "shared"], indirect=True)
+
+
+async def test_messages_go_to_the_workers_and_are_counted_on_the_driver(rig, taught):
+    client = anthropic_client(create_app(rig.router))
+    talk = Talk(client, "messages-stream", None, FUNCTIONS, taught)
+    first = await talk.ask(WEATHER, extra_body={"temperature": 0})
+    second = await talk.answer(first, "sunny", extra_body={"temperature": 0})
+    assert second.text == "It is sunny." and extends(second, first)
+    tools = [
+        {key.replace("parameters", "input_schema"): value for key, value in function.items()}
+        for function in FUNCTIONS
+    ]
+    counted = await client.messages.count_tokens(model=taught, tools=tools, messages=talk.history[:-1])
+    assert counted.input_tokens == len(second.prompt_ids)
 
 
 @BOTH

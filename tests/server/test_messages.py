@@ -136,6 +136,8 @@ async def test_counting_gives_the_prompts_length_and_claims_nothing():
     counted = await count(
         model="m", tools=TOOLS, messages=[*talk.history, {"role": "user", "content": [result]}]
     )
+    unanswered = await count(model="m", tools=TOOLS, messages=talk.history)
+    assert len(first.prompt_ids + first.ids) < unanswered.input_tokens < counted.input_tokens
     assert counted.input_tokens == len((await talk.answer(first, "3")).prompt_ids)
     assert (await count(model="m", messages=body("9" * 1500)["messages"])).input_tokens > 1024
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):

@@ -38,7 +38,10 @@ class MessagesApi:
 
     async def count_tokens(self, request: MessagesRequest) -> Json:
         """The length of the prompt that the request would get. Nothing is claimed or sampled."""
-        return {"input_tokens": await self._pipeline.count_tokens(self._with_effort(request).turn)}
+        turn = self._with_effort(request).turn
+        if turn.prefill and turn.prefill.calls:  # It cannot be continued, but an agent may count its history.
+            turn = replace(turn, messages=(*turn.messages, turn.prefill), prefill=None)
+        return {"input_tokens": await self._pipeline.count_tokens(turn)}
 
     def stats(self) -> dict[str, int]:
         """How many requests had each ignored field, for /metrics."""
