@@ -5,7 +5,9 @@ from art_hipfire.common.train_settings import LoRAConfig, TrainConfig, TrainResu
 from art_hipfire.rl.distillation.teacher import TeacherError
 from art_hipfire.rl.dynamic_sampling import gather_useful_groups
 from art_hipfire.rl.losses import LossInputs, cispo_loss, importance_sampling_loss, ppo_loss
+from art_hipfire.rollouts.branches import Branch
 from art_hipfire.rollouts.capture import CaptureError, no_capture
+from art_hipfire.rollouts.commands.run import CommandTrajectory, run_command
 from art_hipfire.rollouts.gather import gather_trajectories, gather_trajectory_groups
 from art_hipfire.rollouts.groups import TrajectoryGroup, trajectory_group
 from art_hipfire.rollouts.model import Model, TrainableModel
@@ -22,7 +24,9 @@ from art_hipfire.runs.files import RunError
 from art_hipfire.utils import retry
 
 __all__ = [
+    "Branch",
     "CaptureError",
+    "CommandTrajectory",
     "History",
     "LoRAConfig",
     "LossInputs",
@@ -48,6 +52,7 @@ __all__ = [
     "no_capture",
     "ppo_loss",
     "retry",
+    "run_command",
     "trajectory",
     "trajectory_group",
 ]

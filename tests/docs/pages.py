@@ -15,7 +15,7 @@ PAGES = sorted(
     for path in ROOT.glob(pattern)
 )
 SHELLS, DATA = ("bash", "sh", "console"), ("text", "json", "mermaid")
-NEEDS = ("gpu", "time", "service")
+NEEDS = ("gpu", "time", "service", "clients")
 
 
 @dataclass(frozen=True)

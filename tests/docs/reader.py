@@ -37,6 +37,7 @@ SMALLER = {
     "examples/shop.py": ["--steps", "1", "--group-size", "2"],
     "examples/sql_agent.py": _WARM_START,
     "examples/treasure.py": _WARM_START,
+    "examples/train_file_agent.py": _WARM_START[:-2],
     "benchmarks/fuzz.py": ["--cases", "2"],
 }
 # A folder of the same name comes before the Hub.

@@ -22,6 +22,8 @@ def check(block):
     assert block.needs in (None, *NEEDS), f"{block.place} may need one of {NEEDS}"
     if block.language == "json":
         json.loads(f"{{{block.code}}}" if block.code.startswith('"') else block.code)
+    elif block.needs == "clients":  # tests/agents runs these, where that dependency group is installed.
+        ast.parse(block.code)
     elif block.language == "python":
         imports = [x for x in ast.walk(ast.parse(block.code)) if isinstance(x, ast.Import | ast.ImportFrom)]
         exec(compile(ast.Module(imports, []), block.place, "exec"), {})
@@ -97,6 +99,12 @@ def rollouts(reader, monkeypatch):
     reader.names |= {"backend": backend, "model": model, "tasks": ["Hello!"] * 3}
     yield
     assert len(reader.names["sampled"]) >= 2 and reader.names["result"].step == 1
+
+
+def agents(reader, monkeypatch):
+    """tests/agents runs the rollouts."""
+    reader.names["model"] = art.TrainableModel(name="agent", project="demo", base_model="MODEL")
+    yield
 
 
 def sampling(reader, monkeypatch):
@@ -176,6 +184,7 @@ def pipeline(reader, monkeypatch):
 GIVEN = {
     "README.md": readme,
     "docs/distillation.md": training,
+    "docs/agents.md": agents,
     "docs/algorithms.md": algorithms,
     "docs/export.md": export,
     "docs/objective.md": own_objective,

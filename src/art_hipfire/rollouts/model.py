@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
 
+import httpx2
 from openai import AsyncOpenAI
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 
@@ -23,6 +24,7 @@ from art_hipfire.runs.retention import References
 # These are imported late or never, so that `import art_hipfire` loads neither pyarrow nor the server.
 if TYPE_CHECKING:
     from anthropic import AsyncAnthropic
+    from starlette.types import ASGIApp
 
     from art_hipfire.rollouts.journal import Journal
     from art_hipfire.rollouts.service import SeedKeys, Service
@@ -248,11 +250,36 @@ class TrainableModel(Model[Config], Generic[Config]):
 
     def openai_client(self) -> AsyncOpenAI:
         """A client whose requests stay in this process, and join the rollout that makes them."""
-        return self._training().client()
+        if self._backend:
+            return self._training().client()
+        from art_hipfire.server import in_process_client
+
+        return in_process_client(self._late_app())
 
     def anthropic_client(self) -> "AsyncAnthropic":
         """The same as `openai_client`, for Anthropic's Messages. It needs the `anthropic` extra."""
-        return self._training().anthropic_client()
+        if self._backend:
+            return self._training().anthropic_client()
+        from art_hipfire.server.anthropic_client import in_process_anthropic_client
+
+        return in_process_anthropic_client(self._late_app())
+
+    def http_client(self) -> httpx2.AsyncClient:
+        """An HTTP client for an SDK. This model answers it in process, whatever host and model it names."""
+        from art_hipfire.server.transport import InProcessTransport
+
+        transport = InProcessTransport(self._late_app(any_name=True))
+        return httpx2.AsyncClient(transport=transport, trust_env=False, timeout=None)
+
+    def shared_base_url(self) -> str:
+        """One URL for all rollouts. A request from another process must have `session_headers()`."""
+        training = self._training()
+        return training.service.shared_url(lambda: training.keys)
+
+    def session_headers(self) -> dict[str, str]:
+        """The headers that put a request in the current rollout, whichever process sends it."""
+        training = self._training()
+        return training.service.session_headers(lambda: training.keys)
 
     def get_inference_name(self, step: int | None = None) -> str:
         """`name@step`, which keeps to that step's weights. The bare name follows the latest."""
@@ -333,6 +360,11 @@ class TrainableModel(Model[Config], Generic[Config]):
 
     def _open_training(self) -> OpenTraining | None:
         return self._backend._find_training(self._folder()) if self._backend else None
+
+    def _late_app(self, *, any_name: bool = False) -> "ASGIApp":
+        from art_hipfire.rollouts.late_clients import late_app
+
+        return late_app(self._training, any_name=any_name)
 
     def _url(self) -> str:
         training = self._training()

@@ -17,9 +17,15 @@ from hipfire_adapters.errors import TurnError
 SENDER_HEADER = "x-hipfire-sender"
 _CAPTURED_PREFIX = "captured-"
 _UNCAPTURED_PREFIX = "uncaptured-"
+NO_ROLLOUT_TOKEN = _UNCAPTURED_PREFIX  # It captures nothing.
+SHARED_TOKEN = _CAPTURED_PREFIX + "shared"  # It is no block's, so the sender alone decides.
 _OWN_CLIENT_ADVICE = (
     "Read model.inference_base_url in each rollout and build that rollout's client from it, "
     "or use model.openai_client(), which rollouts may share."
+)
+_NO_SENDER = (
+    "All rollouts share this URL, and this request does not say which one it is for. From another process, "
+    "send the rollout's model.session_headers(). Start a thread with asyncio.to_thread, which passes it on."
 )
 
 _senders: WeakValueDictionary[str, "Sender"] = WeakValueDictionary()
@@ -50,7 +56,7 @@ class RolloutUrls:
         context = capture.current()
         rollout = _running_rollout(context)
         if rollout is None:
-            return _UNCAPTURED_PREFIX if context.uncaptured else None
+            return NO_ROLLOUT_TOKEN if context.uncaptured else None
         if context not in self._tokens:
             token = (_UNCAPTURED_PREFIX if context.uncaptured else _CAPTURED_PREFIX) + secrets.token_hex(12)
             self._tokens[context] = token
@@ -84,8 +90,11 @@ class RolloutUrls:
         if context:
             shared_clients.note_anonymous_request(context, length)
             return context
+        if token == SHARED_TOKEN:
+            raise TurnError(_NO_SENDER, code="unknown_rollout")
         raise TurnError(
-            f"This URL belongs to a rollout that has ended. {_OWN_CLIENT_ADVICE}", code="unknown_rollout"
+            f"This URL or header belongs to a rollout that has ended. {_OWN_CLIENT_ADVICE}",
+            code="unknown_rollout",
         )
 
 

@@ -10,15 +10,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from openai import AsyncOpenAI
+from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from art_hipfire.rollouts import capture, helper_tasks, shared_clients
 from art_hipfire.rollouts.loopback import LoopbackPort
 from art_hipfire.rollouts.request_queue import RequestQueue
-from art_hipfire.rollouts.rollout_urls import SENDER_HEADER, RolloutUrls, is_token
+from art_hipfire.rollouts.rollout_urls import (
+    NO_ROLLOUT_TOKEN,
+    SENDER_HEADER,
+    SHARED_TOKEN,
+    RolloutUrls,
+    Sender,
+    is_token,
+)
 from art_hipfire.server import create_app, in_process_client, session_url
 from art_hipfire.server.connections import descriptor_limit
+from art_hipfire.server.sessions import SESSION_HEADER
 from art_hipfire.server.wire import Json, error_reply, read_json
 from hipfire_adapters.common.records import Turn
 from hipfire_adapters.errors import TurnError
@@ -29,6 +38,7 @@ from hipfire_adapters.protocols import chat
 
 _SAMPLING_ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/completions")
 _KEYS = "art_hipfire.keys"  # Under this ASGI scope key, an in-process client passes its model's keys.
+_DEFAULT_MODEL = "art_hipfire.default_model"  # Under this one, the model that answers to unknown names.
 _QUEUED_SEQUENCES = 1024  # The sampler gets this many beyond its slots. The engine would refuse 4,097.
 
 
@@ -102,6 +112,7 @@ class Service:
             return stats().get("slots", 0)
 
         self.pipeline = pipeline
+        self._models = models
         self._app = create_app(pipeline, models=models, stats=stats, middleware=self._middleware)
         self._port = LoopbackPort(self._app, slots)
         self._urls = RolloutUrls()
@@ -131,19 +142,33 @@ class Service:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             service = reference()
             if service:
-                await service._app({**scope, _KEYS: service._client_keys[position]}, receive, send)
+                await service.serve_in_process(service._client_keys[position], scope, receive, send)
             else:
                 closed = TurnError("This client's backend was closed.", status=503, code="sampler_dead")
                 await error_reply(closed, scope["path"])(scope, receive, send)
 
         return app
 
+    async def serve_in_process(
+        self, keys: Callable[[], SeedKeys], scope: Scope, receive: Receive, send: Send, any_name: bool = False
+    ) -> None:
+        """Answers a request of one model's client. With `any_name`, an unknown model means that one."""
+        await self._app({**scope, _KEYS: keys, _DEFAULT_MODEL: any_name and keys().name}, receive, send)
+
     def url(self, keys: Callable[[], SeedKeys]) -> str:
         """A base URL on loopback. If it is read within a rollout, its requests join that rollout."""
-        self._url_keys[keys().name] = keys
-        root = self._port.url()
+        root = self._open_port(keys)
         token = self._urls.token()
         return f"{root}/v1" if token is None else session_url(root, token)
+
+    def shared_url(self, keys: Callable[[], SeedKeys]) -> str:
+        """A base URL on loopback, each of whose requests joins the rollout that sends it."""
+        return session_url(self._open_port(keys), SHARED_TOKEN)
+
+    def session_headers(self, keys: Callable[[], SeedKeys]) -> dict[str, str]:
+        """The headers that do for a request on any URL what `url` would do."""
+        self._open_port(keys)
+        return {SESSION_HEADER: self._urls.token() or NO_ROLLOUT_TOKEN}
 
     def take_outside_requests(self, name: str) -> int:
         """How many of a model's answered requests belonged to no rollout, since the last call."""
@@ -163,6 +188,10 @@ class Service:
         await self._port.close()
         await self.pipeline.close()
 
+    def _open_port(self, keys: Callable[[], SeedKeys]) -> str:
+        self._url_keys[keys().name] = keys
+        return self._port.url()
+
     def _middleware(self, app: ASGIApp) -> ASGIApp:
         return partial(self._serve, app)
 
@@ -171,7 +200,12 @@ class Service:
         if scope["method"] != "POST" or scope["path"] not in _SAMPLING_ROUTES:
             return await routes(scope, receive, send)
         request = _RawRequest(read_json(scope["state"]["body"]))
-        context, keys = self._attribute(scope, request)
+        context, has_own_session = self._attribute(scope, request)
+        context.on_request()
+        default_model = context.default_model or scope.get(_DEFAULT_MODEL)
+        if default_model and request.model not in self._models():
+            request = _RawRequest(request.body | {"model": default_model})
+            scope["state"]["body"] = to_json(request.body)
         if context.rollout:
             parser = self._parsers.setdefault(context.rollout, chat.ConversationParser())
             scope["state"]["parse_chat"] = partial(parser, request.body)
@@ -187,8 +221,8 @@ class Service:
 
         try:
             with capture.using(context), context.waiting():
-                if keys:
-                    session = self._join(context.rollout, keys(), request)
+                if not has_own_session:
+                    session = self._join(context.rollout, self._keys(scope, request), request)
                     scope["state"]["caller"] = replace(scope["state"]["caller"], session=session)
                 _note_refusal(context, None)
                 await routes(scope, receive, send_reply)
@@ -198,20 +232,22 @@ class Service:
         finally:
             leave_queue()
 
-    def _attribute(
-        self, scope: Scope, request: _RawRequest
-    ) -> tuple[capture.CaptureBlock, Callable[[], SeedKeys] | None]:
-        """A request's context, and the keys for its session unless the request has chosen a session."""
-        if _KEYS in scope:
-            shared_clients.note_request(capture.current(), helper_tasks.current(), request.length)
-            return capture.current(), scope[_KEYS]
+    def _attribute(self, scope: Scope, request: _RawRequest) -> tuple[capture.CaptureBlock, bool]:
+        """A request's context, and whether the request has chosen a session of its own."""
         named = scope["state"]["caller"].session
         token = named if named and is_token(named) else None
-        sender = Headers(scope=scope).get(SENDER_HEADER, "")
-        context = self._urls.find(token, sender, request.length)
-        if token is None and (named or request.names_session):
-            return context, None
-        return context, self._url_keys.get(request.model) or next(iter(self._url_keys.values()))
+        if _KEYS not in scope:
+            context = self._urls.find(token, Headers(scope=scope).get(SENDER_HEADER, ""), request.length)
+            return context, token is None and bool(named or request.names_session)
+        if token:
+            sender = Sender()
+            return self._urls.find(token, sender.token, request.length), False
+        shared_clients.note_request(capture.current(), helper_tasks.current(), request.length)
+        return capture.current(), False
+
+    def _keys(self, scope: Scope, request: _RawRequest) -> SeedKeys:
+        keys = scope.get(_KEYS) or self._url_keys.get(request.model) or next(iter(self._url_keys.values()))
+        return keys()
 
     def _join(self, rollout: capture.Rollout | None, keys: SeedKeys, request: _RawRequest) -> str | None:
         """The rollout's session on this service, which its first request opens."""

@@ -25,8 +25,9 @@ _SHARED_WORKER = (
 _SHARED_CLIENT = (
     "The URL of {busy} got several conversations from another process or thread, while {idle} had none of "
     "that kind. They seem to share a client. Read model.inference_base_url in each rollout and build that "
-    "rollout's client from it, or use model.openai_client(). A rollout whose agent did not start should "
-    "raise. If the program works for one rollout alone, give it model.private_base_url()."
+    "rollout's client from it, send model.session_headers() with each request, or use "
+    "model.openai_client(). A rollout whose agent did not start should raise. If the program works for one "
+    "rollout alone, start it with art.run_command or give it model.private_base_url()."
 )
 
 

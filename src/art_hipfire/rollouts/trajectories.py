@@ -3,7 +3,7 @@
 import inspect
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterable, Mapping
 from contextlib import ExitStack, asynccontextmanager
 from datetime import UTC, datetime
 from typing import Any, Literal, Self, overload
@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_serializer
 
 from art_hipfire.common.numbers import finite_number, without_arrays
 from art_hipfire.rollouts import capture, helper_tasks
+from art_hipfire.rollouts.branches import Branch, find_branches
 from art_hipfire.rollouts.captured_turns import CapturedTurn, share_prompt, shares_prompt
 from art_hipfire.rollouts.shared_clients import check_silent
 from hipfire_adapters.common.records import Tool
@@ -107,6 +108,8 @@ class Trajectory(History):
     start_time: datetime = Field(default_factory=lambda: datetime.now(UTC), exclude=True)
 
     _captured: list[CapturedTurn] = PrivateAttr(default_factory=list)
+    _entered: bool = PrivateAttr(False)  # whether it has captured as a context manager
+    _pruned: bool = PrivateAttr(False)  # whether `keep_branches` has dropped a turn
     # Its choices' turns, by id. None stands for one that was looked up and not found.
     _chosen: dict[str, Observation | None] = PrivateAttr(default_factory=dict)
     _advantage: float | None = PrivateAttr(None)  # the tokens' mean as last trained on, for the stored run
@@ -116,6 +119,7 @@ class Trajectory(History):
 
     def __enter__(self) -> Self:
         helper_tasks.watch()
+        self._entered = True
         stack = ExitStack()
         rollout = capture.current().rollout
         if rollout is None or rollout.closed or not rollout.single:
@@ -164,6 +168,26 @@ class Trajectory(History):
                 "training: gather the rollout, or sample inside `with art.Trajectory() as trajectory`"
             )
         return self._recorded_turns()
+
+    def branches(self) -> list[Branch]:
+        """List the conversations among the captured turns, such as a sub-agent's or a side request."""
+        if self._references() or not (self._entered or self._captured):
+            raise RuntimeError(
+                "only captured turns have branches: sample inside `with art.Trajectory() as trajectory`, "
+                "and append no Choice"
+            )
+        return find_branches(self._captured)
+
+    def keep_branches(self, branches: Iterable[Branch]) -> None:
+        """Drop every captured turn that is in none of these branches, with its turn reward."""
+        kept = {turn.id for branch in branches for turn in branch.turns}
+        if not kept <= {turn.id for branch in self.branches() for turn in branch.turns}:
+            raise ValueError("these branches are another trajectory's, or were dropped before")
+        dropped = {id(turn) for turn in self._captured if turn.observation.id not in kept}
+        self._forget_turn_rewards(dropped)
+        self._captured[:] = [turn for turn in self._captured if id(turn) not in dropped]
+        self._pruned |= bool(dropped)
+        self.metrics["dropped_turns"] = self.metrics.get("dropped_turns", 0) + len(dropped)
 
     def log(self, message: str) -> None:
         """Add a line to the logs, which are stored with the trajectory."""
@@ -227,11 +251,11 @@ class Trajectory(History):
                 rewards[index] += math.nan if finite_number(reward) is None else float(reward)
         return rewards
 
-    def _forget_turn_rewards(self, failed: Container[int]) -> None:
-        """Drop the rewards of the captured turns with these `id`s, which a failed attempt takes back."""
+    def _forget_turn_rewards(self, dropped: Container[int]) -> None:
+        """Drop the rewards of the captured turns with these `id`s, before the turns themselves go."""
         if not self._references():
             pairs = zip(self.turn_rewards, self._captured, strict=False)
-            self.turn_rewards = [reward for reward, turn in pairs if id(turn) not in failed]
+            self.turn_rewards = [reward for reward, turn in pairs if id(turn) not in dropped]
 
     def _references(self) -> list[tuple[str, str]]:
         """List the session and observation id of each choice. Both are empty for another server's."""

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from art_hipfire.server.metrics import Metrics
-from art_hipfire.server.sessions import current_session, split_session
+from art_hipfire.server.sessions import SESSION_HEADER, current_session, split_session
 from art_hipfire.server.wire import error_reply
 from hipfire_adapters.common.records import Caller
 from hipfire_adapters.errors import TurnError
@@ -79,7 +79,7 @@ class Admission:
         headers = Headers(scope=scope)
         caller = Caller(
             tenant=self._authenticate(scope, headers),
-            session=session or current_session(),
+            session=headers.get(SESSION_HEADER) or session or current_session(),
             retry=headers.get("x-stainless-retry-count", "").lstrip("0").isdecimal(),
         )
         scope["state"] = {"caller": caller, "body": await self._read_body(Request(scope, receive))}

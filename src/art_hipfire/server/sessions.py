@@ -1,10 +1,11 @@
-"""How a request finds a session that its body does not name: by a context variable, or by its URL."""
+"""How a request finds a session that its body does not name: by a context variable, a header or its URL."""
 
 from collections.abc import Generator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from urllib.parse import quote
 
+SESSION_HEADER = "x-hipfire-session"  # It comes before the URL, which a client has for all of its requests.
 _URL_PREFIX = "/sessions/"
 _session: ContextVar[str | None] = ContextVar("art_hipfire_session", default=None)
 

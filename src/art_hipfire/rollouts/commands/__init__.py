@@ -1,0 +1,1 @@
+"""Runs a program of the user's as a rollout."""
