@@ -104,9 +104,12 @@ class KernelBackend(Protocol):
         """Write the segments' rows of the causal convolution to `out`, and update their `states`."""
 
     def convolve_backward(
-        self, grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, tree: Tree
+        self, grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, dstates: Tensor, tree: Tree
     ) -> Tensor:
-        """Return the gradient of x, given the `states` that the forward pass left."""
+        """Return the gradient of x, given the `states` that the forward pass left.
+
+        `dstates` comes with the gradients of the exported states, and gets those of the inherited ones.
+        """
 
     def delta_gates(self, x: Tensor, rate: Tensor, bias: Tensor) -> Tensor:
         """Compute the delta rule's write strengths and log decays."""
@@ -120,15 +123,28 @@ class KernelBackend(Protocol):
         """Write the segments' rows of the gated delta rule to `out`, and update their `states`."""
 
     def recur_backward(
-        self, grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: Tree
+        self,
+        grad: Tensor,
+        qk: Tensor,
+        v: Tensor,
+        gates: Tensor,
+        inherited: list[Tensor],
+        dstates: Tensor,
+        tree: Tree,
     ) -> tuple[Tensor, ...]:
-        """Return the gradients of qk, v and the gates."""
+        """Return the gradients of qk, v and the gates, given the inherited state slots.
+
+        `dstates` [slots, heads, value dim, key dim] is used as in `convolve_backward`.
+        """
 
     def log_softmax(self, logits: Tensor, scales: Tensor, masks: Tensor | None) -> Tensor:
         """Scale and mask the logits, possibly in place, and return their log-probabilities."""
 
     def entropy(self, logprobs: Tensor) -> Tensor:
         """Return the entropy of each row of log-probabilities."""
+
+    def logprob_gradient(self, logprobs: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return onehot(token) - exp(logprobs[row]) for each row and token."""
 
     def keep_largest(self, scores: Tensor, thresholds: Tensor, ties: Tensor) -> None:
         """Keep each row's scores above its threshold and the first `ties` at it. Ban the others, in place."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -104,46 +105,67 @@ class TreeLevel(NamedTuple):
 class Tree:
     """A prefix tree of segments in depth-first order, so that a subtree is one range of rows.
 
-    There may be several roots. Segment i leaves its recurrent state in slot i + 1.
+    There may be several roots. Segment i leaves its recurrent state in slot i + 1. A tree can continue
+    segments that an earlier tree computed. Those are inherited: they have keys, values and a final state, but
+    no queries, and their rows and slots come last.
     """
 
-    def __init__(self, lengths: Sequence[int], parents: Sequence[int], device: torch.device) -> None:
-        """`parents[i]` is the segment that segment i continues, or -1."""
-        segments: list[Segment] = []
-        depths: list[int] = []
-        start = 0
-        for i, (length, parent) in enumerate(zip(lengths, parents, strict=True)):
-            position = segments[parent].position + segments[parent].length if parent >= 0 else 0
-            segments.append(Segment(start, length, position, i, parent + 1, i + 1))
-            depths.append(depths[parent] + 1 if parent >= 0 else 0)
-            start += length
+    def __init__(
+        self,
+        lengths: Sequence[int],
+        parents: Sequence[int],
+        device: torch.device,
+        inherited: int = 0,
+        exports: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        """`parents[i]` is the segment that segment i continues, or -1. The last `inherited` are not computed.
+
+        An export is a run of tokens that later trees inherit, given as its last segment and its length.
+        """
+        count = len(lengths) - inherited
+        order = [*range(count, len(lengths)), *range(count)]  # parents first
+        starts = [0, *accumulate(lengths)]
+        positions = [0] * len(lengths)
+        depths = [0] * len(lengths)
+        for i in order:
+            if (parent := parents[i]) >= 0:
+                positions[i] = positions[parent] + lengths[parent]
+                depths[i] = depths[parent] + 1 if parent < count else 0
+        every = [
+            Segment(starts[i], lengths[i], positions[i], i, parents[i] + 1, i + 1)
+            for i in range(len(lengths))
+        ]
+        segments = every[:count]
         self.segments = Segments.of(segments, device)
+        self.inherited = every[count:]
+        self.slots = len(every) + 1
         self.positions = torch.cat(
             [torch.arange(segment.length) + segment.position for segment in segments]
         ).to(device)
-        self.table = _ancestor_rows(segments).to(device)  # [segments, longest path]
-        self.subtree_ends = torch.tensor(_subtree_ends(segments), dtype=torch.int32, device=device)
+        self.table = _ancestor_rows(every, order).to(device)  # [segments, longest path]
+        self.subtrees = _subtrees(every, order, count)
         self.levels = [
-            _build_level(
-                [segment for segment, depth in zip(segments, depths, strict=True) if depth == level], device
-            )
+            _build_level([segment for segment in segments if depths[segment.sequence] == level], device)
             for level in range(max(depths) + 1)
         ]
+        self.export_slots = [i + 1 for i, _ in exports]
+        self.export_rows = [self.table[i, : positions[i] + lengths[i]][-length:] for i, length in exports]
 
 
 def sum_into_parents(dsources: Tensor, dstates: Tensor, level: TreeLevel) -> None:
-    """Set the gradient of each parent's final state to the sum over its children's initial states."""
-    # Use a matrix product: on a GPU, index_add_ uses atomics and so has no fixed order.
+    """Add the gradients of the children's initial states to that of each parent's final state."""
+    # Sum by a matrix product: on a GPU, index_add_ has no fixed order where an index repeats.
     summed = level.incidence @ dsources[level.targets].flatten(1)
-    dstates[level.parents] = summed.view(-1, *dstates.shape[1:])
+    dstates.flatten(1).index_add_(0, level.parents, summed)
 
 
-def _ancestor_rows(segments: list[Segment]) -> Tensor:
+def _ancestor_rows(segments: list[Segment], order: list[int]) -> Tensor:
     """For each segment, the row that holds each position on the path from its root."""
     table = torch.zeros(
         len(segments), max(segment.position + segment.length for segment in segments), dtype=torch.int32
     )
-    for i, segment in enumerate(segments):
+    for i in order:
+        segment = segments[i]
         table[i, : segment.position] = table[segment.source - 1, : segment.position]
         table[i, segment.position : segment.position + segment.length] = (
             torch.arange(segment.length) + segment.start
@@ -151,13 +173,15 @@ def _ancestor_rows(segments: list[Segment]) -> Tensor:
     return table
 
 
-def _subtree_ends(segments: list[Segment]) -> list[int]:
-    """For each segment, the row after its last descendant."""
-    ends = [segment.start + segment.length for segment in segments]
-    for i, segment in reversed(list(enumerate(segments))):
-        if segment.source:
-            ends[segment.source - 1] = max(ends[segment.source - 1], ends[i])
-    return ends
+def _subtrees(segments: list[Segment], order: list[int], count: int) -> list[range]:
+    """For each segment, the rows whose queries see it. Only the first `count` segments have queries."""
+    starts = [segment.start for segment in segments]
+    ends = [segment.start + segment.length if i < count else 0 for i, segment in enumerate(segments)]
+    for i in reversed(order):
+        if (parent := segments[i].source - 1) >= 0:
+            starts[parent] = min(starts[parent], starts[i])
+            ends[parent] = max(ends[parent], ends[i])
+    return list(map(range, starts, ends))
 
 
 def _build_level(segments: list[Segment], device: torch.device) -> TreeLevel:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hipfire_kernels import cpu
+from hipfire_kernels import cpu, recompute
 from hipfire_kernels.backend import KernelBackend
+from hipfire_kernels.carry import NO_CARRIES, Carries
 from hipfire_kernels.experts import ExpertWeights
 from hipfire_kernels.layout import PackedLora, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight, StackedWeights, Weight, unrotate
@@ -66,6 +67,7 @@ class _KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
+        recompute.forget_result(ctx)
         return None, None, *ctx.run_backward(grads[0], *ctx.saved_tensors)
 
 
@@ -84,7 +86,17 @@ class _StraightThrough(torch.autograd.Function):
 def _apply(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
     if torch.is_grad_enabled():
         return _KernelFunction.apply(forward, backward, *inputs)
-    result = forward(*inputs)
+    return _output(forward(*inputs))
+
+
+def _apply_cheap(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
+    """Like `_apply`, for an operation that `recompute` may repeat in place of keeping its result."""
+    count = len(inputs)
+    out = _apply(forward, backward, *inputs)
+    return recompute.mark_cheap(out, lambda *saved: _output(forward(*saved[:count])))
+
+
+def _output(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
@@ -185,7 +197,7 @@ def rms_norm(
     its input rotation into this kernel. The hint changes speed but no bit.
     """
     backend = _backend(x.device)
-    return _apply(
+    return _apply_cheap(
         lambda x, gate: backend.rms_norm(x, weight, eps, gate, next_weight),
         lambda grad, x, gate: backend.rms_norm_backward(grad, x, weight, eps, gate),
         x,
@@ -196,7 +208,7 @@ def rms_norm(
 def swiglu(x: Tensor, next_weight: Weight | None = None) -> Tensor:
     """Compute silu(first half of each row) * second half. `next_weight` is as for `rms_norm`."""
     backend = _backend(x.device)
-    return _apply(
+    return _apply_cheap(
         lambda x: backend.swiglu(x, next_weight), lambda grad, x: (backend.swiglu_backward(grad, x),), x
     )
 
@@ -204,7 +216,7 @@ def swiglu(x: Tensor, next_weight: Weight | None = None) -> Tensor:
 def sigmoid_gate(x: Tensor, gate: Tensor, next_weight: Weight | None = None) -> Tensor:
     """Compute x * sigmoid(gate), both [rows, heads, dim]. `next_weight` is as for `rms_norm`."""
     backend = _backend(x.device)
-    return _apply(
+    return _apply_cheap(
         partial(backend.sigmoid_gate, next_weight=next_weight), backend.sigmoid_gate_backward, x, gate
     )
 
@@ -212,7 +224,9 @@ def sigmoid_gate(x: Tensor, gate: Tensor, next_weight: Weight | None = None) -> 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate the first 2 * half dims of x [rows, heads, dim], given cos and sin [rows, half]."""
     backend = _backend(x.device)
-    return _apply(lambda x: backend.rope(x, cos, sin), lambda grad, _: (backend.rope(grad, cos, -sin),), x)
+    return _apply_cheap(
+        lambda x: backend.rope(x, cos, sin), lambda grad, _: (backend.rope(grad, cos, -sin),), x
+    )
 
 
 def delta_gates(x: Tensor, rate: Tensor, bias: Tensor) -> Tensor:
@@ -256,8 +270,17 @@ def round_q8(x: Tensor) -> Tensor:
     return _StraightThrough.apply(x, lambda: rounded(x))
 
 
+def with_inherited(x: Tensor, tree: Tree, carries: Carries) -> Tensor:
+    """Return a tree's keys or values x, followed by those that it inherits. Fills in its exports."""
+    if not carries.inherited and not carries.exported:
+        return x
+    return _apply_cheap(
+        lambda x: carries.extend_rows(x, tree), lambda grad, _: (carries.extend_rows_backward(grad, tree),), x
+    )
+
+
 def tree_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree) -> Tensor:
-    """Let each row of a prefix tree attend to itself and to its ancestors."""
+    """Let each row of a prefix tree attend to itself and to its ancestors, inherited ones included."""
     backend = _backend(q.device)
     return _apply(
         lambda q, k, v: backend.attention(q, k, v, tree.table, tree.segments, for_backward=True),
@@ -278,20 +301,26 @@ def convolve(x: Tensor, weight: Tensor, states: Tensor, segments: Segments) -> T
     return out
 
 
-def tree_convolve(x: Tensor, weight: Tensor, tree: Tree) -> Tensor:
+def tree_convolve(x: Tensor, weight: Tensor, tree: Tree, carries: Carries = NO_CARRIES) -> Tensor:
     """Compute `convolve` over a prefix tree, differentiably."""
     backend = _backend(x.device)
+    shape = len(weight) - 1, x.shape[1]
 
     def forward(x: Tensor) -> tuple[Tensor, Tensor]:
         out = x.new_empty(x.shape)
-        states = x.new_zeros(len(tree.segments) + 1, len(weight) - 1, x.shape[1])
+        states = carries.initial_states(x, shape, tree)
         for level in tree.levels:
             backend.convolve(x, weight, states, level.segments, out)
+        carries.export_states(states, tree)
         return out, states
 
-    return _apply(
-        forward, lambda grad, x, states: (backend.convolve_backward(grad, x, weight, states, tree),), x
-    )
+    def backward(grad: Tensor, x: Tensor, states: Tensor) -> tuple[Tensor]:
+        dstates = carries.final_state_gradients(x, shape, tree)
+        dx = backend.convolve_backward(grad, x, weight, states, dstates, tree)
+        carries.hand_back_state_gradients(dstates, tree)
+        return (dx,)
+
+    return _apply_cheap(forward, backward, x)
 
 
 def state_shape(heads: int, key_dim: int, value_dim: int, like: Tensor) -> tuple[int, ...]:
@@ -313,18 +342,25 @@ def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segmen
     return out
 
 
-def tree_recur(qk: Tensor, v: Tensor, gates: Tensor, tree: Tree) -> Tensor:
+def tree_recur(qk: Tensor, v: Tensor, gates: Tensor, tree: Tree, carries: Carries = NO_CARRIES) -> Tensor:
     """Compute `recur` over a prefix tree, differentiably."""
     backend = _backend(v.device)
 
     def forward(qk: Tensor, v: Tensor, gates: Tensor) -> Tensor:
         out = v.new_empty(v.shape)
-        states = gates.new_zeros(len(tree.segments) + 1, *state_shape(v.shape[1], qk.shape[2], v.shape[2], v))
+        states = carries.initial_states(gates, state_shape(v.shape[1], qk.shape[2], v.shape[2], v), tree)
         for level in tree.levels:
             backend.recur(qk, v, gates, states, level.segments, out)
+        carries.export_states(states, tree)
         return out
 
-    return _apply(forward, lambda grad, *saved: backend.recur_backward(grad, *saved, tree=tree), qk, v, gates)
+    def backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, ...]:
+        dstates = carries.final_state_gradients(v, (*v.shape[1:], qk.shape[2]), tree)
+        grads = backend.recur_backward(grad, qk, v, gates, carries.inherited_values(), dstates, tree)
+        carries.hand_back_state_gradients(dstates, tree)
+        return grads
+
+    return _apply(forward, backward, qk, v, gates)
 
 
 def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None = None) -> Tensor:
@@ -338,6 +374,11 @@ def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None = None) -> 
 def entropy(logprobs: Tensor) -> Tensor:
     """Return the entropy in nats of each row of log-probabilities [rows, vocab]. Not differentiable."""
     return _backend(logprobs.device).entropy(logprobs)
+
+
+def logprob_gradient(logprobs: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the gradient of each logprobs[row, token] with respect to the row's logits: onehot - p."""
+    return _backend(logprobs.device).logprob_gradient(logprobs, rows, tokens, dtype)
 
 
 def keep_largest(scores: Tensor, thresholds: Tensor, ties: Tensor) -> None:

@@ -196,8 +196,9 @@ def test_convolution(dtype):
     close((out, states), wanted, torch.float32)
     stepped, state = in_steps(gpu.convolve, (x, weight), zeros, torch.empty_like(grad))
     assert torch.equal(stepped, out[: LENGTHS[0]]) and torch.equal(state, states[1])
-    wanted = cpu.convolve_backward(*host(grad, x, weight, states), plain)
-    close(gpu.convolve_backward(grad, x, weight, states, tree), wanted, dtype)
+    dstates = torch.zeros_like(states, dtype=torch.float32)
+    wanted = cpu.convolve_backward(*host(grad, x, weight, states, dstates.clone()), plain)
+    close(gpu.convolve_backward(grad, x, weight, states, dstates, tree), wanted, dtype)
 
 
 @dtypes
@@ -219,8 +220,8 @@ def test_recurrence(dtype, shape):
     out, _ = over(tree, gpu.recur, inputs, zeros(gpu).to(DEVICE), v.new_empty(v.shape))
     close(out, over(plain, cpu.recur, host(*inputs), zeros(cpu), torch.empty(v.shape))[0], dtype)
     same(in_steps(gpu.recur, inputs, zeros(gpu).to(DEVICE), v.new_empty(v.shape))[0], out[: LENGTHS[0]])
-    wanted = cpu.recur_backward(*host(grad, *inputs), tree=plain)
-    close(gpu.recur_backward(grad, *inputs, tree=tree), wanted, dtype)
+    wanted = cpu.recur_backward(*host(grad, *inputs), [], zeros(cpu), plain)
+    close(gpu.recur_backward(grad, *inputs, [], zeros(cpu).to(DEVICE), tree), wanted, dtype)
 
 
 def test_log_softmax():

@@ -125,6 +125,7 @@ def rows():
     gpu.delta_gates(empty(9, 64), floats(32), floats(32))
     gpu.draw(gpu.log_softmax(floats(2, 248320), floats(2), None), empty(2, dtype=torch.int64))
     gpu.entropy(floats(2, 248320))
+    gpu.logprob_gradient(floats(2, 248320), *empty(2, 16, dtype=torch.int64), x.dtype)
     gpu.keep_largest(floats(2, 248320), floats(2), empty(2, dtype=torch.int64))
 
 
@@ -147,10 +148,10 @@ def deltanet():
     tree, x, windows = Tree([9], [-1], META), empty(9, 8192), empty(2, 3, 8192)
     for segments in (tree.segments, Segments.of([Segment(0, 1, 0, 0, 0, 1)], META)):
         gpu.convolve(x, floats(4, 8192), windows, segments, x)
-    gpu.convolve_backward(x, x, floats(4, 8192), windows, tree)
+    gpu.convolve_backward(x, x, floats(4, 8192), windows, floats(2, 3, 8192), tree)
     inputs = empty(9, 32, 128), empty(9, 32, 128), floats(9, 64)
     gpu.recur(*inputs, floats(2, *gpu.state_shape(32, 128, 128, x.dtype)), tree.segments, empty(9, 32, 128))
-    gpu.recur_backward(empty(9, 32, 128), *inputs, tree=tree)
+    gpu.recur_backward(empty(9, 32, 128), *inputs, [], floats(2, 32, 128, 128), tree)
 
 
 def experts():

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from art_hipfire.common.cancellation import JobCancelled, cancellable
 from art_hipfire.models.reshaping import Reshaping, Truncation
+from art_hipfire.train import activations
 from art_hipfire.train import logprob_model as scorer_module
 from art_hipfire.train.samples import TurnTokens, chain
 from tests.support.checkpoints import ARCHITECTURES, build_checkpoint
@@ -181,7 +182,7 @@ def test_gradients_repeat_exactly_with_or_without_recomputation(
 
     first, memory = run()
     assert_equal(run()[0], first)
-    monkeypatch.setattr(scorer_module, "_KEPT_BYTES", {device: 0})
+    monkeypatch.setattr(activations, "_budget", lambda *_: 0)
     recomputed, less_memory = run()
     assert_equal(recomputed, first)
     assert less_memory < memory / 4
@@ -382,4 +383,4 @@ def test_many_short_replies_do_not_pile_up_recurrent_states_in_one_tree(checkpoi
     episodes = [[TurnTokens((1, 2, 3), (token, 5))] for token in range(640)]
     parts = scorer_of(checkpoint(name), "cpu").prepare(episodes).microbatches
     assert len(parts) == trees
-    assert sorted(episode for part in parts for episode in part.target_indices) == list(range(640))
+    assert sorted(episode for part in parts for episode in part.trajectories) == list(range(640))

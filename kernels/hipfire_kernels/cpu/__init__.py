@@ -13,6 +13,7 @@ from hipfire_kernels.cpu.deltanet import (
     state_shape,
 )
 from hipfire_kernels.cpu.experts import combine, grouped_linear, route
+from hipfire_kernels.cpu.head_backward import logprob_gradient
 from hipfire_kernels.cpu.linear import (
     dequantize,
     limit_onednn_caches,
@@ -50,6 +51,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "logits",
+    "logprob_gradient",
     "lora_rank",
     "recur",
     "recur_backward",

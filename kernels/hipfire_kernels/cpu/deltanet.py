@@ -72,17 +72,22 @@ def _normalized_qk(qk: Tensor, heads: int) -> tuple[Tensor, ...]:
     return qk.repeat_interleave(2 * heads // qk.shape[1], 1).chunk(2, 1)
 
 
-def convolve_backward(grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, tree: Tree) -> Tensor:
+def convolve_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, dstates: Tensor, tree: Tree
+) -> Tensor:
     """Return the gradient of x."""
 
     def forward(state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         window = torch.cat([state, x])
         return F.silu(_convolve_window(window, weight)), window[len(x) :]
 
-    return _tree_gradients(forward, grad, states[0].float(), tree, x)[0]
+    inherited = [states[segment.target] for segment in tree.inherited]
+    return _tree_gradients(forward, grad, inherited, dstates, tree, x)[0]
 
 
-def recur_backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: Tree) -> tuple[Tensor, ...]:
+def recur_backward(
+    grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, inherited: list[Tensor], dstates: Tensor, tree: Tree
+) -> tuple[Tensor, ...]:
     """Return the gradients of qk, v and the gates, by autograd through the chunked delta rule."""
 
     def forward(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,7 +97,7 @@ def recur_backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: 
             outs.append(out)
         return torch.cat(outs), state
 
-    return _tree_gradients(forward, grad, torch.zeros(*v.shape[1:], qk.shape[2]), tree, qk, v, gates)
+    return _tree_gradients(forward, grad, inherited, dstates, tree, qk, v, gates)
 
 
 def _delta_rule_chunk(state: Tensor, qk: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +119,8 @@ def _delta_rule_chunk(state: Tensor, qk: Tensor, v: Tensor, gates: Tensor) -> tu
 def _tree_gradients(
     forward: Callable[..., tuple[Tensor, Tensor]],
     grad: Tensor,
-    zero_state: Tensor,
+    inherited: list[Tensor],
+    dstates: Tensor,
     tree: Tree,
     *inputs: Tensor,
 ) -> tuple[Tensor, ...]:
@@ -122,12 +128,21 @@ def _tree_gradients(
     lengths = [segment.length for segment in tree.segments.host]
     with torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in inputs]
-        states = [zero_state]
+        initial = [state.detach().float().requires_grad_() for state in inherited]
+        states = {0: torch.zeros_like(dstates[0])}
+        states |= {segment.target: state for segment, state in zip(tree.inherited, initial, strict=True)}
         outs = []
         for segment, *rows in zip(
             tree.segments.host, *(x.float().split(lengths) for x in leaves), strict=True
         ):
-            out, state = forward(states[segment.source], *rows)
+            out, states[segment.target] = forward(states[segment.source], *rows)
             outs.append(out)
-            states.append(state)
-        return torch.autograd.grad(torch.cat(outs), leaves, grad.float())
+        grads = torch.autograd.grad(
+            [torch.cat(outs), *(states[slot] for slot in tree.export_slots)],
+            leaves + initial,
+            [grad.float(), *(dstates[slot] for slot in tree.export_slots)],
+            materialize_grads=True,
+        )
+    for segment, dstate in zip(tree.inherited, grads[len(leaves) :], strict=True):
+        dstates[segment.target] = dstate
+    return grads[: len(leaves)]

@@ -14,6 +14,7 @@ from hipfire_kernels.gpu.attention import attention, attention_q8, span_limits, 
 from hipfire_kernels.gpu.attention_backward import attention_backward
 from hipfire_kernels.gpu.convolution import convolve, convolve_backward
 from hipfire_kernels.gpu.experts import combine, grouped_linear, route
+from hipfire_kernels.gpu.head_backward import logprob_gradient
 from hipfire_kernels.gpu.linear import linear, logits, lora_rank
 from hipfire_kernels.gpu.q8 import store_q8
 from hipfire_kernels.gpu.recurrence import delta_gates, recur, state_shape
@@ -47,6 +48,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "logits",
+    "logprob_gradient",
     "lora_rank",
     "recur",
     "recur_backward",

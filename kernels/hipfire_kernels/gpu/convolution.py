@@ -123,13 +123,14 @@ def convolve(
     )  # fmt: skip
 
 
-def convolve_backward(grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, tree: Tree) -> Tensor:
+def convolve_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, dstates: Tensor, tree: Tree
+) -> Tensor:
     """Return the gradient of x, working from the tree's leaves to its roots."""
     history, channels = states.shape[1:]
     dtotal = x.new_empty(x.shape)
     dx = x.new_empty(x.shape)
     convolve(x, weight, states, tree.segments, dtotal, grad.contiguous())
-    dstates = torch.zeros_like(states, dtype=torch.float32)
     dsources = torch.empty_like(dstates)
     for level in reversed(tree.levels):
         tiles = level.segments.tiles(_TOKENS, history)

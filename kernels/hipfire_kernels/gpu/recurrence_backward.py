@@ -10,6 +10,7 @@ Chunks start with each segment here, since gradients need not match any sampled 
 
 import functools
 import itertools
+import math
 
 import torch
 import triton
@@ -17,10 +18,11 @@ import triton.language as tl
 from torch import Tensor
 
 from hipfire_kernels.gpu.common import cdiv, dot, load_segment
-from hipfire_kernels.gpu.recurrence import decay_matrix, invert_unit_lower
+from hipfire_kernels.gpu.recurrence import _CHUNK as _IDLE_TOKENS
+from hipfire_kernels.gpu.recurrence import decay_matrix, invert_unit_lower, recur
 from hipfire_kernels.gpu.rows import rms_norm, rms_norm_backward
 from hipfire_kernels.gpu.tiles import delta_backward_tile, precision
-from hipfire_kernels.layout import L2_NORM_EPS, Tree, sum_into_parents
+from hipfire_kernels.layout import L2_NORM_EPS, Segment, Segments, Tree, sum_into_parents
 
 
 @triton.jit
@@ -202,16 +204,40 @@ def _gradients(
     tl.store(dgates + (2 * rows + 1) * HEADS + head, ddecay[:, None], valid)
 
 
-def recur_backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, *, tree: Tree) -> tuple[Tensor, ...]:
+def recur_backward(
+    grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, inherited: list[Tensor], dstates: Tensor, tree: Tree
+) -> tuple[Tensor, ...]:
     """Return the gradients of qk, v and the gates."""
     dim = qk.shape[2]
     # With this weight and epsilon, an RMS norm scales a vector to unit length.
     norm_args = (gates.new_full((dim,), dim**-0.5), L2_NORM_EPS / dim, None)
-    dqk, dv, dgates = _backward(grad, rms_norm(qk, *norm_args), v, gates, tree)
+    dqk, dv, dgates = _backward(grad, rms_norm(qk, *norm_args), v, gates, inherited, dstates, tree)
     return rms_norm_backward(dqk, qk, *norm_args)[0], dv, dgates
 
 
-def _backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, tree: Tree) -> tuple[Tensor, ...]:
+def _settled_states(qk: Tensor, v: Tensor, gates: Tensor, inherited: list[Tensor], tree: Tree) -> Tensor:
+    """Return the states [inherited, heads, value dim, key dim] after the last token of each inherited slot.
+
+    A slot holds the state at a chunk boundary. A chunk of tokens that neither write nor decay brings it to
+    the next boundary.
+    """
+    memo = tree.segments.memo
+    if "settling" not in memo:
+        idle = [
+            Segment(i * _IDLE_TOKENS, _IDLE_TOKENS, segment.position + segment.length, 0, i, i)
+            for i, segment in enumerate(tree.inherited)
+        ]
+        memo["settling"] = Segments.of(idle, v.device)
+    slots = torch.stack(inherited)
+    qk, v, gates = (x.new_zeros(len(slots) * _IDLE_TOKENS, *x.shape[1:]) for x in (qk, v, gates))
+    recur(qk, v, gates, slots, memo["settling"], torch.empty_like(v))
+    shape = *v.shape[1:], qk.shape[2]
+    return slots[:, :, : math.prod(shape) // slots.shape[1]].reshape(-1, *shape)
+
+
+def _backward(
+    grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, inherited: list[Tensor], dstates: Tensor, tree: Tree
+) -> tuple[Tensor, ...]:
     _, heads, value_dim = v.shape
     key_heads = qk.shape[1] // 2
     key_dim = qk.shape[2]
@@ -232,7 +258,9 @@ def _backward(grad: Tensor, qk: Tensor, v: Tensor, gates: Tensor, tree: Tree) ->
     sums = gates.new_empty(chunks, heads, size)
     starts, dends = grad.new_empty(2, chunks, heads, value_dim, key_dim)
     written, dwritten = grad.new_empty(2, chunks, heads, size, value_dim)
-    states, dstates = gates.new_zeros(2, len(segments) + 1, heads, value_dim, key_dim)
+    states = torch.zeros_like(dstates)
+    if inherited:
+        states[-len(inherited) :] = _settled_states(qk, v, gates, inherited, tree)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     _solve[(chunks, heads)](
         qk, gates, inverses, sums, segments.table, tiles, *shape[:3], size, precision(v), **options

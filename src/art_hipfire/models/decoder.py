@@ -262,6 +262,16 @@ class Network:
             widths += experts.top_k * (2 * experts.intermediate + self.config.hidden)
         return int(1.3 * widths * self.dtype.itemsize / len(self.layers))
 
+    def product_bytes(self) -> int:
+        """The part of `activation_bytes` that is slow to recompute, without the layer's input."""
+        widths = sum(
+            len(layer.mixer.in_proj.weight) + sum(layer.mixer.out_proj.weight.shape) + len(layer.up.weight)
+            for layer in self.layers
+        )
+        for experts in self._expert_specs():
+            widths += experts.top_k * 2 * experts.intermediate + self.config.hidden
+        return int(1.12 * widths * self.dtype.itemsize / len(self.layers))
+
     def training_bytes(self, tokens: int) -> int:
         """An estimate of what a backward pass over `tokens` reserves if it recomputes every layer."""
         layer_inputs = len(self.layers) * self.config.hidden * self.dtype.itemsize
@@ -269,14 +279,18 @@ class Network:
         return tokens * (layer_inputs + 3 * self.activation_bytes()) + head_chunks
 
     def tree_tokens(self) -> int:
-        """How many tokens to train at once.
+        """The most tokens to train at once.
 
         This depends on the GPU's size and not on its free memory, so that gradients are reproducible.
         """
         if self.device.type == "cpu":
             return 4096
-        room = self._capacity() - self._weight_bytes()
+        room = self.room_bytes()
         return next((n for n in (32768, 16384, 8192) if self.training_bytes(n) <= 0.6 * room), 4096)
+
+    def room_bytes(self) -> int:
+        """The memory of the network's GPU, as far as this process may use it, less the weights."""
+        return self._capacity() - self._weight_bytes()
 
     def free_bytes(self) -> int:
         """What this process may still allocate on the network's GPU."""

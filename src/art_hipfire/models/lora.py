@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -113,13 +114,38 @@ class Lora:
         return any(f"{name}.lora_A.weight" in self.tensors for name in linear.names)
 
     def pack(self, network: Network, rank: int | None = None) -> Loras:
-        """The adapter of each adapted projection in the kernels' layout, padded to `rank`.
-
-        Gradients flow from the result back to `tensors`.
-        """
+        """The adapter of each adapted projection in the kernels' layout, padded to `rank`."""
         rank = rank or ops.lora_rank(self.config.rank, network.device)
         linears = (*network.projections, network.head)
         return {linear: self._pack(linear, rank) for linear in linears if self.adapts(linear)}
+
+    def pack_trainable(self, network: Network) -> Loras:
+        """Like `pack`, with factors that are leaves of autograd. Any number of passes can use them."""
+        with torch.no_grad():
+            loras = self.pack(network)
+        return {
+            linear: replace(packed, a=a.detach().requires_grad_(), b=b.detach().requires_grad_())
+            for linear, packed in loras.items()
+            for a, b in [_factors(packed)]
+        }
+
+    @torch.no_grad()
+    def collect_gradients(self, loras: Loras) -> None:
+        """Adds the gradients of what `pack_trainable` gave to the `.grad`s of `tensors`, and clears them."""
+        rank = self.config.rank
+        for linear, packed in loras.items():
+            a, b = _factors(packed)
+            if a.grad is None or b.grad is None:
+                continue
+            downs = a.grad[0].chunk(len(linear.names))
+            ups = b.grad[0].split(linear.sizes)
+            for part, (name, down, up) in enumerate(zip(linear.names, downs, ups, strict=True)):
+                if f"{name}.lora_A.weight" in self.tensors:
+                    _grad(self.tensors[f"{name}.lora_A.weight"]).add_(down[:rank])
+                    own = up.narrow(1, part * len(down), rank)
+                    _grad(self.tensors[f"{name}.lora_B.weight"]).add_(own, alpha=self.config.alpha / rank)
+            a.grad = None
+            b.grad = None
 
     def _pack(self, projection: Projection | LmHead, rank: int) -> PackedLora:
         """Stacks the parts' A matrices, and puts their scaled B matrices on a block diagonal."""
@@ -143,6 +169,17 @@ def projection_kinds(network: Network) -> list[str]:
     return sorted(
         {name.rpartition(".")[2] for projection in network.projections for name in projection.names}
     )
+
+
+def _factors(packed: PackedLora) -> tuple[Tensor, Tensor]:
+    return cast(tuple[Tensor, Tensor], (packed.a, packed.b))
+
+
+def _grad(tensor: Tensor) -> Tensor:
+    """The tensor's `.grad`, which starts as zeros."""
+    if tensor.grad is None:
+        tensor.grad = torch.zeros_like(tensor)
+    return tensor.grad
 
 
 def _drop_saved_head(tensors: dict[str, Tensor], network: Network, path: Path) -> None:

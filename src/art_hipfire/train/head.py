@@ -17,6 +17,8 @@ from art_hipfire.train.samples import ReshapedDraw
 from hipfire_kernels import ops
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
+# Whether `scores` prepares the gradient. That saves one of three products, but rounds differently.
+_ANTICIPATES = {"cpu": False, "cuda": True}
 _PLAIN_DRAW = ReshapedDraw(Reshaping(), np.empty(0, np.int32), 0, 0)  # leaves its row as it is
 
 
@@ -61,11 +63,39 @@ def logprobs(
 
 
 def scores(
-    network: Network, loras: Loras, masks: GrammarMasks, hidden: Tensor, targets: HeadTargets
-) -> TokenScores:
-    """The targets' scores, on the CPU."""
-    parts = [_chunk_scores(chunk) for chunk in _chunks(network, loras, masks, hidden, targets)]
-    return TokenScores(*(torch.cat(values).cpu() for values in zip(*parts, strict=True)))
+    network: Network,
+    loras: Loras,
+    masks: GrammarMasks,
+    hidden: Tensor,
+    targets: HeadTargets,
+    anticipate: bool,
+) -> tuple[TokenScores, Tensor | None]:
+    """The targets' scores on the CPU, and perhaps their slopes.
+
+    A slope is the gradient of a target's logprob with respect to its row of `hidden`, but for its scale. With
+    slopes, `gradient` needs no logits unless the loss uses the entropy. `anticipate` asks for them.
+    """
+    anticipate = (
+        anticipate
+        and _ANTICIPATES[hidden.device.type]
+        and network.head not in loras
+        and not any(targets.draws)
+        and len(targets.tokens) <= 1.5 * len(targets.rows)  # a slope takes a product for each target
+    )
+    parts = []
+    slopes = []
+    for chunk in _chunks(network, loras, masks, hidden, targets):
+        parts.append(_chunk_scores(chunk))
+        if anticipate:
+            most = 2 * len(chunk.logprobs)
+            for rows, tokens in zip(*(index.split(most) for index in chunk.target_cells), strict=True):
+                slopes.append(
+                    ops.input_gradient(
+                        ops.logprob_gradient(chunk.logprobs, rows, tokens, hidden.dtype), network.head.weight
+                    )
+                )
+    joined = torch.cat(slopes) if slopes else None
+    return TokenScores(*torch.stack([torch.cat(values) for values in zip(*parts, strict=True)]).cpu()), joined
 
 
 def gradient(
@@ -75,16 +105,23 @@ def gradient(
     hidden: Tensor,
     targets: HeadTargets,
     grads: TokenScores,
+    slopes: Tensor | None,
 ) -> list[tuple[Tensor, Tensor]]:
     """Pairs `hidden`, and the factors of any adapter on the head, with their gradients.
 
-    `grads` is the loss's gradient with respect to `scores`.
+    `grads` is the loss's gradient with respect to `scores`, which also gave the `slopes`.
     """
     scaled = torch.stack(grads) * targets.scales[targets.distributions]
+    uses_entropy = bool(grads.entropy.any())
+    if slopes is not None and not uses_entropy:
+        by_target = TokenScores(*scaled[..., None].to(hidden.device))
+        row_grads = slopes.mul_(by_target.logprobs + by_target.untruncated_logprobs)
+        return [
+            (hidden, _sum_by_row(hidden, targets.rows[targets.distributions].to(hidden.device), row_grads))
+        ]
     totals = torch.zeros(len(grads), len(targets.rows)).index_add_(1, targets.distributions, scaled)
     scaled = scaled.to(hidden.device)
     totals = totals.to(hidden.device)
-    uses_entropy = bool(grads.entropy.any())
     rows = targets.rows.to(hidden.device)
     row_grads = []
     lora = loras.get(network.head)
@@ -100,9 +137,15 @@ def gradient(
             parts = ops.lora_gradients(logits_grad, inputs, factors[0], factors[1], row_grads[-1])
             for total, part in zip(factor_grads, parts, strict=True):
                 total.add_(part)
+    return [
+        (hidden, _sum_by_row(hidden, rows, torch.cat(row_grads))),
+        *zip(factors, factor_grads, strict=True),
+    ]
+
+
+def _sum_by_row(hidden: Tensor, rows: Tensor, grads: Tensor) -> Tensor:
     # Unlike index_add_, index_put_ sorts its indices on a GPU, and so adds in a fixed order.
-    hidden_grad = torch.zeros_like(hidden).index_put_((rows,), torch.cat(row_grads), accumulate=True)
-    return [(hidden, hidden_grad), *zip(factors, factor_grads, strict=True)]
+    return torch.zeros_like(hidden).index_put_((rows,), grads, accumulate=True)
 
 
 def _chunk_scores(chunk: _LogprobChunk) -> TokenScores:
@@ -163,10 +206,10 @@ def _chunks(
     device = hidden.device
     chunk_logits = _CHUNK_LOGITS[device.type] // (2 if any(targets.draws) else 1)  # reshaping takes a copy
     size = max(32, chunk_logits // network.config.vocab // 128 * 128)
-    rows = targets.rows.to(device)
-    scales = targets.scales.to(device)
-    distributions = targets.distributions.to(device)
-    tokens = targets.tokens.to(device)
+    rows, scales, distributions, tokens = (
+        x.to(device, non_blocking=True)
+        for x in (targets.rows, targets.scales, targets.distributions, targets.tokens)
+    )
     for start in range(0, len(rows), size):
         check_cancelled()
         chunk = slice(start, start + size)

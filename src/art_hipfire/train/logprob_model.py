@@ -1,44 +1,35 @@
 """Log-probabilities of sampled tokens, and their gradients, over prefix trees."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from art_hipfire.common.cancellation import check_cancelled
 from art_hipfire.common.progress import compiling
 from art_hipfire.models.decoder import Layer, Loras, Network
 from art_hipfire.models.lora import Lora
-from art_hipfire.models.masks import GrammarMasks, Mask
+from art_hipfire.models.masks import GrammarMasks
 from art_hipfire.models.tokens import Tokens
-from art_hipfire.train import head
+from art_hipfire.train import activations, head
 from art_hipfire.train.head import TokenScores
-from art_hipfire.train.past import TreePast
-from art_hipfire.train.samples import MaskReplayer, ReshapedDraw, ScoredSequence, Target, TurnTokens
-from art_hipfire.train.tree import assign_to_trees, leaves, pack
+from art_hipfire.train.microbatch import Microbatch, TrainedSequence, build_microbatch
+from art_hipfire.train.past import RunCarries, TreePast
+from art_hipfire.train.pieces import PieceLimits, TokenRun, cut_into_pieces
+from art_hipfire.train.samples import MaskReplayer, ScoredSequence, Targets, TurnTokens
+from art_hipfire.train.tree import leaves
+from hipfire_kernels.carry import Carry
 from hipfire_kernels.layout import Tree
-
-# The most bytes of activations that are kept for the backward pass. Earlier layers are recomputed.
-_KEPT_BYTES = {"cpu": 4 << 30, "cuda": 7 << 30}
 
 # From a trajectory's index in the batch and the fields of its `TokenScores` to its loss, a scalar.
 TrajectoryLoss = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class _Microbatch:
-    """The trajectories that share one forward pass, as one prefix tree."""
-
-    tokens: Tensor
-    tree: Tree
-    targets: head.HeadTargets
-    target_indices: dict[int, Tensor]  # by trajectory, the entry of `targets` for each of its free tokens
 
 
 @dataclass(frozen=True)
@@ -49,7 +40,28 @@ class PackedBatch:
     sequences: list[int]  # token sequences in each trajectory; 1 if its history is append-only
     flat_tokens: int  # in all those sequences
     packed_tokens: int  # that are computed, with shared prefixes counted once
-    microbatches: list[_Microbatch]
+    microbatches: list[Microbatch]  # the roots; the others are their children
+
+
+@dataclass
+class _BackwardPass:
+    """What the microbatches of one backward pass share. Scores lie on one axis, for all trajectories."""
+
+    adapter: Lora
+    loras: Loras
+    loss: TrajectoryLoss
+    scores: Tensor  # [fields of `TokenScores`, tokens]
+    grads: Tensor  # of the loss with respect to `scores`
+    starts: list[int]  # of each trajectory's tokens, and the end of the last
+    uses_entropy: bool = False  # as far as is known
+
+    def differentiate_loss(self, trajectory: int) -> None:
+        """Fills in a trajectory's `grads`, once all its scores are known."""
+        own = slice(*self.starts[trajectory : trajectory + 2])
+        leaf = self.scores[:, own].clone(memory_format=torch.contiguous_format).requires_grad_()
+        loss = self.loss(trajectory, *leaf)
+        if loss.requires_grad:
+            self.grads[:, own] = torch.autograd.grad(loss, leaf)[0]
 
 
 class LogprobModel:
@@ -58,10 +70,10 @@ class LogprobModel:
     def __init__(self, network: Network, masks: GrammarMasks, *, tree_tokens: int | None = None) -> None:
         self._network = network
         self._masks = masks
-        self._tree_tokens = tree_tokens or network.tree_tokens()
-        # Each fork holds recurrent states, which take as much memory as a dozen tokens however short it is.
-        recurrent = bool(network.config.delta_net_layers)
-        self._tree_trajectories = max(64, self._tree_tokens // 64) if recurrent else math.inf
+        tokens = tree_tokens or network.tree_tokens()
+        # Each fork holds recurrent states, however short it is.
+        trajectories = max(64, tokens // 64) if network.config.delta_net_layers else math.inf
+        self._limits = PieceLimits(tokens, min(tokens, activations.kept_tokens(network)), trajectories)
 
     def prepare(self, trajectories: Sequence[Sequence[TurnTokens]]) -> PackedBatch:
         """Replays the grammars' masks and packs the trees. Each trajectory is given as its turns."""
@@ -73,27 +85,29 @@ class LogprobModel:
         """Packs pairs of valid input tokens and any target ids, of the shape [tokens] or [tokens, k]."""
         sequences = []
         for tokens, target_ids in data:
-            targets = [
-                Target(where[0], int(token), 1.0, None, index)
-                for index, (where, token) in enumerate(np.ndenumerate(target_ids))
-            ]
-            if banned := self._masks.banned.intersection(target.token for target in targets):
+            targets = Targets.plain(np.indices(target_ids.shape)[0].ravel(), target_ids.ravel())
+            if banned := self._masks.banned.intersection(targets.tokens.tolist()):
                 raise ValueError(f"the target id {min(banned)} has no token in the tokenizer, and no logprob")
-            sequences.append([ScoredSequence([tokens], len(tokens), targets)])
+            sequences.append([ScoredSequence([tokens], len(tokens), [targets])])
         return self._batch(sequences, [target_ids.size for _, target_ids in data])
 
     @compiling()
     @torch.no_grad()
     def logprobs(self, batch: PackedBatch, adapter: Lora | None) -> list[Tensor]:
         """For each trajectory, the untruncated logprob of each of its tokens; 0.0 where it was forced."""
-        logprobs = [torch.zeros(len(free)) for free in batch.free]
+        counts = [len(free) for free in batch.free]
+        logprobs = torch.zeros(sum(counts))
         loras = adapter.pack(self._network) if adapter else {}
-        for microbatch in batch.microbatches:
-            hidden = self._hidden(microbatch.tokens, microbatch.tree, loras)
-            values = head.logprobs(self._network, loras, self._masks, hidden, microbatch.targets)
-            for trajectory, indices in microbatch.target_indices.items():
-                logprobs[trajectory][batch.free[trajectory]] = values[indices]
-        return logprobs
+        pending = [(microbatch, {}) for microbatch in batch.microbatches]
+        while pending:
+            microbatch, above = pending.pop()
+            carries = _with_exports(above, microbatch)
+            hidden = self._hidden(microbatch.tokens, self._past(microbatch, carries), loras)
+            if len(microbatch.outputs):
+                values = head.logprobs(self._network, loras, self._masks, hidden, microbatch.targets)
+                logprobs[microbatch.outputs] = values[microbatch.target_indices]
+            pending += [(child, carries) for child in microbatch.children]
+        return [own.clone() for own in logprobs.split(counts)]
 
     def gradients(
         self, batch: PackedBatch, adapter: Lora, loss: TrajectoryLoss
@@ -115,45 +129,81 @@ class LogprobModel:
 
         Returns the scores, with 0.0 for a forced token. A trajectory of only those is not passed to `loss`.
         """
-        fields = len(TokenScores._fields)
-        scores = [torch.zeros(fields, len(free)) for free in batch.free]
+        starts = [0, *accumulate(len(free) for free in batch.free)]
+        scores, grads = torch.zeros(2, len(TokenScores._fields), starts[-1])
+        state = _BackwardPass(adapter, adapter.pack_trainable(self._network), loss, scores, grads, starts)
         for microbatch in batch.microbatches:
-            loras = adapter.pack(self._network)
-            run_layer = self._checkpointing(len(microbatch.tokens))
-            hidden = self._hidden(microbatch.tokens, microbatch.tree, loras, run_layer)
-            # The head stays out of autograd's graph, which would keep a tensor of tokens by vocabulary.
-            with torch.no_grad():
-                values = torch.stack(
-                    head.scores(self._network, loras, self._masks, hidden, microbatch.targets)
-                )
-            values_grad = torch.zeros_like(values)
-            for trajectory, indices in microbatch.target_indices.items():
-                free = batch.free[trajectory]
-                scores[trajectory][:, free] = values[:, indices]
-                leaf = scores[trajectory].clone().requires_grad_()
-                own_loss = loss(trajectory, *leaf)
-                if own_loss.requires_grad:
-                    (leaf_grad,) = torch.autograd.grad(own_loss, leaf)
-                    values_grad.index_add_(1, indices, leaf_grad[:, free])
-            with torch.no_grad():
-                pairs = head.gradient(
-                    self._network, loras, self._masks, hidden, microbatch.targets, TokenScores(*values_grad)
-                )
-            # `hidden` needs no gradient if only the head has an adapter.
-            outputs, output_grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
-            torch.autograd.backward(outputs, output_grads)
-        return [TokenScores(*own) for own in scores]
+            self._backward(microbatch, {}, state)
+        return [TokenScores(*scores[:, start:end].clone()) for start, end in pairwise(starts)]
 
     @torch.no_grad()
     def logits(self, tokens: Sequence[int], adapter: Lora | None = None) -> Tensor:
         """[tokens, vocab] for one sequence, on the device."""
         device = self._network.device
         loras = adapter.pack(self._network) if adapter else {}
-        hidden = self._hidden(torch.tensor(tokens, device=device), Tree([len(tokens)], [-1], device), loras)
-        return self._network.logits(hidden, loras)
+        past = TreePast(Tree([len(tokens)], [-1], device), self._network.config.kv_q8)
+        return self._network.logits(self._hidden(torch.tensor(tokens, device=device), past, loras), loras)
+
+    def _backward(
+        self, microbatch: Microbatch, carries: dict[TokenRun, RunCarries], state: _BackwardPass
+    ) -> None:
+        """Passes through a microbatch and all below it. While those run, it keeps only its carries."""
+        carries = _with_exports(carries, microbatch)
+        past = self._past(microbatch, carries)
+        tokens = microbatch.tokens
+        slopes = None
+        if microbatch.children:
+            with torch.no_grad():
+                slopes = self._score(microbatch, self._hidden(tokens, past, state.loras), state)
+            for child in microbatch.children:
+                self._backward(child, carries, state)
+        hidden = self._hidden(tokens, past, state.loras, activations.layer_runner(self._network, past.tree))
+        if not microbatch.children:
+            slopes = self._score(microbatch, hidden, state)
+        for trajectory in microbatch.trajectories:
+            state.differentiate_loss(trajectory)
+        # `hidden` needs no gradient if only the head has an adapter.
+        pairs = [
+            pair for pair in self._head_gradient(microbatch, hidden, slopes, state) if pair[0].requires_grad
+        ]
+        del slopes
+        torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
+        state.adapter.collect_gradients(state.loras)
+
+    # The head stays out of autograd's graph, which would keep a tensor of tokens by vocabulary.
+    @torch.no_grad()
+    def _score(self, microbatch: Microbatch, hidden: Tensor, state: _BackwardPass) -> Tensor | None:
+        """Records the scores of a microbatch's targets, and returns any slopes for `_head_gradient`."""
+        if not len(microbatch.outputs):
+            return None
+        values, slopes = head.scores(
+            self._network, state.loras, self._masks, hidden, microbatch.targets, not state.uses_entropy
+        )
+        state.scores[:, microbatch.outputs] = torch.stack(values)[:, microbatch.target_indices]
+        return slopes
+
+    @torch.no_grad()
+    def _head_gradient(
+        self, microbatch: Microbatch, hidden: Tensor, slopes: Tensor | None, state: _BackwardPass
+    ) -> list[tuple[Tensor, Tensor]]:
+        if not len(microbatch.outputs):
+            return [(hidden, torch.zeros_like(hidden))]
+        totals = torch.zeros(len(state.grads), len(microbatch.targets.tokens))
+        grads = TokenScores(
+            *totals.index_add_(1, microbatch.target_indices, state.grads[:, microbatch.outputs])
+        )
+        state.uses_entropy |= bool(grads.entropy.any())
+        return head.gradient(
+            self._network, state.loras, self._masks, hidden, microbatch.targets, grads, slopes
+        )
+
+    def _past(self, microbatch: Microbatch, carries: dict[TokenRun, RunCarries]) -> TreePast:
+        inherited = [carries[run] for run in microbatch.inherited]
+        exported = [carries[run] for run in microbatch.exported]
+        return TreePast(microbatch.tree, self._network.config.kv_q8, inherited, exported)
 
     def _hidden(
-        self, tokens: Tensor, tree: Tree, loras: Loras, run_layer: Callable[..., Tensor] = Layer.__call__
+        self, tokens: Tensor, past: TreePast, loras: Loras, run_layer: Callable[..., Tensor] = Layer.__call__
     ) -> Tensor:
         job_context = copy_context()  # on a GPU, autograd calls hooks from a thread of its own
 
@@ -164,76 +214,34 @@ class LogprobModel:
                 output.register_hook(lambda _: job_context.run(check_cancelled))
             return output
 
-        past = TreePast(tree, self._network.config.kv_q8)
-        return self._network(tokens, tree.positions, past, loras, run_unless_cancelled)
-
-    def _checkpointing(self, tokens: int) -> Callable[..., Tensor]:
-        """A layer runner that keeps the activations of the last layers, as many as fit the budget."""
-        network = self._network
-        budget = _KEPT_BYTES[network.device.type]
-        if network.device.type == "cuda":
-            budget = min(budget, network.free_bytes() - network.training_bytes(tokens))
-        kept_layers = max(budget, 0) // (network.activation_bytes() * tokens)
-        recomputed = network.layers[:-kept_layers] if kept_layers else network.layers
-
-        def run_layer(layer: Layer, *inputs: Any) -> Tensor:
-            if layer in recomputed:
-                return checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
-            return layer(*inputs)
-
-        return run_layer
+        return self._network(tokens, past.tree.positions, past, loras, run_unless_cancelled)
 
     def _batch(self, trajectories: list[list[ScoredSequence]], token_counts: list[int]) -> PackedBatch:
-        scored = [[sequence for sequence in own if sequence.targets] for own in trajectories]
-        inputs = [[sequence.inputs() for sequence in own] for own in scored]
-        trees = assign_to_trees(inputs, self._tree_tokens, self._tree_trajectories)
-        microbatches = [self._microbatch({index: scored[index] for index in members}) for members in trees]
         free = [torch.zeros(count, dtype=torch.bool) for count in token_counts]
-        for flags, own in zip(free, scored, strict=True):
-            flags[[target.output_index for sequence in own for target in sequence.targets]] = True
+        starts = [0, *accumulate(token_counts)]
+        trained = []
+        owners = []
+        for index, own in enumerate(trajectories):
+            for sequence in own:
+                targets = Targets.join(sequence.targets)
+                if len(targets.tokens):
+                    free[index][targets.output_indices] = True
+                    # The network need not run the tokens after the one that predicts the last target.
+                    inputs = sequence.tokens()[: targets.positions[-1] + 1]
+                    trained.append(TrainedSequence(inputs, targets.after(starts[index])))
+                    owners.append(index)
+        pieces = cut_into_pieces([sequence.inputs for sequence in trained], owners, self._limits)
+        microbatches = [build_microbatch(piece, trained, self._network.device) for piece in pieces]
         distinct = [leaves([sequence.tokens() for sequence in own]) for own in trajectories]
         return PackedBatch(
             free=free,
             sequences=[len(own) for own in distinct],
             flat_tokens=sum(len(tokens) for own in distinct for tokens in own),
-            packed_tokens=sum(len(microbatch.tokens) for microbatch in microbatches),
+            packed_tokens=sum(microbatch.total_tokens() for microbatch in microbatches),
             microbatches=microbatches,
         )
 
-    def _microbatch(self, trajectories: dict[int, list[ScoredSequence]]) -> _Microbatch:
-        """Packs one tree. Targets that trajectories share, and their distributions, are computed once."""
-        check_cancelled()
-        sequences = [(trajectory, sequence) for trajectory, own in trajectories.items() for sequence in own]
-        packed = pack([sequence.inputs() for _, sequence in sequences])
 
-        distributions: dict[tuple, int] = {}  # (row, scale, the mask's identity, the draw's key) -> index
-        masks: list[Mask | None] = []
-        draws: list[ReshapedDraw | None] = []
-        # By trajectory and then by output index, a target's (distribution, token).
-        pairs: dict[int, dict[int, tuple[int, int]]] = {trajectory: {} for trajectory in trajectories}
-        for (trajectory, sequence), rows in zip(sequences, packed.rows, strict=True):
-            for position, token, scale, mask, output_index, draw in sequence.targets:
-                key = (int(rows[position]), scale, id(mask), draw and draw.key())
-                distribution = distributions.setdefault(key, len(masks))
-                if distribution == len(masks):
-                    masks.append(mask)
-                    draws.append(draw)
-                pairs[trajectory][output_index] = (distribution, token)
-
-        distinct = sorted({pair for own in pairs.values() for pair in own.values()})
-        index_of = {pair: index for index, pair in enumerate(distinct)}
-        target_indices = {
-            trajectory: torch.tensor([index_of[own[output_index]] for output_index in sorted(own)])
-            for trajectory, own in pairs.items()
-        }
-        rows, scales, *_ = zip(*distributions, strict=True)
-        target_distributions, target_tokens = torch.tensor(distinct).T.contiguous()
-        device = self._network.device
-        return _Microbatch(
-            torch.from_numpy(packed.tokens).to(device),
-            Tree(packed.lengths, packed.parents, device),
-            head.HeadTargets(
-                torch.tensor(rows), torch.tensor(scales), masks, draws, target_distributions, target_tokens
-            ),
-            target_indices,
-        )
+def _with_exports(carries: dict[TokenRun, RunCarries], microbatch: Microbatch) -> dict[TokenRun, RunCarries]:
+    """The carries of the microbatches above, and empty ones for this one to fill."""
+    return carries | {run: defaultdict(Carry) for run in microbatch.exported}

@@ -1,31 +1,46 @@
 """How layers see earlier tokens in training: through a prefix tree, differentiably and with no cache."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from hipfire_kernels import ops
+from hipfire_kernels.carry import Carries, Carry
 from hipfire_kernels.layout import Tree
+
+# All that one run of tokens leaves to later trees, by what it is and by layer.
+RunCarries = defaultdict[tuple[str, int], Carry]
 
 
 @dataclass(frozen=True)
 class TreePast:
-    """A `Past` in which each token sees its ancestors in the tree."""
+    """A `Past` in which each token sees its ancestors, in the tree and in the runs that it inherits."""
 
     tree: Tree
     kv_q8: bool
+    inherited: Sequence[RunCarries] = ()
+    exported: Sequence[RunCarries] = ()
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Causal attention. With `kv_q8`, keys and values are rounded as the sampler's cache rounds them."""
         if self.kv_q8:
             k = ops.round_q8(k)
             v = ops.round_q8(v)
+        k = ops.with_inherited(k, self.tree, self._carries("keys", layer))
+        v = ops.with_inherited(v, self.tree, self._carries("values", layer))
         return ops.tree_attention(q, k, v, self.tree)
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         """DeltaNet's causal convolution."""
-        return ops.tree_convolve(x, weight, self.tree)
+        return ops.tree_convolve(x, weight, self.tree, self._carries("window", layer))
 
     def recur(self, layer: int, qk: Tensor, v: Tensor, gates: Tensor) -> Tensor:
         """DeltaNet's recurrence, whose state is copied at each fork."""
-        return ops.tree_recur(qk, v, gates, self.tree)
+        return ops.tree_recur(qk, v, gates, self.tree, self._carries("state", layer))
+
+    def _carries(self, name: str, layer: int) -> Carries:
+        return Carries(
+            [run[name, layer] for run in self.inherited], [run[name, layer] for run in self.exported]
+        )

@@ -48,15 +48,50 @@ class ReshapedDraw(NamedTuple):
         return id(self.reshaping), len(self.output), self.token, self.kept_count
 
 
-class Target(NamedTuple):
-    """A token that has a logprob."""
+class Targets(NamedTuple):
+    """Tokens that have a logprob, as arrays with one entry for each."""
 
-    position: int  # of the token that predicts it
-    token: int
-    scale: float  # 1 / temperature
-    mask: Mask | None
-    output_index: int  # among its trajectory's sampled tokens
-    draw: ReshapedDraw | None = None
+    positions: np.ndarray  # of the token that predicts it; ascending within a sequence
+    tokens: np.ndarray
+    output_indices: np.ndarray  # among its trajectory's sampled tokens
+    scales: np.ndarray  # 1 / temperature
+    masks: np.ndarray  # of `Mask | None`
+    draws: np.ndarray  # of `ReshapedDraw | None`
+    kinds: np.ndarray  # at one node of a prefix tree, targets of one kind have one distribution
+
+    @classmethod
+    def plain(cls, positions: np.ndarray, tokens: np.ndarray, scale: float = 1.0, kind: int = 0) -> "Targets":
+        """Targets with no mask and no reshaping, whose output indices count from 0."""
+        count = len(tokens)
+        scales = np.full(count, scale, np.float32)
+        nothing = np.full(count, None)
+        return cls(
+            positions,
+            tokens.astype(np.int64),
+            np.arange(count),
+            scales,
+            nothing,
+            nothing,
+            np.full(count, kind),
+        )
+
+    @classmethod
+    def join(cls, parts: Iterable["Targets"]) -> "Targets":
+        """The targets of all parts, in order."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def select(self, index: np.ndarray | slice) -> "Targets":
+        """Some of the targets."""
+        return Targets(*(column[index] for column in self))
+
+    def after(self, outputs: int) -> "Targets":
+        """The same targets, with `outputs` more sampled tokens before them."""
+        return self._replace(output_indices=self.output_indices + outputs)
+
+    def at_rows(self, start: int, rows: np.ndarray) -> "Targets":
+        """Those at the `len(rows)` positions from `start`, with those rows in place of their positions."""
+        inside = self.select(slice(*self.positions.searchsorted([start, start + len(rows)])))
+        return inside._replace(positions=rows[inside.positions - start])
 
 
 @dataclass
@@ -65,15 +100,11 @@ class ScoredSequence:
 
     pieces: list[Tokens] = field(default_factory=list)
     length: int = 0
-    targets: list[Target] = field(default_factory=list)
+    targets: list[Targets] = field(default_factory=list)  # of each turn
 
     def tokens(self) -> Tokens:
         """The whole sequence."""
         return np.concatenate(self.pieces)
-
-    def inputs(self) -> Tokens:
-        """The tokens that the network must run, which end where the last target is predicted."""
-        return self.tokens()[: self.targets[-1].position + 1]
 
 
 def chain(turns: Iterable[TurnTokens]) -> tuple[TurnTokens, ...]:
@@ -103,6 +134,9 @@ class MaskReplayer:
         self._distinct_masks: dict[bytes, Mask] = {}
         self._distinct_reshapings: dict[Reshaping, Reshaping] = {}
         self._replayed: dict[object, list[Mask | int]] = {}
+        self._kinds: dict[tuple, int] = {}
+        self._is_banned = np.zeros(config.vocab, bool)
+        self._is_banned[list(masks.banned)] = True
 
     def sequences(self, turns: Sequence[TurnTokens]) -> list[ScoredSequence]:
         """One trajectory's sequences. Raises ValueError for a turn that this model cannot have drawn."""
@@ -131,13 +165,25 @@ class MaskReplayer:
         sequence.length += len(tokens)
 
         scale = 1 / (turn.temperature or 1.0)
-        masks = self._replay(turn) if turn.grammar else [None] * len(turn.ids)
-        draws = self._draws(turn, sequence.pieces[-1][len(turn.prompt) :])
-        for offset, (token, mask, draw) in enumerate(zip(turn.ids, masks, draws, strict=True)):
-            # A forced token has no logprob. Nor has a banned token, which only another server can have drawn.
-            if not isinstance(mask, int) and token not in self._masks.banned:
-                position = prompt_length - 1 + offset
-                sequence.targets.append(Target(position, token, scale, mask, first_output + offset, draw))
+        output = sequence.pieces[-1][len(turn.prompt) :]
+        positions = np.arange(len(output)) + prompt_length - 1
+        targets = Targets.plain(positions, output, scale, self._kind(scale, None, None)).after(first_output)
+        # A forced token has no logprob. Nor has a banned token, which only another server can have drawn.
+        free = ~self._is_banned[output]
+        if turn.grammar or turn.reshaping:
+            masks = self._replay(turn) if turn.grammar else [None] * len(output)
+            draws = self._draws(turn, output)
+            free &= np.array([not isinstance(mask, int) for mask in masks], bool)
+            kinds = [self._kind(scale, mask, draw) for mask, draw in zip(masks, draws, strict=True)]
+            targets = targets._replace(
+                masks=np.fromiter(masks, object),
+                draws=np.fromiter(draws, object),
+                kinds=np.array(kinds, np.int64),
+            )
+        sequence.targets.append(targets.select(free))
+
+    def _kind(self, scale: float, mask: Mask | int | None, draw: ReshapedDraw | None) -> int:
+        return self._kinds.setdefault((scale, id(mask), draw and draw.key()), len(self._kinds))
 
     def _draws(self, turn: TurnTokens, output: Tokens) -> Sequence[ReshapedDraw | None]:
         if turn.reshaping is None:

@@ -22,10 +22,10 @@ class PrefixTree:
     rows: list[Rows]  # for each packed sequence, the row of each of its positions
 
 
-def pack(sequences: Sequence[Tokens]) -> PrefixTree:
-    """The tree of the sequences."""
+def pack(sequences: Sequence[Tokens], *, cut_at_ends: bool = False) -> PrefixTree:
+    """The tree of the sequences. With `cut_at_ends`, each of them ends where a segment does."""
     # Sorted sequences are in depth-first order, and each adds what it does not share with the one before.
-    order = sorted(range(len(sequences)), key=lambda index: _sort_key(sequences[index]))
+    order = sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index]))
     previous_tokens = np.zeros(0, np.int32)
     path = np.zeros(0, np.int64)
     rows = [path] * len(sequences)
@@ -41,50 +41,25 @@ def pack(sequences: Sequence[Tokens]) -> PrefixTree:
         parent_rows.append(np.concatenate([[-1], path])[shared:-1])
         previous_tokens = sequences[index]
         size += len(new_tokens)
-    return PrefixTree(np.concatenate(tokens), *_segments(np.concatenate(parent_rows)), rows)
+    cuts = [path[-1] + 1 for path in rows if cut_at_ends and path[-1] + 1 < size]
+    return PrefixTree(np.concatenate(tokens), *_segments(np.concatenate(parent_rows), cuts), rows)
 
 
 def leaves(sequences: Sequence[Tokens]) -> list[Tokens]:
     """The distinct sequences that no other sequence continues."""
-    ordered = sorted(sequences, key=_sort_key)
+    ordered = sorted(sequences, key=sort_key)
     ended = [tokens for tokens, later in pairwise(ordered) if common_prefix(tokens, later) < len(tokens)]
     return ended + ordered[-1:]
 
 
-def assign_to_trees(
-    trajectories: Sequence[Sequence[Tokens]], token_budget: int, max_trajectories: float
-) -> list[list[int]]:
-    """The indices of the trajectories in each tree of about `token_budget` tokens. None is split."""
-    order = sorted(
-        (index for index, sequences in enumerate(trajectories) if sequences),
-        key=lambda index: _sort_key(trajectories[index][0]),
-    )
-    trees: list[list[int]] = []
-    size = 0
-    previous_tokens = np.zeros(0, np.int32)
-    for index in order:
-        own_size = len(pack(trajectories[index]).tokens)
-        shared = common_prefix(previous_tokens, trajectories[index][0])
-        # Past the budget, a prompt that dwarfs the rest is still worth sharing.
-        fits = size + own_size - shared <= max(token_budget, shared + token_budget // 4)
-        if trees and len(trees[-1]) < max_trajectories and fits:
-            trees[-1].append(index)
-            size += own_size - shared
-        else:
-            trees.append([index])
-            size = own_size
-        previous_tokens = trajectories[index][0]
-    return trees
-
-
-def _sort_key(tokens: Tokens) -> bytes:
+def sort_key(tokens: Tokens) -> bytes:
     """Big-endian bytes compare as the token sequences do."""
     return tokens.astype(">i4").tobytes()
 
 
-def _segments(parent_rows: Rows) -> tuple[list[int], list[int]]:
-    """The segments' lengths and parents. A segment starts at every branch and after every fork."""
+def _segments(parent_rows: Rows, cuts: list[int]) -> tuple[list[int], list[int]]:
+    """The segments' lengths and parents. A segment starts at every cut and branch, and after every fork."""
     branches = np.flatnonzero(parent_rows != np.arange(len(parent_rows)) - 1)
-    starts = np.unique(np.concatenate([[0], branches, parent_rows[branches] + 1]))
+    starts = np.unique(np.concatenate([[0, *cuts], branches, parent_rows[branches] + 1]))
     parents = np.searchsorted(starts, parent_rows[starts], side="right") - 1
     return np.diff(starts, append=len(parent_rows)).tolist(), parents.tolist()
