@@ -9,6 +9,7 @@ from typing import Any
 from art_hipfire.common.numbers import finite_number
 from art_hipfire.rollouts.groups import TrajectoryGroup
 from art_hipfire.rollouts.trajectories import Trajectory
+from art_hipfire.runs.tasks import task_id
 from art_hipfire.runs.trackers import Tracker, open_tracker
 from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory
 from art_hipfire.runs.writer import RunWriter
@@ -109,10 +110,10 @@ def _finite(values: Iterable[Any]) -> list[float]:
 def _stored_group(group: TrajectoryGroup) -> StoredGroup:
     failures = [StoredTrajectory(exception=error.model_dump()) for error in group.exceptions]
     details = {"metadata": group.metadata, "metrics": group.metrics, "logs": group.logs}
-    return StoredGroup([*map(_stored_trajectory, group), *failures], details)
+    return StoredGroup([*(_stored_trajectory(trajectory, group) for trajectory in group), *failures], details)
 
 
-def _stored_trajectory(trajectory: Trajectory) -> StoredTrajectory:
+def _stored_trajectory(trajectory: Trajectory, group: TrajectoryGroup) -> StoredTrajectory:
     try:
         turn_rewards = trajectory._rewards_by_turn()
     except TypeError:  # `turn_rewards` is no list, which training reports
@@ -135,4 +136,5 @@ def _stored_trajectory(trajectory: Trajectory) -> StoredTrajectory:
         given_advantage=trajectory.advantage,
         turn_advantages=trajectory._turn_advantages,
         teacher_context=trajectory.teacher_context,
+        task=task_id(trajectory._opening(), trajectory.metadata, group.metadata),
     )

@@ -3,7 +3,7 @@
 import inspect
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from datetime import UTC, datetime
 from typing import Any, Literal, Self, overload
@@ -17,6 +17,7 @@ from art_hipfire.rollouts import capture, helper_tasks
 from art_hipfire.rollouts.branches import Branch, find_branches
 from art_hipfire.rollouts.captured_turns import CapturedTurn, share_prompt, shares_prompt
 from art_hipfire.rollouts.shared_clients import check_silent
+from art_hipfire.runs.tasks import opening_messages
 from hipfire_adapters.common.records import Tool
 from hipfire_adapters.history.observation import Observation
 
@@ -207,6 +208,17 @@ class Trajectory(History):
             yield
         finally:
             self.metrics[key] = self.metrics.get(key, 0.0) + time.monotonic() - start
+
+    def _opening(self) -> Sequence[Any]:
+        """Return the messages before the first sampled turn, which identify the task."""
+        for index, item in enumerate(self.messages_and_choices):
+            if _is_choice(item):
+                return list(map(_as_message, self.messages_and_choices[:index]))
+        if self.messages_and_choices or not self._captured:
+            return opening_messages(self.messages(), len(self._captured))
+        from hipfire_adapters.protocols.chat import write_message
+
+        return [write_message(message) for message in self._captured[0].messages[:-1]]
 
     def _tools(self) -> Tools | None:
         """Return the tools that were given, or for captured turns, those of the last request."""

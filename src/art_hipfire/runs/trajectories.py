@@ -5,7 +5,7 @@ import json
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from art_hipfire.runs.files import FORMAT_VERSION, DamageError, RunError, check_version, reading
 from art_hipfire.runs.plain import plain
+from art_hipfire.runs.tasks import opening_messages, share_with_failures, task_id
 from hipfire_adapters.history.linked_prompt import LinkedPrompt
 from hipfire_adapters.history.observation import Observation
 
@@ -38,6 +39,8 @@ class StoredTrajectory:
     # For each observation a number, or one for each token, where they differ. `advantage` is then their mean.
     turn_advantages: list[Any] | None = None
     teacher_context: str | None = None
+    # The task's id. Older files lack it, so use `group_tasks` or `read_tasks`, which then derive it.
+    task: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ _SCHEMA = pa.schema(
     {"group": pa.int32(), "member": pa.int32(), "group_details": pa.string()}
     | _SCALAR_COLUMNS
     | dict.fromkeys(_JSON_COLUMNS + _OPTIONAL_COLUMNS, pa.string())
-    | {"observations": pa.list_(pa.struct(_TURN_FIELDS))},
+    | {"observations": pa.list_(pa.struct(_TURN_FIELDS)), "task": pa.string()},
     metadata={"format_version": str(FORMAT_VERSION)},
 )
 
@@ -74,9 +77,10 @@ _SCHEMA = pa.schema(
 def write_groups(path: Path, groups: Sequence[StoredGroup], software: dict[str, str] | None = None) -> None:
     """Write the groups to a Parquet file. `software` describes what sampled them."""
     rows = [
-        {"group": group_index, "member": index, "group_details": _json(group.details)} | _to_row(member)
+        {"group": group_index, "member": index, "group_details": _json(group.details), "task": task}
+        | _to_row(member)
         for group_index, group in enumerate(groups)
-        for index, member in enumerate(group.members)
+        for index, (member, task) in enumerate(zip(group.members, group_tasks(group), strict=True))
     ]
     metadata = {b"software": json.dumps(software), b"content_digest": content_digest(groups)}
     with path.open("wb") as file:
@@ -94,6 +98,32 @@ def read_groups(path: Path, *, prompts: bool = True) -> list[StoredGroup]:
             group = groups.setdefault(row["group"], StoredGroup([], json.loads(row["group_details"])))
             group.members.append(_from_row(row))
     return list(groups.values())
+
+
+def group_tasks(group: StoredGroup) -> list[str | None]:
+    """List the id of each member's task. It is None only if no member of the group tells."""
+    tasks = [
+        member.task
+        or _derived_task(member.messages, len(member.observations), member.metadata, group.details)
+        for member in group.members
+    ]
+    return share_with_failures(tasks)
+
+
+def read_tasks(path: Path) -> list[str | None]:
+    """List the id of each row's task, as `group_tasks` would, without reading any token."""
+    with _open_parquet(path) as file:
+        if "task" in file.schema_arrow.names:
+            return file.read(["task"], use_threads=False)["task"].to_pylist()
+        records = next(column.path for column in file.schema if column.path.endswith(".record"))
+        table = file.read(["group", "group_details", "messages", "metadata", records], use_threads=False)
+        turns = table["observations"].combine_chunks().value_lengths()
+        rows = table.drop_columns("observations").append_column("turns", turns).to_pylist()
+        return [
+            task
+            for _, members in groupby(rows, key=lambda row: row["group"])
+            for task in share_with_failures([_task_of_row(row) for row in members])
+        ]
 
 
 def read_software(path: Path) -> dict[str, str] | None:
@@ -140,6 +170,17 @@ def _open_parquet(path: Path) -> Generator[pq.ParquetFile]:
             yield file
     except (KeyError, pa.ArrowException) as error:
         raise DamageError(f"could not read {path}: {error}") from error
+
+
+def _task_of_row(row: dict[str, Any]) -> str | None:
+    messages, metadata, details = (
+        json.loads(row[name]) for name in ("messages", "metadata", "group_details")
+    )
+    return _derived_task(messages, row["turns"], metadata, details)
+
+
+def _derived_task(messages: list[Any], turns: int, metadata: Any, details: dict[str, Any]) -> str | None:
+    return task_id(opening_messages(messages, turns), metadata, details.get("metadata"))
 
 
 def _digested_content(member: StoredTrajectory) -> list[Any]:
@@ -192,7 +233,9 @@ def _from_row(row: dict[str, Any]) -> StoredTrajectory:
         name: json.loads(row[name]) for name in _JSON_COLUMNS
     }
     fields |= {name: json.loads(row[name]) for name in _OPTIONAL_COLUMNS if row.get(name)}
-    return StoredTrajectory(**fields, observations=_turns_from_rows(row["observations"]))
+    return StoredTrajectory(
+        **fields, observations=_turns_from_rows(row["observations"]), task=row.get("task")
+    )
 
 
 def _turns_from_rows(rows: list[dict[str, Any]]) -> tuple[Observation, ...]:
