@@ -44,7 +44,7 @@ SETTINGS = [
     {"top_k": 20, "top_p": 0.8, "temperature": 0.7, "presence_penalty": 1.5, "logit_bias": FAVOURED},
     {"frequency_penalty": 0.7, "logit_bias": FAVOURED},
     {"top_p": 0.9, "min_p": 0.1, "presence_penalty": -1.0, "temperature": 1.3, **GRAMMAR},
-    {"top_k": 20, **GRAMMAR},
+    {"top_k": 20, "repetition_penalty": 3.0, **GRAMMAR},
     {"repetition_penalty": 1.7, "frequency_penalty": 0.2, "temperature": 0.8, "logit_bias": FAVOURED},
     {
         "repetition_penalty": 0.2,

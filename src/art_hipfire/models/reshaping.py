@@ -66,7 +66,9 @@ def find_repeats(
     settings = []  # for each cell: its bias, and its row's penalty and temperature
     for row, (reshaping, context) in enumerate(zip(reshapings, contexts, strict=True)):
         if reshaping.repetition_penalty != 1:
-            seen = np.unique(context).astype(np.int64)
+            is_seen = np.zeros(logits.shape[1], bool)  # several times faster than sorting a long context
+            is_seen[context] = True
+            seen = np.flatnonzero(is_seen)
             unbiased = (0, reshaping.repetition_penalty, reshaping.temperature)
             own = np.full((len(seen), 3), unbiased, np.float32)
             biased, biases = np.reshape(list(dict(reshaping.logit_bias).items()), (-1, 2)).T

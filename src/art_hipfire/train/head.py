@@ -12,14 +12,15 @@ from art_hipfire.common.cancellation import check_cancelled
 from art_hipfire.models import reshaping
 from art_hipfire.models.decoder import Loras, Network
 from art_hipfire.models.masks import GrammarMasks, Mask, stack
-from art_hipfire.models.reshaping import Reshaping, Truncation
+from art_hipfire.models.reshaping import Repeats, Reshaping, Truncation
 from art_hipfire.train.samples import ReshapedDraw
 from hipfire_kernels import ops
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 # Whether `scores` prepares the gradient. That saves one of three products, but rounds differently.
 _ANTICIPATES = {"cpu": False, "cuda": True}
-_PLAIN_DRAW = ReshapedDraw(Reshaping(), np.empty(0, np.int32), 0, 0)  # leaves its row as it is
+_NO_TOKENS = np.empty(0, np.int32)
+_PLAIN_DRAW = ReshapedDraw(Reshaping(), _NO_TOKENS, 0, 0, _NO_TOKENS)  # leaves its row as it is
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class _LogprobChunk(NamedTuple):
     logprobs: Tensor  # [the chunk's distributions, vocab]
     target_cells: tuple[Tensor, Tensor]  # the targets' rows and columns in `logprobs`
     draws: list[ReshapedDraw | None]  # for each distribution
+    repeats: Repeats | None
 
 
 def logprobs(
@@ -172,10 +174,15 @@ def _logits_gradient(
         centred = (chunk.logprobs + ops.entropy(chunk.logprobs)[:, None]).nan_to_num_(neginf=0.0)
         factors = centred.mul_(-by_distribution.entropy).add_(factors)
     logits_grad = chunk.logprobs.exp_().mul_(factors)
-    if reshaped is not None:
-        logits_grad.addcmul_(reshaped.exp_(), by_distribution.logprobs, value=-1)
-    logits_grad[chunk.target_cells] += by_target.logprobs + by_target.untruncated_logprobs
-    return logits_grad
+    if reshaped is None:
+        logits_grad[chunk.target_cells] += by_target.logprobs + by_target.untruncated_logprobs
+        return logits_grad
+    logits_grad[chunk.target_cells] += by_target.untruncated_logprobs
+    reshaped_grad = reshaped.exp_().mul_(-by_distribution.logprobs)
+    reshaped_grad[chunk.target_cells] += by_target.logprobs
+    if chunk.repeats:  # The penalty scaled these logits, and so it scales their gradient.
+        reshaped_grad.view(-1)[chunk.repeats.cells] *= chunk.repeats.slopes
+    return logits_grad.add_(reshaped_grad)
 
 
 def _reshaped_logprobs(chunk: _LogprobChunk) -> Tensor:
@@ -187,7 +194,9 @@ def _reshaped_logprobs(chunk: _LogprobChunk) -> Tensor:
     """
     draws = [draw or _PLAIN_DRAW for draw in chunk.draws]
     table = chunk.logprobs.clone()
-    reshaping.penalize(table, [draw.reshaping for draw in draws], [draw.output for draw in draws])
+    reshaping.penalize(
+        table, [draw.reshaping for draw in draws], [draw.output for draw in draws], chunk.repeats
+    )
     rows, _ = chunk.target_cells
     counted = torch.tensor([bool(draw.kept_count) for draw in draws]).to(table.device, non_blocking=True)
     drawn = table[chunk.target_cells]
@@ -198,6 +207,13 @@ def _reshaped_logprobs(chunk: _LogprobChunk) -> Tensor:
     reshaping.truncate(table, truncations)
     table[chunk.target_cells] = drawn
     return reshaping.renormalise(table)
+
+
+def _find_repeats(logits: Tensor, draws: list[ReshapedDraw | None]) -> Repeats | None:
+    if not any(draws):
+        return None
+    filled = [draw or _PLAIN_DRAW for draw in draws]
+    return reshaping.find_repeats(logits, [own.reshaping for own in filled], [own.context for own in filled])
 
 
 def _chunks(
@@ -215,6 +231,7 @@ def _chunks(
         chunk = slice(start, start + size)
         in_chunk = slice(*np.searchsorted(targets.distributions.numpy(), [chunk.start, chunk.stop]))
         logits = masks.ban(network.logits(hidden[rows[chunk]], loras))
+        repeats = _find_repeats(logits, targets.draws[chunk])
         table = ops.log_softmax(logits, scales[chunk], stack(targets.masks[chunk], device))
         cells = (distributions[in_chunk] - start, tokens[in_chunk])
-        yield _LogprobChunk(chunk, in_chunk, table, cells, targets.draws[chunk])
+        yield _LogprobChunk(chunk, in_chunk, table, cells, targets.draws[chunk], repeats)

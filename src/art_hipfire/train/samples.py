@@ -42,6 +42,7 @@ class ReshapedDraw(NamedTuple):
     output: Tokens  # the earlier tokens of its turn
     token: int
     kept_count: int | None  # 0 without a truncation; None if the sampler did not report on the draw
+    context: Tokens  # all tokens before it, if there is a repetition penalty
 
     def key(self) -> tuple[int, int, int, int | None]:
         """Tells the draws at one node of a prefix tree apart. `MaskReplayer` interns the reshapings."""
@@ -172,7 +173,7 @@ class MaskReplayer:
         free = ~self._is_banned[output]
         if turn.grammar or turn.reshaping:
             masks = self._replay(turn) if turn.grammar else [None] * len(output)
-            draws = self._draws(turn, output)
+            draws = self._draws(turn, sequence)
             free &= np.array([not isinstance(mask, int) for mask in masks], bool)
             kinds = [self._kind(scale, mask, draw) for mask, draw in zip(masks, draws, strict=True)]
             targets = targets._replace(
@@ -185,15 +186,18 @@ class MaskReplayer:
     def _kind(self, scale: float, mask: Mask | int | None, draw: ReshapedDraw | None) -> int:
         return self._kinds.setdefault((scale, id(mask), draw and draw.key()), len(self._kinds))
 
-    def _draws(self, turn: TurnTokens, output: Tokens) -> Sequence[ReshapedDraw | None]:
+    def _draws(self, turn: TurnTokens, sequence: ScoredSequence) -> Sequence[ReshapedDraw | None]:
         if turn.reshaping is None:
             return [None] * len(turn.ids)
         reshaping = self._distinct_reshapings.setdefault(turn.reshaping, turn.reshaping)
         if not all(0 <= token < self._config.vocab for token, _ in reshaping.logit_bias):
             raise ValueError(f"a sample's logit_bias has a token id outside 0 to {self._config.vocab - 1}")
+        output = sequence.pieces[-1][len(turn.prompt) :]
+        whole = output[:0] if reshaping.repetition_penalty == 1 else sequence.tokens()
+        start = sequence.length - len(output)
         counts = turn.kept_counts or [None] * len(turn.ids)
         return [
-            ReshapedDraw(reshaping, output[:offset], token, count)
+            ReshapedDraw(reshaping, output[:offset], token, count, whole[: start + offset])
             for offset, (token, count) in enumerate(zip(turn.ids, counts, strict=True))
         ]
 
