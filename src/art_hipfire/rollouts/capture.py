@@ -20,7 +20,9 @@ from hipfire_adapters.sampling import SamplerDeadError
 
 Place = tuple[str | int, ...]  # a rollout's split, group and member, and so on where gathers nest
 
-_REFUSAL_ATTRIBUTE = "_art_hipfire_refusal"  # `Rollout.tag_error` sets this on an exception.
+# `Rollout.tag_error` sets these on an exception.
+_REFUSAL_ATTRIBUTE = "_art_hipfire_refusal"
+_TURNS_ATTRIBUTE = "_art_hipfire_turns"
 tick = itertools.count().__next__  # A logical clock, which numbers events in the order in which they happen.
 
 
@@ -49,6 +51,7 @@ class Rollout:
     task: "asyncio.Task[Any] | None" = field(default_factory=current_task)
     clock: stalls.RolloutClock = field(default_factory=stalls.RolloutClock)
     transcript: Transcript = field(default_factory=Transcript)
+    turns: list[CapturedTurn] = field(default_factory=list)  # all that it captured, in failed attempts too
     sessions: dict[object, str] = field(default_factory=dict)  # the session id at each service
     on_close: list[Callable[[], object]] = field(default_factory=list)
     closed: bool = False
@@ -75,7 +78,9 @@ class Rollout:
             rollout = rollout.outer
 
     def tag_error(self, error: BaseException) -> None:
-        """Tag an exception with the latest request's error code, which a framework may have dropped."""
+        """Tag an exception with the turns so far, and with the error code that a framework may drop."""
+        if self.single:
+            vars(error)[_TURNS_ATTRIBUTE] = tuple(self.turns)
         if self.refusal:
             vars(error).setdefault(_REFUSAL_ATTRIBUTE, self.refusal)
 
@@ -127,6 +132,8 @@ class CaptureBlock:
         if observation.finish_reason != "aborted" and not any(block.failed for block in attempts):
             for sink in self.sinks:
                 sink.append(turn)
+            if self.sinks:
+                self.rollout.turns.append(turn)
 
 
 _context: ContextVar[CaptureBlock | None] = ContextVar("art_hipfire_capture", default=None)
@@ -242,6 +249,11 @@ def is_fatal(error: BaseException) -> bool:
 def is_overflow(error: BaseException) -> bool:
     """Return whether the error means that a conversation outgrew the context."""
     return any(_has_code(cause, "context_length_exceeded") for cause in _causes(error))
+
+
+def turns_before(error: BaseException) -> tuple[CapturedTurn, ...]:
+    """Return the turns that a rollout had captured when it raised this error."""
+    return vars(error).get(_TURNS_ATTRIBUTE, ())
 
 
 def _has_code(error: BaseException, *codes: str) -> bool:

@@ -7,10 +7,11 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, SerializeAsAny, field_serializer
 
 from art_hipfire.common.numbers import without_arrays
 from art_hipfire.rollouts import capture, stalls
+from art_hipfire.rollouts.captured_turns import CapturedTurn
 from art_hipfire.rollouts.runner import GatherItem, RolloutRunner, current_item, gather_or_cancel
 from art_hipfire.rollouts.trajectories import Trajectory
 
@@ -23,15 +24,26 @@ class PydanticException(BaseModel):
     traceback: str
     over_context: bool = False
 
+    _turns: tuple[CapturedTurn, ...] = PrivateAttr(())  # those before the failure: stored, and never trained
+
     @classmethod
     def of(cls, error: BaseException) -> Self:
         """Describe an exception."""
-        return cls(
+        failure = cls(
             type=type(error).__name__,
             message=str(error),
             traceback="".join(traceback.format_exception(error)),
             over_context=capture.is_overflow(error),
         )
+        failure._turns = capture.turns_before(error)
+        return failure
+
+    def _partial_trajectory(self) -> Trajectory:
+        """Return the rollout as far as it was sampled."""
+        trajectory = Trajectory()
+        if self.__pydantic_private__:  # An earlier release's pickle has none.
+            trajectory._captured = list(self._turns)
+        return trajectory
 
 
 class TrajectoryGroup(BaseModel):
@@ -98,6 +110,15 @@ def trajectory_group(
     # The list is built now, since a generator over a loop's variable would later see only its last value.
     members = list(trajectories)
 
+    failures: dict[int, PydanticException] = {}
+
+    async def run_member(runner: RolloutRunner, index: int) -> Any:
+        result = await runner.run(members[index], (index,), may_fail=return_exceptions)
+        # The failure is described at once, since another member may raise the same exception object.
+        if isinstance(result, BaseException) and not capture.is_fatal(result):
+            failures[index] = PydanticException.of(result)
+        return result
+
     async def run() -> TrajectoryGroup:
         enclosing = current_item.get()
         item = enclosing or GatherItem(RolloutRunner(None, 1))
@@ -106,12 +127,15 @@ def trajectory_group(
         item.members_counted = True
         watchdog = nullcontext() if enclosing else runner.watchdog  # A gather has started its watchdog.
         with watchdog, capture.open_rollout() as group, stalls.waits(_group_clocks(group)):
-            jobs = [
-                runner.run(member, (index,), may_fail=return_exceptions)
-                for index, member in enumerate(members)
-            ]
+            jobs = [run_member(runner, index) for index in range(len(members))]
             results = await gather_or_cancel(jobs, members)
-        return TrajectoryGroup(results, exceptions=exceptions, metadata=metadata, metrics=metrics, logs=logs)
+        return TrajectoryGroup(
+            [result for index, result in enumerate(results) if index not in failures],
+            exceptions=[*exceptions, *(failures[index] for index in sorted(failures))],
+            metadata=metadata,
+            metrics=metrics,
+            logs=logs,
+        )
 
     return run()
 

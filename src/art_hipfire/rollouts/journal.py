@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from art_hipfire.common.numbers import finite_number
-from art_hipfire.rollouts.groups import TrajectoryGroup
+from art_hipfire.rollouts.groups import PydanticException, TrajectoryGroup
 from art_hipfire.rollouts.trajectories import Trajectory
 from art_hipfire.runs.tasks import task_id
 from art_hipfire.runs.trackers import Tracker, open_tracker
@@ -108,9 +108,20 @@ def _finite(values: Iterable[Any]) -> list[float]:
 
 
 def _stored_group(group: TrajectoryGroup) -> StoredGroup:
-    failures = [StoredTrajectory(exception=error.model_dump()) for error in group.exceptions]
+    failures = [_stored_failure(error) for error in group.exceptions]
     details = {"metadata": group.metadata, "metrics": group.metrics, "logs": group.logs}
     return StoredGroup([*(_stored_trajectory(trajectory, group) for trajectory in group), *failures], details)
+
+
+def _stored_failure(error: PydanticException) -> StoredTrajectory:
+    """The exception, with the conversation as far as it was sampled."""
+    partial = error._partial_trajectory()
+    return StoredTrajectory(
+        messages=partial.messages(),
+        tools=partial._tools(),
+        exception=error.model_dump(),
+        observations=tuple(partial._recorded_turns()),
+    )
 
 
 def _stored_trajectory(trajectory: Trajectory, group: TrajectoryGroup) -> StoredTrajectory:

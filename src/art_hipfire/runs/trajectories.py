@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
@@ -21,7 +21,7 @@ from hipfire_adapters.history.observation import Observation
 
 @dataclass(frozen=True)
 class StoredTrajectory:
-    """A rollout as it is stored. One that raised has only its `exception`."""
+    """A rollout as it is stored. One that raised has its `exception`, and the turns before it."""
 
     reward: float | None = None
     advantage: float | None = None  # None if it was not offered for training, or could not be compared
@@ -107,7 +107,10 @@ def group_tasks(group: StoredGroup) -> list[str | None]:
         or _derived_task(member.messages, len(member.observations), member.metadata, group.details)
         for member in group.members
     ]
-    return share_with_failures(tasks)
+    # A failed rollout has lost its metadata, so the other members know its task better than its messages do.
+    pairs = zip(group.members, tasks, strict=True)
+    shared = share_with_failures([member.task if member.exception else task for member, task in pairs])
+    return [known or task for known, task in zip(shared, tasks, strict=True)]
 
 
 def read_tasks(path: Path) -> list[str | None]:
@@ -124,6 +127,26 @@ def read_tasks(path: Path) -> list[str | None]:
             for _, members in groupby(rows, key=lambda row: row["group"])
             for task in share_with_failures([_task_of_row(row) for row in members])
         ]
+
+
+def read_columns(path: Path, names: Iterable[str]) -> pa.Table:
+    """Read some columns as they are stored. One that an older file lacks is null.
+
+    The name "records" stands for each row's list of its turns' JSON records, without their tokens.
+    """
+    with _open_parquet(path) as file:
+        paths = {column.path.rpartition(".")[2]: column.path for column in file.schema}
+        paths["records"] = paths["record"]
+        wanted = list(dict.fromkeys(names))
+        table = file.read([paths[name] for name in wanted if name in paths], use_threads=False)
+        columns = {}
+        for name in wanted:
+            if name == "records":
+                turns = table["observations"].combine_chunks()
+                columns[name] = pa.ListArray.from_arrays(turns.offsets, turns.values.field("record"))
+            else:
+                columns[name] = table[name] if name in paths else pa.nulls(len(table), pa.string())
+        return pa.table(columns)
 
 
 def read_software(path: Path) -> dict[str, str] | None:
