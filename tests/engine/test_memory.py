@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from art_hipfire.engine import EngineSettings, core
+from art_hipfire.engine import EngineSettings, core, worker
 from art_hipfire.engine.memory import plan_memory
 from art_hipfire.engine.past import DevicePools
+from art_hipfire.engine.runner import ModelRunner
 from tests.support.engines import cold, engine_of, request, sample, together
 from tests.support.networks import network_of, random_tokens
 
@@ -78,3 +79,29 @@ async def test_a_crowd_waits_if_the_memory_is_gone(lender, monkeypatch):
     monkeypatch.setattr(DevicePools, "resize_states", fail_to_grow)
     assert await together(lender, *CROWD[:4]) == [await cold(lender, asked) for asked in CROWD[:4]]
     assert (lender.stats()["borrowings"], state_slots(lender)) == (0, 3)
+
+
+async def test_a_step_that_the_loan_leaves_no_room_fails_no_request(lender, monkeypatch):
+    alone = [await cold(lender, asked) for asked in CROWD]
+    run = ModelRunner.run
+
+    def fail_while_borrowing(runner, chunks, transfers):
+        if state_slots(lender) > 3 and max(chunk.end for chunk in chunks) > 28:
+            raise torch.OutOfMemoryError
+        return run(runner, chunks, transfers)
+
+    monkeypatch.setattr(ModelRunner, "run", fail_while_borrowing)
+    assert await together(lender, *CROWD) == alone
+    assert (lender.stats()["borrowings"], lender.stats()["failed"], state_slots(lender)) == (1, 0, 3)
+
+
+async def test_a_loan_outlasts_a_pause_and_not_a_long_rest(lender, monkeypatch):
+    await together(lender, *CROWD)
+    await asyncio.sleep(0.1)
+    assert state_slots(lender) == 7
+    monkeypatch.setattr(worker, "_IDLE_LOAN_SECONDS", 0.01)
+    await sample(lender, CROWD[0])
+    async with asyncio.timeout(5):
+        while len(lender._core._runner._pools.states[-1]) > 4:
+            await asyncio.sleep(0.01)
+    assert (lender.stats()["borrowings"], state_slots(lender)) == (1, 3)

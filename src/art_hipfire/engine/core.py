@@ -60,7 +60,7 @@ class EngineCore:
         self._runner.warm_up()
         self._overlap = network.device.type == "cuda" if settings.overlap is None else settings.overlap
         self._in_flight: SampledTokens | None = None  # sampled on the device, and not yet read
-        self._borrowing = False  # whether the state pools reach into the trainer's share of memory
+        self.borrowing = False  # whether the state pools reach into the trainer's share of memory
         self._may_borrow = True  # off after a loan that failed or was called in, until the engine is idle
         self._errors: dict[Sequence, SamplerError] = {}  # raised while the sequence's step was in flight
 
@@ -96,6 +96,7 @@ class EngineCore:
         self._borrow_memory()
         chunks = self.scheduler.schedule()
         sampled = None
+        request_error = None
         self.counts["steps"] += bool(chunks)
         try:
             sampled = self._run(chunks)
@@ -103,9 +104,10 @@ class EngineCore:
             request_error = _as_request_error(error)
             self._deliver_in_flight()
             self.scheduler.abandon(chunks)
-            # Only the largest chunk's request fails. The others are retried in a step that is smaller.
-            largest = max(chunks, key=lambda chunk: chunk.end - chunk.start)
-            self._errors[largest.slot.sequence] = request_error
+            if not self.borrowing:  # Otherwise the loan is to blame, and all are retried without it.
+                # Only the largest chunk's request fails. The others are retried in a step that is smaller.
+                largest = max(chunks, key=lambda chunk: chunk.end - chunk.start)
+                self._errors[largest.slot.sequence] = request_error
         else:
             self.scheduler.commit(chunks, failed=self._errors)
         if sampled:
@@ -119,22 +121,27 @@ class EngineCore:
             self._fail(*self._errors.popitem())
         for sequence in self.scheduler.finished():
             self._finish(sequence)
+        if request_error and self.borrowing:
+            self.return_memory()
 
-    def return_memory(self) -> None:
-        """Give back what was borrowed from the trainer. Call this before any job, and when idle."""
-        self._may_borrow = not self.busy or (self._may_borrow and not self._borrowing)
-        if self._borrowing:
-            self._borrowing = False
-            self.scheduler.shrink()
+    def return_memory(self, *, spill: bool = True) -> None:
+        """Give back what was borrowed from the trainer. Call this before any job, and when idle.
+
+        With `spill`, the snapshots in that memory move to the host.
+        """
+        self._may_borrow = not self.busy or (self._may_borrow and not self.borrowing)
+        if self.borrowing:
+            self.borrowing = False
+            self.scheduler.shrink(spill=spill)
             self._runner.resize_states(self.plan.states, self.scheduler.cache.transfers)
 
     def _borrow_memory(self) -> None:
         """Enlarge the state pools if more sequences have come than their own slots can take."""
         plan = self.plan
         crowded = len(self.scheduler.running) + len(self.scheduler.waiting) > plan.own_slots
-        if self._borrowing or not (crowded and plan.borrowed_states and self._may_borrow):
+        if self.borrowing or not (crowded and plan.borrowed_states and self._may_borrow):
             return
-        self._borrowing = True
+        self.borrowing = True
         try:
             self._runner.resize_states(plan.states + plan.borrowed_states, self.scheduler.cache.transfers)
         except torch.OutOfMemoryError:  # something else has taken the memory since the plan was made

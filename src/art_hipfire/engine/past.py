@@ -43,6 +43,8 @@ class DevicePools:
         for layer in range(len(self.states)):
             torch.cuda.empty_cache()  # or a pool could land inside a larger block, and keep all of it
             for pools in (self.conv_states, self.states):
+                if len(pools[layer]) == count + 1:  # a growth that ran out of memory stopped before this one
+                    continue
                 resized = pools[layer].new_empty(count + 1, *pools[layer].shape[1:])
                 resized[: len(pools[layer])] = pools[layer][: count + 1]
                 pools[layer] = resized

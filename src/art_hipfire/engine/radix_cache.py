@@ -193,10 +193,13 @@ class RadixCache:
             self._evict_snapshot(victim)
         return victim is not None
 
-    def resize_states(self, count: int) -> None:
-        """Set the number of state slots. No running sequence may use one that goes."""
+    def resize_states(self, count: int, *, spill: bool = True) -> None:
+        """Set the number of state slots. No running sequence may use one that goes.
+
+        With `spill`, the snapshots in those slots move to the host.
+        """
         for node in [node for node in self.snapshots if node.state > count]:
-            self._evict_snapshot(node)
+            self._evict_snapshot(node, spill=spill)
         self.states.resize(count)
 
     def supersede(self, node: RadixNode) -> None:
@@ -265,8 +268,8 @@ class RadixCache:
         held = [*(node.pages for node in spilled), *host_states.values()]
         self.host.check([page for pages in held for page in pages.tolist()], "host pages")
 
-    def _evict_snapshot(self, node: RadixNode) -> None:
-        if not node.superseded or len(node.children) > 1:
+    def _evict_snapshot(self, node: RadixNode, *, spill: bool = True) -> None:
+        if spill and (not node.superseded or len(node.children) > 1):
             self._spill(node, with_pages=False)
         self._drop_snapshot(node)
         self._counts["evicted_snapshots"] += 1

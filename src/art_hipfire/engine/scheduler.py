@@ -142,14 +142,14 @@ class Scheduler:
         self._slot_limit = self._plan.slots
         self.cache.resize_states(self._plan.states + self._plan.borrowed_states)
 
-    def shrink(self) -> None:
+    def shrink(self, *, spill: bool) -> None:
         """Undo `grow`. Sequences on borrowed states, and then the youngest, go back to the queue."""
         self._slot_limit = self._plan.own_slots
         staying = [sequence for sequence, slot in self.running.items() if slot.state <= self._plan.states]
         for sequence in reversed(list(self.running)):
             if sequence not in staying[: self._slot_limit]:
                 self._preempt(sequence)
-        self.cache.resize_states(self._plan.states)
+        self.cache.resize_states(self._plan.states, spill=spill)
 
     def check_idle(self) -> None:
         """Raise AssertionError unless every slot, page and snapshot is free or cached."""

@@ -42,6 +42,7 @@ _Deliveries = list[tuple[asyncio.Queue[Any], SampleChunk | Exception]]
 # An idle engine waits for a burst of requests to end, so that siblings share their prefill.
 _BURST_GAP_SECONDS = 0.003
 _MAX_BURST_SECONDS = 0.05
+_IDLE_LOAN_SECONDS = 10.0
 _INTERRUPTED_STATUS = 130  # what a shell reports for a process that Ctrl-C ended
 
 
@@ -202,7 +203,8 @@ class Engine:
 
     def _run_job(self, job: Callable[[], T], future: Future[T]) -> None:
         self._flush()
-        self._core.return_memory()
+        # A job after all sampling has ended is usually the update, which outdates every snapshot.
+        self._core.return_memory(spill=self._core.busy)
         if future.set_running_or_notify_cancel():
             try:
                 with torch.enable_grad(), cancellable(self._jobs[future]):
@@ -243,14 +245,21 @@ class Engine:
         """Run the queued commands. An idle engine blocks for one, and then waits out a burst of requests."""
         if not self._core.busy:
             self._flush()
-            self._core.return_memory()
-            self._inbox.get()()
+            self._wait_for_command()()
             deadline = time.monotonic() + _MAX_BURST_SECONDS
             with suppress(queue.Empty):
                 while self._core.busy and time.monotonic() < deadline:
                     self._inbox.get(timeout=_BURST_GAP_SECONDS)()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
+
+    def _wait_for_command(self) -> Callable[[], None]:
+        """Block while idle. Borrowed memory is kept over a pause, as when all rollouts wait for tools."""
+        if self._core.borrowing:
+            with suppress(queue.Empty):
+                return self._inbox.get(timeout=_IDLE_LOAN_SECONDS)
+        self._core.return_memory()
+        return self._inbox.get()
 
     def _flush(self) -> None:
         """Send the pending output, with one wake-up for each event loop however many sequences it awaits."""
