@@ -265,3 +265,18 @@ async def test_budget_tokens_limits_the_reasoning():
     await create(served, thinking={"type": "enabled", "budget_tokens": 8})
     too_long = served.tokenizer.encode(thought("hm " * 9, "Hello."))
     assert not served.sampler.allows(served.sampler.requests[0].params.grammar, too_long)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_sdks_tool_runner_goes_on_without_a_thread(stream):
+    @anthropic.beta_async_tool
+    async def stock(sku: str) -> str:
+        """Counts."""
+        return f"3 of {sku}"
+
+    served = Served(thought("look", STOCK), HELLO)
+    reply = await served.anthropic.beta.messages.tool_runner(
+        **body(tools=[stock], stream=stream)
+    ).until_done()
+    assert (reply.stop_reason, reply.hipfire["history"]) == ("end_turn", "appended")
+    assert "3 of K2" in served.prompt()

@@ -100,6 +100,7 @@ class _MessagesBody(SamplingBody):
     mcp_servers: Annotated[Any, only([])] = None
     metadata: JsonObject | None = None  # a label for the provider's records
     cache_control: JsonObject | None = None  # Every prefix is cached without being asked for.
+    thread: JsonObject | None = None  # declared only to be refused with a code of its own
 
     def template_args(self) -> Json:
         """Without `thinking`, the template's own default holds, as in the other protocols."""
@@ -125,6 +126,10 @@ def parse(json_body: Any, caller: Caller) -> MessagesRequest:
 def parse_count(json_body: Any, caller: Caller) -> MessagesRequest:
     """Reads the body of a POST to /v1/messages/count_tokens, which needs no `max_tokens`."""
     body = read(_BODY, json_body)
+    if body.thread is not None:
+        # The SDK's tool runner asks for a thread by default. On this code, it goes on without one.
+        message = "thread is not supported: send the whole conversation with each request."
+        raise TurnError(message, code="thread_unsupported_request", param="thread")
     messages = read_conversation(body.system, body.messages)
     prefill = messages[-1] if messages and messages[-1].role == "assistant" else None
     blocks = list(all_blocks(body.messages))
