@@ -241,6 +241,10 @@ def bodies(rng: Random) -> dict[str, dict[str, Any]]:
         ]
         responses |= {"store": False, "text": {"verbosity": "low"}, "reasoning": {"effort": "low"}}
         responses |= {"structured_outputs": constraint, "client_metadata": {"a": "b"}, "max_tool_calls": 1}
+        subset = [{"type": "function", "name": "f"}, {"type": "custom", "namespace": "n", "name": "g"}]
+        responses["tool_choice"] = {"type": "allowed_tools", "mode": "auto", "tools": subset}
+        subset = [chat["tool_choice"]]
+        chat["tool_choice"] = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": subset}}
         completions |= {"structured_outputs": constraint, "stop_token_ids": []}
     messages = messages_body(function, rng) | {"stream": shared["stream"], "hipfire": turn["hipfire"]}
     return {

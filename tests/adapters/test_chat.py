@@ -25,6 +25,10 @@ from tests.support.scripted import Pause
 ASK = [user("Go.")]
 
 
+def allowed(tools, **fields):
+    return {"type": "allowed_tools", "allowed_tools": {"tools": tools, **fields}}
+
+
 def nested(depth):
     schema = {}
     for _ in range(depth):
@@ -198,6 +202,8 @@ def test_no_field_of_the_sdk_is_ignored(name):
         ({"tools": [tool(f"t{number}") for number in range(513)]}, "At most 512"),
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "not in tools"),
         ({"tool_choice": {"type": "allowed_tools"}}, "allowed_tools"),
+        ({"tool_choice": allowed([{"function": {"name": "absent"}}])}, "not in tools"),
+        ({"tools": [tool("a")], "tool_choice": allowed([], mode="required")}, "at least one tool"),
         ({"tool_choice": {"function": {"name": "ping"}, "mode": "auto"}}, "tool_choice.mode"),
         ({"tool_choice": {"function": {"name": "ping", "arguments": "{}"}}}, "function.arguments"),
         ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),

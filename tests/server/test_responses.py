@@ -288,7 +288,7 @@ async def test_sampling_fields_reach_the_sampler_and_logprobs_come_back():
         ({"input": [{"type": "additional_tools", "tools": TOOLS}]}, "input"),
         ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "tools[0].defer_loading"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
-        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice.type"),
+        ({"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content.type"),
         ({"input": [{"type": "computer_call"}]}, "input[0].type"),
         ({"input": [{"role": "tool", "content": "x"}]}, "input[0].role"),

@@ -7,8 +7,8 @@ from pydantic import TypeAdapter
 from hipfire_adapters.protocols import responses
 from hipfire_adapters.sampling import Capabilities, SamplerError
 from tests.server.test_responses import HELLO, appended
-from tests.support.scripted import json_call, xml_call
-from tests.support.serving import TOOLS, Served, thought
+from tests.support.scripted import json_call, llama_call, xml_call
+from tests.support.serving import CHAT_TOOLS, TOOLS, Served, thought
 
 ASK = {"role": "user", "content": "Hi"}
 PATCH = '*** Begin Patch\n+say "é"\n*** End Patch\n'
@@ -51,6 +51,36 @@ async def test_namespaced_and_custom_calls_come_back_as_sampled(family, write, h
         [*earlier, *map(output_of, made)], tools=tools, previous_response_id=previous
     )
     assert appended(first, second)
+
+
+@pytest.mark.parametrize(("family", "write"), [("qwen2.5", json_call), ("llama3.2", llama_call)])
+@pytest.mark.parametrize("mode", ["auto", "required"])
+async def test_allowed_tools_limit_the_calls_and_leave_the_prompt(family, write, mode):
+    stock = write("stock", sku="K2")
+    served = Served(stock, stock, stock, family=family)
+    await served.respond(tools=TOOLS)
+    choice = {"type": "allowed_tools", "mode": mode, "tools": [{"type": "function", "name": "stock"}]}
+    hosted = choice | {"tools": [*choice["tools"], {"type": "web_search"}]}
+    assert (await served.respond(tools=TOOLS, tool_choice=hosted)).tool_choice.to_dict() == choice
+    subset = {"mode": mode, "tools": [{"type": "function", "function": {"name": "stock"}}]}
+    await served.client.chat.completions.create(
+        model="m",
+        messages=[ASK],
+        tools=CHAT_TOOLS,
+        tool_choice={"type": "allowed_tools", "allowed_tools": subset},
+    )
+    free, limited, on_chat = served.sampler.requests
+    assert free.prompt == limited.prompt and limited.params.grammar == on_chat.params.grammar
+    for sample, allowed in [(write("wipe", sku="K2"), False), ("Hello.", mode == "auto")]:
+        ids = served.tokenizer.encode(sample, add_special_tokens=False)
+        assert served.sampler.allows(limited.params.grammar, ids) == allowed
+
+
+async def test_a_tool_in_a_namespace_can_be_chosen():
+    served = Served(thought("hm", xml_call("shop.wipe", sku="K2")))
+    choice = {"type": "function", "namespace": "shop", "name": "wipe"}
+    response = await served.respond(tools=[SHOP, TOOLS[1]], tool_choice=choice)
+    assert response.tool_choice.to_dict() == choice and response.output[-1].namespace == "shop"
 
 
 async def test_a_custom_tool_can_be_chosen_and_its_regex_is_enforced():

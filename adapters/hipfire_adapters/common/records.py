@@ -51,7 +51,15 @@ class NamedTool:
     name: str
 
 
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
+@dataclass(frozen=True, slots=True)
+class AllowedTools:
+    """A tool choice among some of the tools. The prompt still lists them all, so it stays in the cache."""
+
+    names: tuple[str, ...]
+    required: bool  # whether the model must call one
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedTools
 
 
 @dataclass(frozen=True, slots=True)

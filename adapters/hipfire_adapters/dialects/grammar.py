@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
-from hipfire_adapters.common.records import NamedTool, Tool, Turn
+from hipfire_adapters.common.records import AllowedTools, NamedTool, Tool, Turn
 from hipfire_adapters.dialects.reasoning import Thinking, ThinkTags
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.schemas import lark
@@ -41,13 +41,20 @@ class AllowedActions:
     def of(turn: Turn) -> "AllowedActions":
         """Read a request's `tool_choice`, `parallel_tool_calls` and response schema."""
         choice = turn.tool_choice if turn.tools else "none"
-        named = choice.name if isinstance(choice, NamedTool) else None
-        tools = () if choice == "none" else tuple(tool for tool in turn.tools if named in (None, tool.name))
+        match choice:
+            case AllowedTools():
+                allowed = choice
+            case NamedTool(name):
+                allowed = AllowedTools((name,), required=True)
+            case "none":
+                allowed = AllowedTools((), required=False)
+            case _:
+                allowed = AllowedTools(tuple(tool.name for tool in turn.tools), choice == "required")
         return AllowedActions(
             offered=turn.tools,
-            tools=tools,
-            must_call=choice not in ("auto", "none"),
-            single_call=bool(named) or turn.parallel_tool_calls is False,
+            tools=tuple(tool for tool in turn.tools if tool.name in allowed.names),
+            must_call=allowed.required,
+            single_call=isinstance(choice, NamedTool) or turn.parallel_tool_calls is False,
             response_schema=turn.response_schema if turn.response_regex is None else turn.response_regex,
         )
 

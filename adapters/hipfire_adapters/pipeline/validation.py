@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
-from hipfire_adapters.common.records import Message, NamedTool, Turn
+from hipfire_adapters.common.records import AllowedTools, Message, NamedTool, Turn
 from hipfire_adapters.dialects.codec import require_text
 from hipfire_adapters.dialects.dialect import Dialect
 from hipfire_adapters.dialects.renderer import Frame
@@ -172,9 +172,12 @@ def _check_tools(turn: Turn, dialect: Dialect) -> None:
         names.add(tool.name)
     choice = turn.tool_choice
     if isinstance(choice, NamedTool):
-        _require(
-            choice.name in names, "tool_choice", f"tool_choice names {choice.name!r}, which is not in tools."
-        )
+        choice = AllowedTools((choice.name,), required=True)
+    if isinstance(choice, AllowedTools):
+        for name in choice.names:
+            _require(name in names, "tool_choice", f"tool_choice names {name!r}, which is not in tools.")
+        names = set(choice.names)
+        choice = "required" if choice.required else "auto"
     _require(names or choice != "required", "tool_choice", 'tool_choice "required" needs at least one tool.')
 
 

@@ -112,6 +112,7 @@ class SamplingBody(RequestObject):
     repetition_penalty: float = 1.0
     min_tokens: Integer = 0
     skip_special_tokens: bool = False
+    spaces_between_special_tokens: Annotated[bool, only(False)] = False
     include_stop_str_in_output: Annotated[bool, only(False)] = False
     structured_outputs: StructuredOutputs | None = None
 

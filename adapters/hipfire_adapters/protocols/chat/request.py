@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PlainValidator, TypeAdapter
 from pydantic_core import to_json
 
-from hipfire_adapters.common.records import Caller, Message, Tool, ToolChoice, Turn
+from hipfire_adapters.common.records import AllowedTools, Caller, Message, Tool, ToolChoice, Turn
 from hipfire_adapters.common.tool_set import ToolSet
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.protocols.chat.messages import ChatMessage
@@ -71,9 +71,23 @@ class _ChatNamedTool(RequestObject):
     function: FunctionChoice
 
 
+class _ToolSubset(RequestObject):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Array[_ChatNamedTool]
+
+
+class _ChatAllowedTools(RequestObject):
+    type: Literal["allowed_tools"]
+    allowed_tools: _ToolSubset
+
+
 def _read_tool_choice(value: Any) -> Any:
     if isinstance(value, str):
         return tool_choice_mode(value)
+    if isinstance(value, dict) and value.get("type") == "allowed_tools":
+        subset = _ChatAllowedTools.model_validate(value).allowed_tools
+        names = dict.fromkeys(tool.function.name for tool in subset.tools)
+        return AllowedTools(tuple(names), subset.mode == "required")
     return _ChatNamedTool.model_validate(value).function.to_choice()
 
 

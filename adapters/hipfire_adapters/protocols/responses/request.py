@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import BeforeValidator, Field, TypeAdapter
 
-from hipfire_adapters.common.records import Caller, Message, NamedTool, ToolChoice, Turn
+from hipfire_adapters.common.records import Caller, Message, Turn
 from hipfire_adapters.dialects.reasoning import EFFORTS
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.protocols.fields import (
@@ -21,14 +21,12 @@ from hipfire_adapters.protocols.fields import (
 )
 from hipfire_adapters.protocols.openai_fields import (
     ConversationBody,
-    FunctionChoice,
     ResponseSchema,
     SchemalessFormat,
-    tool_choice_mode,
     with_reasoning_effort,
 )
 from hipfire_adapters.protocols.responses.items import AdditionalTools, InputItem
-from hipfire_adapters.protocols.responses.tools import ResponsesTool, ToolListing
+from hipfire_adapters.protocols.responses.tools import ResponsesTool, ResponsesToolChoice, ToolListing
 
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 _INCLUDE_ENCRYPTED_REASONING = "reasoning.encrypted_content"
@@ -74,19 +72,6 @@ class ResponsesRequest:
         )
 
 
-class _ResponsesNamedTool(FunctionChoice):
-    type: Literal["function", "custom"]
-
-
-_NAMED_TOOL = TypeAdapter(Annotated[_ResponsesNamedTool, tagged_by("type", _ResponsesNamedTool)])
-
-
-def _read_tool_choice(value: Any) -> Any:
-    if isinstance(value, str):
-        return tool_choice_mode(value)
-    return _NAMED_TOOL.validate_python(value).to_choice()
-
-
 class _ResponsesSchemaFormat(ResponseSchema):
     type: Literal["json_schema"]
 
@@ -127,7 +112,7 @@ class _ResponsesBody(ConversationBody):
     input: Annotated[Array[InputItem], BeforeValidator(_string_to_items)] = Field(default_factory=list)
     previous_response_id: str | None = None
     tools: Array[ResponsesTool] = Field(default_factory=list)
-    tool_choice: Annotated[ToolChoice, PlainValidator(_read_tool_choice)] = "auto"
+    tool_choice: ResponsesToolChoice = "auto"
     text: _TextOptions = Field(default_factory=_TextOptions)
     reasoning: _ReasoningOptions = Field(default_factory=_ReasoningOptions)
     max_output_tokens: Integer | None = None
@@ -154,12 +139,13 @@ def parse(json_body: Any, caller: Caller | None = None) -> ResponsesRequest:
         raise TurnError("A background response must be stored, and cannot be streamed.", param="background")
     _check_labels(body)
     tools = _list_tools(body)
+    choice = body.tool_choice
     turn = body.to_turn(
         caller or Caller(),
         messages=(Message("system", body.instructions),) if body.instructions else (),
         tools=tuple(tools.functions),
         dropped_tools=tuple(tools.dropped),
-        tool_choice=body.tool_choice,
+        tool_choice=choice if isinstance(choice, str) else choice.to_choice(),
         response_schema=body.text.format.response_schema,
         template_args=body.reasoning.added_to(body.chat_template_kwargs),
         max_tokens=body.max_output_tokens,
@@ -215,15 +201,13 @@ def _check_labels(body: _ResponsesBody) -> None:
 def _echo(body: _ResponsesBody, json_body: Json) -> Json:
     """The settings as they are applied, with every field that Open Responses requires."""
     choice = body.tool_choice
-    if isinstance(choice, NamedTool):
-        choice = {"type": json_body["tool_choice"]["type"], "name": choice.name}
     text_format = body.text.format.model_dump(by_alias=True)
     if text_format["type"] == "json_schema":
         text_format |= {"name": text_format["name"] or "response", "strict": True}
     reasoning = json_body.get("reasoning") or {}
     return {
         "model": body.model,
-        "tool_choice": choice,
+        "tool_choice": choice if isinstance(choice, str) else choice.echo(),
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "max_output_tokens": body.max_output_tokens,
         "max_tool_calls": body.max_tool_calls,

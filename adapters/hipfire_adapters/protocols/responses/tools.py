@@ -1,4 +1,4 @@
-"""The tools of a Responses request, as the plain functions that a chat template can list.
+"""The tools of a Responses request, as plain functions that a chat template can list, and its `tool_choice`.
 
 A tool in a namespace is listed as `namespace.name`. A custom tool, whose input is free text, is a function
 with one string parameter. A hosted tool, which the provider would have to run, is left out.
@@ -6,13 +6,13 @@ with one string parameter. A hosted tool, which the provider would have to run, 
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PlainValidator, TypeAdapter
 
-from hipfire_adapters.common.records import Tool, ToolCall
+from hipfire_adapters.common.records import AllowedTools, NamedTool, Tool, ToolCall, ToolChoice
 from hipfire_adapters.protocols.fields import Array, Json, RequestObject, only, tagged_by
-from hipfire_adapters.protocols.openai_fields import FunctionDefinition
+from hipfire_adapters.protocols.openai_fields import FunctionChoice, FunctionDefinition, tool_choice_mode
 
 _INPUT = "input"  # the parameter of a custom tool
 
@@ -104,6 +104,55 @@ class _HostedTool(BaseModel):
 ResponsesTool = Annotated[
     _FunctionTool | _CustomTool | _ToolNamespace | _HostedTool,
     tagged_by("type", _FunctionTool, _CustomTool, _ToolNamespace, _HostedTool),
+]
+
+
+class ChosenTool(FunctionChoice):
+    """A `tool_choice` that names a tool, or one member of `allowed_tools`."""
+
+    type: Literal["function", "custom"]
+    namespace: str | None = None
+
+    def to_choice(self) -> NamedTool:
+        """The choice as the pipeline takes it."""
+        return NamedTool(listed_name(self.namespace, self.name))
+
+    def echo(self) -> Json:
+        """The choice as a response repeats it."""
+        return self.model_dump(include={"type", "name", "namespace"}, exclude_none=True)
+
+
+class ChosenTools(RequestObject):
+    """A `tool_choice` of `allowed_tools`. Hosted tools are left out of it, as they are of the prompt."""
+
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required", "none"] = "auto"
+    tools: Array[Annotated[ChosenTool | _HostedTool, tagged_by("type", ChosenTool, _HostedTool)]]
+
+    def to_choice(self) -> ToolChoice:
+        """The choice as the pipeline takes it."""
+        return (
+            "none" if self.mode == "none" else AllowedTools(tuple(self._by_name()), self.mode == "required")
+        )
+
+    def echo(self) -> Json | str:
+        """The choice as a response repeats it. OpenAI's SDK knows no subset of mode "none"."""
+        tools = [tool.echo() for tool in self._by_name().values()]
+        return "none" if self.mode == "none" else {"type": self.type, "mode": self.mode, "tools": tools}
+
+    def _by_name(self) -> dict[str, ChosenTool]:
+        return {tool.to_choice().name: tool for tool in self.tools if isinstance(tool, ChosenTool)}
+
+
+_CHOICE = TypeAdapter(Annotated[ChosenTool | ChosenTools, tagged_by("type", ChosenTool, ChosenTools)])
+
+
+def _read_tool_choice(value: Any) -> Any:
+    return tool_choice_mode(value) if isinstance(value, str) else _CHOICE.validate_python(value)
+
+
+ResponsesToolChoice = Annotated[
+    Literal["auto", "none", "required"] | ChosenTool | ChosenTools, PlainValidator(_read_tool_choice)
 ]
 
 
