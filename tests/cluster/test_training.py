@@ -22,7 +22,9 @@ from art_hipfire.models.formats.source import ModelError
 from art_hipfire.pipeline_trainer import PipelineTrainer
 from art_hipfire.rl.samples import TrainingSample
 from art_hipfire.rollouts import capture
+from art_hipfire.runs.fork import fork_run
 from hipfire_adapters.sampling import SamplerDeadError
+from tests.support import forking
 from tests.support.distillation import HINT, assert_step_is_direct, dialogues, saved_adapter
 from tests.support.errand import (
     COLOURS,
@@ -96,6 +98,14 @@ def assert_same_metrics(ours, theirs):
     assert [ours[key] for key in kept] == pytest.approx(
         [theirs[key] for key in kept], rel=1e-3, abs=1e-6, nan_ok=True
     )
+
+
+async def test_a_fork_equals_its_parent(rig, checkpoint):
+    parent = await forking.script(rig.two, checkpoint(), name="parent")
+    fork = fork_run(parent, "fork", 2)
+    await forking.script(rig.two, checkpoint(), name="fork")
+    assert forking.outcome(fork) == forking.outcome(parent)
+    assert tensors(fork, forking.LAST) == tensors(parent, forking.LAST)
 
 
 @pytest.mark.parametrize("length", [8, 512])

@@ -123,7 +123,7 @@ async def test_the_way_on_passes_over_every_damaged_checkpoint(resume, copy):
     run = copy()
     for step in (2, 3):
         damage(run.checkpoint_folder(step) / "optimizer.safetensors", zeroed)
-    with pytest.raises(art.RunError, match=r"from step 1, .*0002, .*0003 out of the run"):
+    with pytest.raises(art.RunError, match=r"from step 1, .*`art-hipfire rewind .*copy --step 1`"):
         await resume(run)
     for step in (0, 1):
         damage(run.checkpoint_folder(step) / "state.json", missing)
@@ -135,7 +135,7 @@ async def test_the_way_on_passes_over_every_damaged_checkpoint(resume, copy):
 
 
 @pytest.mark.parametrize("backup", [True, False], ids=["with backups", "as the first format had none"])
-async def test_a_rewind_sets_aside_what_the_discarded_steps_logged(backend, resume, copy, caplog, backup):
+async def test_a_resume_sets_aside_what_steps_removed_by_hand_logged(backend, resume, copy, caplog, backup):
     run = copy()
     old = turns(run, 2)
     if not backup:

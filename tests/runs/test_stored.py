@@ -18,9 +18,11 @@ from art_hipfire.cli.replay.resample import replay
 from art_hipfire.engine import Engine
 from art_hipfire.runs.files import FORMAT_VERSION
 from art_hipfire.runs.folder import Run
+from art_hipfire.runs.fork import fork_run
+from art_hipfire.runs.rewind import rewind_run
 from art_hipfire.runs.trajectories import read_groups
 from tests.support.damage import cut_short, damage, follow, missing, saved_by_an_editor
-from tests.support.errand import new_backend, new_model, remarks, turns
+from tests.support.errand import new_backend, new_model, remarks, tensors, turns
 
 STORED = Path(__file__).parent / "stored"
 LORA = {"rank": 2, "target_modules": ["q_proj", "out_proj"]}
@@ -119,6 +121,21 @@ async def test_it_knows_the_data_of_its_sft_step(run, hub, tmp_path, prompt, ans
     async with new_backend(tmp_path / "runs") as backend:
         model = await new_model(backend, "example/tiny", lora_config=LORA)
         assert (await model.train_sft(rows, art.TrainSFTConfig(learning_rate=rate))).step == 1
+
+
+@pytest.mark.parametrize("how", ["fork", "rewind"])
+async def test_it_forks_and_rewinds(run, hub, tmp_path, how):
+    rows, adapter, position = run.history(), tensors(run, 2), run.state(2)["position"]
+    if how == "fork":
+        run = fork_run(run, "fork", 2)
+    else:
+        rewind_run(run, 2)
+    async with new_backend(tmp_path / "runs") as backend:
+        model = await new_model(backend, "example/tiny", lora_config=LORA, run_name=run.folder.name)
+        assert (await model.get_step(), await model.get_position()) == (2, position)
+        assert (run.history(), run.logged_steps(), tensors(run, 2)) == (rows, {2}, adapter)
+        await backend.train(model, await remarks(model, [0, 1]), verbose=False)
+    assert load_file(run.checkpoint_folder(3) / "optimizer.safetensors")["updates"] == 3
 
 
 async def test_it_replays(run, hub, resampled):

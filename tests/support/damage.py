@@ -3,7 +3,11 @@
 import codecs
 import random
 import re
-import shutil
+import shlex
+
+from typer.testing import CliRunner
+
+from art_hipfire.cli import app
 
 
 def cut_short(data, rng):
@@ -39,5 +43,5 @@ def damage(file, how, seed=0):
 
 def follow(error):
     """Does what the error says."""
-    for folder in re.search(r"move (.*) out of the run", str(error))[1].split(", "):
-        shutil.rmtree(folder)
+    result = CliRunner().invoke(app, shlex.split(re.search(r"`art-hipfire (.*)`", str(error))[1]))
+    assert result.exit_code == 0, result.output

@@ -6,9 +6,11 @@ import typer
 
 from art_hipfire.cli.doctor.command import doctor
 from art_hipfire.cli.export.command import export
+from art_hipfire.cli.fork import fork
 from art_hipfire.cli.gate.command import gate
 from art_hipfire.cli.quantize.command import quantize
 from art_hipfire.cli.replay.command import replay
+from art_hipfire.cli.rewind import rewind
 from art_hipfire.cli.serve import serve
 from art_hipfire.cli.view import view
 from art_hipfire.common.text import printable_lines
@@ -26,7 +28,7 @@ class _PrintableFormatter(logging.Formatter):
 
 @app.callback()
 def main() -> None:
-    """Serve, inspect, replay and export tool-using agents."""
+    """Serve, inspect, replay, fork and export tool-using agents."""
     # No command sets up a handler, so the handler of last resort prints all logs.
     if logging.lastResort:
         logging.lastResort.setFormatter(_PrintableFormatter())
@@ -36,6 +38,8 @@ app.command()(serve)
 app.command()(view)
 app.command()(gate)
 app.command()(replay)
+app.command()(fork)
+app.command()(rewind)
 app.command()(export)
 app.command()(quantize)
 app.command()(doctor)

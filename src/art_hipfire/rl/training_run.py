@@ -32,6 +32,7 @@ from art_hipfire.runs.checksums import verify_adapter
 from art_hipfire.runs.fingerprint import differences, software
 from art_hipfire.runs.folder import Checkpoint
 from art_hipfire.runs.identity import RunIdentity
+from art_hipfire.runs.lineage import changes_on_resume
 from art_hipfire.runs.retention import References, references_in
 from art_hipfire.runs.writer import finite_or_none, link_unchanged, write_state
 from hipfire_adapters.sampling import SamplerDeadError
@@ -81,7 +82,8 @@ class TrainingRun(Generic[W]):
         record = await run_in_thread(lambda: identity.record(run, stored))
         if checkpoint := self._writer.resume():
             await self._resume(checkpoint)
-            if not record.items() <= stored.items():  # the base has moved, or had no digests
+            record |= changes_on_resume(stored, description, checkpoint.step)
+            if not record.items() <= stored.items():  # for example, the base has moved
                 self._writer.describe({**stored, **record})
             return
         self._sft_ledger = SftLedger([], 0)

@@ -1,4 +1,5 @@
 """Runs on disk: checkpoints, metrics and trajectories.
 
-`folder` reads a run and `writer` writes one. Nothing here needs torch, and nothing is pickled.
+`folder` reads a run's files, `snapshot` is the public view of them, and `writer` writes them.
+Nothing here needs torch, and nothing is pickled.
 """

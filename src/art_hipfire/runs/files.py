@@ -1,11 +1,12 @@
 """Atomic writes, versioned JSON files, and errors that name the file."""
 
+import errno
 import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ class RunError(Exception):
 
 class DamageError(RunError):
     """A stored file is missing, or is not as it was written."""
+
+
+class InUseError(RunError):
+    """Another backend or process holds the run's lock."""
 
 
 def safe_name(name: str, what: str) -> str:
@@ -85,16 +90,45 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, stage)
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Give a file a second name, or copy it where the file system has no hard links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def move(source: Path, target: Path) -> None:
+    """Move a file or folder. It is always whole at one of the paths, and a killed move can be repeated."""
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            source.rename(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # A part of a run may be a link to another disk.
+                raise
+            if not target.exists():
+                with staged(target) as stage:
+                    (shutil.copytree if source.is_dir() else shutil.copyfile)(source, stage)
+            discard(source)
+        _fsync(target.parent)
+
+
 def discard(folder: Path) -> None:
     """Delete a folder. It is renamed first, so that no reader finds half of it."""
     _remove(folder.rename(_staging_path(folder)))
 
 
-def sweep(root: Path) -> None:
-    """Remove the temporary files of killed writers. The caller must hold the run's lock."""
-    for depth in ("", "*/", "trajectories/*/"):
+def sweep(root: Path, depths: Iterable[str] = ("", "*/", "trajectories/*/")) -> None:
+    """Remove the temporary files of killed writers. The caller must hold the lock that those writers held."""
+    for depth in depths:
         for path in list(root.glob(f"{depth}{_STAGING_PREFIX}*")):
             _remove(path)
+
+
+def is_staging(path: Path) -> bool:
+    """Return whether this is a temporary path of `staged` or `discard`."""
+    return path.name.startswith(_STAGING_PREFIX)
 
 
 def write_json(path: Path, record: dict[str, Any]) -> None:

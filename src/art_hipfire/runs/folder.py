@@ -1,12 +1,15 @@
 """Reading a run's folder, which needs no lock. `writer` is for the one process that holds the lock."""
 
+import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from art_hipfire.runs.checksums import STATE_FILE, verify
-from art_hipfire.runs.files import DamageError, RunError, read_json, safe_name
+from art_hipfire.runs.files import DamageError, RunError, is_staging, read_json, safe_name
 from art_hipfire.runs.history import Row, read_rows, readable
 
 _RECENT_BYTES = 1 << 16
@@ -39,7 +42,22 @@ class Run:
     def find(cls, path: str | Path) -> list[Self]:
         """List the runs under a backend's path or a project's folder, or the one run at `path`."""
         depths = ("model.json", "*/model.json", "models/*/model.json", "*/models/*/model.json")
-        return [cls(file.parent) for depth in depths for file in sorted(Path(path).glob(depth))]
+        folders = (file.parent for depth in depths for file in sorted(Path(path).glob(depth)))
+        return [cls(folder) for folder in folders if not is_staging(folder)]  # That is an unfinished fork.
+
+    @classmethod
+    def one(cls, path: str | Path) -> Self:
+        """Return the only run at or under `path`. If there are several, the error lists them."""
+        folder = Path(path).expanduser()
+        found = cls.find(folder) or cls.find(folder / ".art")
+        if not found:
+            raise RunError(
+                f"{path} holds 0 runs; a run's folder is like .art/PROJECT/models/NAME, with a model.json"
+            )
+        if len(found) > 1:
+            choices = "".join(f"\n  {run.folder}" for run in found)
+            raise RunError(f"{path} holds {len(found)} runs; name one{choices}")
+        return found[0]
 
     @property
     def description_file(self) -> Path:
@@ -66,6 +84,15 @@ class Run:
         """The file that names the last saved step, from which a resume learns of removed checkpoints."""
         return self.folder / ".backup" / "last_step.json"
 
+    @property
+    def rewind_file(self) -> Path:
+        """The plan of a rewind. It exists only while the rewind is under way, or after it was killed."""
+        return self.folder / ".rewind.json"
+
+    def new_discarded_folder(self) -> Path:
+        """Return a new path for what a rewind or a repair moves away."""
+        return self.folder / "discarded" / datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+
     def backup_of(self, file: Path) -> Path:
         """Return the path of the backup of `description_file` or `history_file`."""
         return self.folder / ".backup" / f"{file.name}.bak"
@@ -83,9 +110,16 @@ class Run:
         return read_json(self.description_file)
 
     def steps(self) -> list[int]:
-        """List the steps that have a checkpoint, in order."""
+        """List the steps that have a checkpoint, in order, without those that a rewind is moving."""
+        limit = self.step_limit()
         names = (path.name for path in self.folder.glob("checkpoints/*"))
-        return sorted(int(name) for name in names if name.isdecimal())
+        return sorted(int(name) for name in names if name.isdecimal() and int(name) <= limit)
+
+    def step_limit(self) -> float:
+        """Return the step that an unfinished rewind goes back to, or infinity if there is none."""
+        with suppress(DamageError, KeyError):
+            return read_json(self.rewind_file)["step"]
+        return math.inf
 
     def state(self, step: int) -> dict[str, Any]:
         """Read a checkpoint's `state.json`, without verifying its other files."""

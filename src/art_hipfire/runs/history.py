@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,30 @@ def parse_row(line: bytes, place: str = "") -> Row | None:
     if not isinstance(row.get("step"), int):
         raise DamageError(f"{place}: the row has no step")
     return row
+
+
+def row_stamp(row: Row) -> tuple[int, str]:
+    """Return the row's step and time, which tell it from every other row."""
+    return row["step"], str(row.get("recorded_at"))
+
+
+def partition_lines(path: Path, is_chosen: Callable[[int], bool]) -> tuple[bytes, bytes]:
+    """Return the lines whose step is chosen, and all other lines. Each line keeps its bytes, and has an end.
+
+    As in `read_rows`, a last line that a writer may be in the middle of is left out.
+    """
+    chosen = []
+    others = []
+    for line in read_lines(path):
+        has_end = line.endswith((b"\n", b"\r"))
+        try:
+            row = parse_row(line)
+        except RunError:
+            if not has_end:
+                continue
+            row = None
+        (chosen if row and is_chosen(row["step"]) else others).append(line if has_end else line + b"\n")
+    return b"".join(chosen), b"".join(others)
 
 
 def splits_with_rollouts(row: Row) -> list[str]:

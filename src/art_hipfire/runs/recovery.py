@@ -1,17 +1,17 @@
-"""Repairs a run after damage or a rewind. Nothing is deleted: files move to `discarded/` instead.
+"""Repairs a run after damage or lost checkpoints. Nothing is deleted: files move to `discarded/` instead.
 
 The caller must hold the run's lock.
 """
 
 import logging
 import math
-import shutil
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 from art_hipfire.runs import history
-from art_hipfire.runs.files import DamageError, RunError, copy_file, read_json, staged, writing
+from art_hipfire.runs.evaluations import evaluation_files
+from art_hipfire.runs.files import DamageError, copy_file, move, read_json, staged, write_json, writing
 from art_hipfire.runs.folder import Run, step_and_part, trajectory_file_name
 from art_hipfire.runs.trajectories import read_content_digest, read_groups
 
@@ -33,7 +33,7 @@ def restore_description(run: Run) -> None:
         except DamageError:
             raise DamageError(f"{damage}. {_advice_without_description(run)}") from damage
         if file.exists():
-            _move(run, file, _discarded_folder(run))
+            move_part(run, file, run.new_discarded_folder())
         copy_file(run.backup_of(file), file)
         _log.warning("%s. It was restored from %s.", damage, run.backup_of(file))
     else:
@@ -47,8 +47,8 @@ def check_history(run: Run) -> None:
     with writing(file):
         history.end_last_line(file)
     damaged: list[str] = []
-    present = {(row["step"], str(row.get("recorded_at"))) for row in run.history(damaged)}
-    lost = [row for row in run.backup_history() if (row["step"], str(row.get("recorded_at"))) not in present]
+    present = set(map(history.row_stamp, run.history(damaged)))
+    lost = [row for row in run.backup_history() if history.row_stamp(row) not in present]
     if damaged:
         named = "; ".join(damaged[:_MOST_NAMED])
         _log.warning(
@@ -91,7 +91,7 @@ def recover_spare(run: Run) -> tuple[int, dict[str, float]] | None:
     try:
         step, metrics = _spare_row(run)
     except DamageError as damage:
-        place = _move(run, run.spare_folder, _discarded_folder(run))
+        place = move_part(run, run.spare_folder, run.new_discarded_folder())
         _log.warning(
             "%s. If the latest step was never logged, it stays so. Its rollouts are in %s.", damage, place
         )
@@ -119,30 +119,63 @@ def last_saved_step(run: Run) -> int:
     with suppress(DamageError, KeyError):
         steps.append(read_json(run.last_step_file)["step"])
     # Format version 1 has only the spare, which is written just before its step's checkpoint.
-    with suppress(DamageError):
-        spare_step, _ = _spare_row(run)
-        steps.append(spare_step if run.trajectory_files(spare_step, "train") else spare_step - 1)
+    step = spare_step(run)
+    if step is not None:
+        steps.append(step if run.trajectory_files(step, "train") else step - 1)
     return max(steps)
 
 
-def discard_logs(run: Run, steps: range) -> None:
-    """Move away what was logged under steps that are about to be trained again, with other weights."""
-    target = _discarded_folder(run)
-    for step in sorted(step for step in run.logged_steps() if step in steps):
-        for file in run.trajectory_files(step):
-            _move(run, file, target)
+def spare_step(run: Run) -> int | None:
+    """Return the step that the spare is for, or None if there is no readable spare."""
+    with suppress(DamageError):
+        return _spare_row(run)[0]
+    return None
+
+
+def note_last_step(run: Run, step: int) -> None:
+    """Record the step that `last_saved_step` returns."""
+    with staged(run.last_step_file) as stage:
+        write_json(stage, {"step": step})
+
+
+def logged_files(run: Run) -> dict[Path, int]:
+    """Map each file of trajectories, and each evaluation's, to its step."""
+    places = {file: step_and_part(file) for file in run.folder.glob("trajectories/*/*.parquet")}
+    return {file: place[0] for file, place in places.items() if place} | evaluation_files(run)
+
+
+def move_logs(run: Run, is_chosen: Callable[[int], bool], target: Path) -> None:
+    """Move the chosen steps' rows, rollouts and evaluations to the folder `target`.
+
+    The spare goes too if its step has no checkpoint. A call that was killed can be repeated.
+    """
+    for file, step in logged_files(run).items():
+        if is_chosen(step):
+            move_part(run, file, target)
     for file in (run.history_file, run.backup_of(run.history_file)):
-        kept = []
-        dropped = []
-        for line in history.read_lines(file):
-            (dropped if _step_of(line) in steps else kept).append(line)
-        if dropped:
+        with writing(file):
+            history.end_last_line(file)
+        moved, kept = history.partition_lines(file, is_chosen)
+        if moved:
             with staged(target / file.relative_to(run.folder)) as stage:
-                stage.write_bytes(b"".join(dropped))
+                stage.write_bytes(moved)
             with staged(file) as stage:
-                stage.write_bytes(b"".join(kept))
-    if run.spare_folder.exists():
-        _move(run, run.spare_folder, target)
+                stage.write_bytes(kept)
+    if run.spare_folder.exists() and spare_step(run) not in run.steps():
+        move_part(run, run.spare_folder, target)
+
+
+def move_part(run: Run, path: Path, folder: Path) -> Path:
+    """Move a part of the run to the same relative path in `folder`."""
+    target = folder / path.relative_to(run.folder)
+    move(path, target)
+    return target
+
+
+def discard_logs(run: Run, steps: range) -> None:
+    """Move away what was logged under steps whose checkpoints are gone, since they will be trained again."""
+    target = run.new_discarded_folder()
+    move_logs(run, lambda step: step in steps, target)
     _log.warning(
         "%s had reached step %d, and its latest checkpoint is %d. It goes on from there.%s",
         run.folder,
@@ -193,29 +226,7 @@ def _logged_before_training(run: Run, step: int, content: str) -> bool:
     return False
 
 
-def _step_of(line: bytes) -> int:
-    """Return a history line's step, or -1 for a blank or damaged line."""
-    with suppress(RunError):
-        row = history.parse_row(line)
-        if row:
-            return row["step"]
-    return -1
-
-
 def _back_up(run: Run, file: Path) -> None:
     backup = run.backup_of(file)
     if not backup.exists() or backup.read_bytes() != file.read_bytes():
         copy_file(file, backup)
-
-
-def _discarded_folder(run: Run) -> Path:
-    return run.folder / "discarded" / datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
-
-
-def _move(run: Run, path: Path, folder: Path) -> Path:
-    """Move a part of the run to the same relative path in `folder`."""
-    target = folder / path.relative_to(run.folder)
-    with writing(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(path, target)
-    return target

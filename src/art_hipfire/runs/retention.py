@@ -29,6 +29,17 @@ def references_in(state: Mapping[str, Any]) -> References:
     return state.get("references", References() if kl_step is None else References(kl_step=kl_step))
 
 
+def missing_references(run: Run, step: int) -> list[int]:
+    """List the deleted steps that training would ask for if it went on from `step` with the same settings."""
+    references = references_in(run.state(step))
+    needed = set(_teacher_steps(run, references["teacher"]) if "teacher" in references else ())
+    if "kl_lag" in references:
+        needed.update(range(max(0, step - references["kl_lag"]), step))
+    elif "kl_step" in references:
+        needed.add(references["kl_step"])
+    return sorted(needed - set(run.steps()))
+
+
 def disposable_steps(run: Run, metric: str, keep: Set[int], open_runs: Mapping[Run, References]) -> list[int]:
     """List the steps to delete: all but the latest, the best, those in `keep` and those that a run refers to.
 

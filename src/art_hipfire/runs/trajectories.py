@@ -149,6 +149,14 @@ def read_columns(path: Path, names: Iterable[str]) -> pa.Table:
         return pa.table(columns)
 
 
+def read_turn_lengths(path: Path) -> list[list[int]]:
+    """List, for each row, how many tokens each of its turns sampled."""
+    with _open_parquet(path) as file:
+        ids = [column.path for column in file.schema if ".ids." in column.path]
+        turns = file.read(ids, use_threads=False)["observations"].combine_chunks()
+        return pa.ListArray.from_arrays(turns.offsets, turns.values.field("ids").value_lengths()).to_pylist()
+
+
 def read_software(path: Path) -> dict[str, str] | None:
     """Return the software that sampled the file's turns, if that was recorded."""
     with _open_parquet(path) as file:

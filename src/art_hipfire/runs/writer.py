@@ -2,9 +2,8 @@
 
 import logging
 import math
-import os
 import secrets
-import shutil
+import shlex
 from collections.abc import Callable, Generator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
@@ -13,14 +12,16 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from art_hipfire.runs import recovery
+from art_hipfire.runs import recovery, rewind_plan
 from art_hipfire.runs.checksums import STATE_FILE, TINKER_FILE, checkpoint_files, checksums_of
 from art_hipfire.runs.files import (
     FORMAT_VERSION,
     DamageError,
+    InUseError,
     RunError,
     copy_file,
     discard,
+    link_or_copy,
     read_json,
     staged,
     sweep,
@@ -52,13 +53,14 @@ class RunWriter:
             try:
                 self._lock.acquire(blocking=False)
             except Timeout:
-                raise RunError(
+                raise InUseError(
                     f"{run.folder} is open in another backend or process; close that, or use another run name"
                 ) from None
             undo.callback(self.close)
             if run.folder not in self._index.checked_runs:
                 recovery.restore_description(run)
                 sweep(run.folder)
+            rewind_plan.finish(run)
             undo.pop_all()
 
     def close(self) -> None:
@@ -90,7 +92,7 @@ class RunWriter:
             raise DamageError(f"{damage}. {self._recovery_advice(steps)}") from damage
         if reached > checkpoint.step:
             recovery.discard_logs(self.run, range(checkpoint.step + 1, reached + 1))
-            self._note_last_step(checkpoint.step)
+            recovery.note_last_step(self.run, checkpoint.step)
         return checkpoint
 
     def recover(self) -> tuple[int, dict[str, float]] | None:
@@ -110,7 +112,7 @@ class RunWriter:
             stage.mkdir()
             yield stage
         with suppress(RunError):  # The step is saved, and must not be reported as failed.
-            self._note_last_step(step)
+            recovery.note_last_step(self.run, step)
 
     def delete_checkpoints(self, metric: str, keep: Set[int], open_runs: Mapping[Run, References]) -> None:
         """Delete the checkpoints that `disposable_steps` lists."""
@@ -184,19 +186,14 @@ class RunWriter:
             self._index.steps[first] = files
         return self._index.steps[first]
 
-    def _note_last_step(self, step: int) -> None:
-        with staged(self.run.last_step_file) as stage:
-            write_json(stage, {"step": step})
-
     def _recovery_advice(self, steps: list[int]) -> str:
         """Tell the user what to do about a damaged latest checkpoint."""
         good = next((step for step in reversed(steps[:-1]) if self.run.is_intact(step)), None)
         if good is None:
             return "No earlier checkpoint is whole. Restore that file, or start anew under another run name."
-        later = ", ".join(str(self.run.checkpoint_folder(step)) for step in steps if step > good)
         return (
             f"Restore that file, or go on from step {good}, the last whole checkpoint: "
-            f"move {later} out of the run, and start again."
+            f"run `art-hipfire rewind {shlex.quote(str(self.run.folder))} --step {good}`, and start again."
         )
 
 
@@ -213,10 +210,7 @@ def link_unchanged(source: Checkpoint, folder: Path) -> None:
     """
     recorded = read_json(source.folder / STATE_FILE).get("checksums")
     for file in checkpoint_files(source.folder, recorded):
-        try:
-            os.link(file, folder / file.name)
-        except OSError:
-            shutil.copyfile(file, folder / file.name)
+        link_or_copy(file, folder / file.name)
 
 
 def finite_or_none(metrics: Mapping[str, float]) -> dict[str, float | None]:

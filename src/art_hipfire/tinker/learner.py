@@ -24,6 +24,7 @@ from art_hipfire.rl.samples import TrainingSample
 from art_hipfire.runs.checksums import TINKER_FILE
 from art_hipfire.runs.files import RunError, read_json, write_json
 from art_hipfire.runs.folder import Checkpoint, Run
+from art_hipfire.runs.lineage import tinker_paths_elsewhere
 from art_hipfire.runtime.resolver import LoraVersions
 from art_hipfire.tinker.datums import as_datum, as_service_loss, linearise
 from art_hipfire.tinker.runtime import SamplerWeights, TinkerRuntime
@@ -212,11 +213,13 @@ class TinkerLearner:
 
     def _paths_in_checkpoints(self) -> set[str]:
         kept = [TinkerWeights.read(self._run.checkpoint(step)) for step in self._run.steps()]
-        return {path for weights in kept for path in (weights.state, weights.sampler)}
+        own = {path for weights in kept for path in (weights.state, weights.sampler)}
+        return own | tinker_paths_elsewhere(self._run)
 
     async def _delete_orphans(self, in_use: Set[str | None], wait: Callable[[Any], Awaitable[Any]]) -> None:
         """Deletes what the service still holds for checkpoints that `delete_checkpoints` has removed.
 
+        Weights stay if a fork, a parent or a step that was set aside still names them.
         Raises RunError if a checkpoint is damaged, since that one may name any of the paths.
         """
         records = sorted(self._run.deleted_folder.glob("*.json"))

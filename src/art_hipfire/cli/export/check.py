@@ -17,6 +17,7 @@ from art_hipfire.models.lora import Lora
 from art_hipfire.models.masks import GrammarMasks
 from art_hipfire.models.tokenizer import load_tokenizer
 from art_hipfire.runs.folder import Checkpoint, Run
+from art_hipfire.runs.lineage import names_at
 from art_hipfire.runs.trajectories import read_groups
 from art_hipfire.train.logprob_model import LogprobModel
 from art_hipfire.train.samples import TurnTokens
@@ -86,7 +87,7 @@ def check_export(
 
 def _stored_turns(run: Run, step: int) -> list[Observation]:
     """The turns of the run's own model, from the nearest step that has any."""
-    name = run.description()["name"]
+    description = run.description()
     for logged in sorted(run.logged_steps(), key=lambda other: (abs(other - step), other)):
         turns = [
             turn
@@ -94,7 +95,7 @@ def _stored_turns(run: Run, step: int) -> list[Observation]:
             for group in read_groups(file)
             for member in group.members
             for turn in member.observations
-            if turn.ids and turn.model.partition("@")[0] == name
+            if turn.ids and turn.model.partition("@")[0] in names_at(description, logged)
         ]
         if turns:
             return turns

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from art_hipfire.cli.arguments import RunFolder, one_run
+from art_hipfire.cli.arguments import RunFolder
 from art_hipfire.common.text import printable, printable_lines
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Run
@@ -31,7 +31,7 @@ def export(
     """Write a step's adapter or merged model, with its tokenizer, chat template and a model card."""
     out = out.expanduser().absolute()
     try:
-        stored_run = one_run(run)
+        stored_run = Run.one(run)
         # These import torch, which is slow, so a mistake in RUN is reported first.
         from art_hipfire.export.folder import export_run, find_checkpoint
         from art_hipfire.models.formats.source import model_file

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from art_hipfire.cli.arguments import RunFolder, one_run
+from art_hipfire.cli.arguments import RunFolder
 from art_hipfire.common.text import printable, printable_lines
 from art_hipfire.runs.files import RunError
+from art_hipfire.runs.folder import Run
 
 _SHOWN = 10
 
@@ -20,7 +21,7 @@ def replay(
 ) -> None:
     """Sample a step's turns again and compare tokens and logprobs. Exits with 1 if any differ."""
     try:
-        found = one_run(run)
+        found = Run.one(run)
         from art_hipfire.cli.replay.resample import replay as sample_again
 
         result = asyncio.run(sample_again(found, step, device, model))

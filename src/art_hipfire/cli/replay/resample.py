@@ -13,6 +13,7 @@ from art_hipfire.runs.base_model import locate_base
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.fingerprint import differences, software
 from art_hipfire.runs.folder import Run
+from art_hipfire.runs.lineage import names_at
 from art_hipfire.runs.trajectories import StoredGroup, read_groups, read_software
 from art_hipfire.runtime.runtime import Runtime
 from hipfire_adapters.history.observation import Observation
@@ -62,6 +63,7 @@ def _stored_turns(
     """
     by_setup: dict[str, dict[str, Observation]] = {}
     base_names = description.get("base_names", [description["base_model"]])
+    names = names_at(description, step)
     foreign = 0
     group_counts: Counter[str] = Counter()  # A split's groups are numbered through all of its files.
     for file in run.trajectory_files(step):
@@ -69,7 +71,7 @@ def _stored_turns(
         split = file.parent.name
         groups = read_groups(file)
         for label, turn in _labelled_turns(split, groups, group_counts[split]):
-            if turn.model.partition("@")[0] == description["name"] or turn.model in base_names:
+            if turn.model.partition("@")[0] in names or turn.model in base_names:
                 by_setup.setdefault(setup, {})[label] = turn
             else:
                 foreign += 1
