@@ -11,7 +11,6 @@ import os
 import sys
 import time
 from pathlib import Path
-from statistics import mean
 
 import art_hipfire as art
 from art_hipfire.local import LocalBackend
@@ -41,7 +40,7 @@ def open_backend(flags: Flags) -> LocalBackend:
 
 
 async def validate(model: art.TrainableModel) -> None:
-    success = mean(attempt.metrics["success"] for attempt in await shop.validate(model))
+    success = (await shop.validate(model)).checkpoints[0].metrics["success"].mean.value
     print(f"{model.name} step {await model.get_step()}: val/success {success:.3f}", flush=True)
 
 

@@ -65,7 +65,7 @@ def reply_credit(reply: str, result: str) -> float:
     return 2 * (right / max(len(reply), len(result)))
 
 
-async def rollout(model: art.TrainableModel, task: Task, call_temperature: float) -> art.Trajectory:
+async def rollout(model: art.TrainableModel, task: Task, call_temperature: float = 1.0) -> art.Trajectory:
     opening = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": task.question}]
     trajectory = art.Trajectory(messages_and_choices=opening, tools=TOOLS)
     history = trajectory.messages_and_choices
@@ -107,15 +107,10 @@ async def attempt(
     return await art.gather_trajectory_groups(groups, split="train")
 
 
-async def validate(model: art.TrainableModel) -> list[art.Trajectory]:
+async def validate(model: art.TrainableModel, checkpoints: tuple = ("latest",)) -> art.Evaluation:
     rng = random.Random("validation")
     unseen = [task for tool in ABOUT for task in tasks(tool, rng, held_out=True)]
-    attempts = (rollout(model, task, 1.0) for task in unseen for _ in range(4))
-    trajectories = await art.gather_trajectories(attempts, pbar_desc="validate", split="val")
-    await model.log(trajectories, split="val")
-    success = mean(trajectory.metrics["success"] for trajectory in trajectories)
-    print(f"step {await model.get_step()}: val/success {success:.0%}")
-    return trajectories
+    return await art.evaluate(model, rollout, unseen, checkpoints=checkpoints, samples=4, split="val")
 
 
 def show(title: str, trajectory: art.Trajectory) -> None:
@@ -131,24 +126,22 @@ async def main(flags: Flags) -> None:
     model = art.TrainableModel(name=name, project="demo", base_model=flags.model, lora_config=lora)
     async with flags.open_backend() as backend:
         await model.register(backend)
-        before = await validate(model)
         for step in range(await model.get_step(), flags.steps):
             groups = await attempt(model, random.Random(f"{flags.seed}/{step}"), flags.group_size)
             rate = flags.learning_rate * (1 - step / flags.steps)
             result = await backend.train(model, groups, learning_rate=rate, verbose=False)
             await model.log(groups, split="train", metrics=result.metrics, step=result.step)
-            await model.delete_checkpoints()
             success = mean(trajectory.metrics["success"] for group in groups for trajectory in group)
             check = f"parity/logprob_gap_max {result.metrics['parity/logprob_gap_max']:g}"
             if not result.metrics["parity/tokens"]:
                 check = "nothing to train"
             print(f"step {result.step}: train/success {success:.0%}, {check}")
-        after = await validate(model)
+        evaluation = await validate(model, (0, "latest"))
 
-    # The first question that it got wrong, if there was one.
-    index = min(range(len(before)), key=lambda index: before[index].metrics["success"])
-    show("Before", before[index])
-    show("After", after[index])
+    # The first attempt that it got wrong, if there was one, and the same attempt after training.
+    before, after = min(evaluation.pairs(), key=lambda pair: pair[0].metrics["success"])
+    show("Before", before)
+    show("After", after)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from art_hipfire.rl.losses import LossInputs, cispo_loss, importance_sampling_lo
 from art_hipfire.rollouts.branches import Branch
 from art_hipfire.rollouts.capture import CaptureError, no_capture
 from art_hipfire.rollouts.commands.run import CommandTrajectory, run_command
+from art_hipfire.rollouts.evaluation.evaluate import evaluate
+from art_hipfire.rollouts.evaluation.result import Evaluation
 from art_hipfire.rollouts.gather import gather_trajectories, gather_trajectory_groups
 from art_hipfire.rollouts.groups import TrajectoryGroup, trajectory_group
 from art_hipfire.rollouts.model import Model, TrainableModel
@@ -27,6 +29,7 @@ __all__ = [
     "Branch",
     "CaptureError",
     "CommandTrajectory",
+    "Evaluation",
     "History",
     "LoRAConfig",
     "LossInputs",
@@ -45,6 +48,7 @@ __all__ = [
     "cispo_loss",
     "current_trajectory",
     "dev",
+    "evaluate",
     "gather_trajectories",
     "gather_trajectory_groups",
     "gather_useful_groups",

@@ -1,6 +1,7 @@
 """The quickstart is an honest task, and reward alone solves it."""
 
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -54,8 +55,10 @@ async def test_it_runs_on_a_deltanet_model_and_resumes(taught, tmp_path, capsys)
         await shop.main(shop.Flags(model=taught, path=str(tmp_path), steps=steps, group_size=3))
     (run,) = Run.find(tmp_path)
     assert column(run.history(), "parity/logprob_gap_max") == [0, 0]
-    assert [row["step"] for row in run.history() if "val/success" in row] == [0, 1, 1, 2]
-    assert capsys.readouterr().out.count("assistant: 'get_") == 4
+    assert [row["step"] for row in run.history() if "val/success" in row] == [0, 1, 0, 2]
+    output = capsys.readouterr().out
+    assert re.search(r"\nsuccess +step 0 +[01]\.\d+ \[.*\n +step 2 +[01]\.\d+ \[.*\n +change ", output)
+    assert output.count("assistant: 'get_") == 4
 
 
 @pytest.mark.slow

@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -43,6 +45,27 @@ class Journal:
             return
         stored = [_stored_group(group) for group in groups]
         self.writer.log_trajectories(split, step, stored, lambda: self._write(step, row))
+
+    def log_samples(
+        self,
+        tasks: Mapping[str, Sequence[Trajectory | Exception]],
+        split: str,
+        step: int,
+        metrics: Mapping[str, float],
+    ) -> Path:
+        """Like `log`, with a group for each task id in which failures keep their place. Returns the file."""
+        row = _row([TrajectoryGroup(samples) for samples in tasks.values()], split, metrics)
+        stored = [
+            StoredGroup(
+                [
+                    replace(_stored_group(TrajectoryGroup([sample])).members[0], task=task)
+                    for sample in samples
+                ],
+                _stored_group(TrajectoryGroup()).details,
+            )
+            for task, samples in tasks.items()
+        ]
+        return self.writer.log_trajectories(split, step, stored, lambda: self._write(step, row))
 
     def keep_spare(self, groups: Sequence[TrajectoryGroup], step: int, metrics: Mapping[str, float]) -> None:
         """Keeps what `log` would write for a step, in case the script stops between training and logging."""

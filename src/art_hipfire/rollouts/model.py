@@ -12,7 +12,7 @@ from openai import AsyncOpenAI
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 
 from art_hipfire.common.train_settings import LoRAConfig, TrainConfig, TrainResult, TrainSFTConfig
-from art_hipfire.rollouts import capture
+from art_hipfire.rollouts import capture, pins
 from art_hipfire.rollouts.groups import TrajectoryGroup
 from art_hipfire.rollouts.trajectories import Trajectory
 from art_hipfire.runs.files import safe_name
@@ -282,7 +282,13 @@ class TrainableModel(Model[Config], Generic[Config]):
         return training.service.session_headers(lambda: training.keys)
 
     def get_inference_name(self, step: int | None = None) -> str:
-        """`name@step`, which keeps to that step's weights. The bare name follows the latest."""
+        """`name@step`, which keeps to that step's weights. The bare name follows the latest.
+
+        Inside `evaluate`, the bare name follows the evaluated checkpoint, and is what this gives by default.
+        """
+        pin = pins.find(capture.current().rollout)
+        if step is None and pin and pin.model == self.name and pin.service is self._training().service:
+            return self.name
         return f"{self.name}@{self._training().checkpoint.step if step is None else step}"
 
     def private_base_url(self) -> str:
@@ -299,7 +305,7 @@ class TrainableModel(Model[Config], Generic[Config]):
         self, best_checkpoint_metric: str = "val/reward", *, keep: Iterable[int] = ()
     ) -> None:
         """Keeps the latest checkpoint, the best by the metric, teachers, KL references and `keep`."""
-        kept = set(map(operator.index, keep))
+        kept = set(map(operator.index, keep)) | pins.held_steps(self._folder())
         references = self._backend._references() if self._backend else {}
         with self._journal() as journal:
             journal.writer.delete_checkpoints(best_checkpoint_metric, kept, references)

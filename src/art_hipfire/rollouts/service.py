@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from art_hipfire.rollouts import capture, helper_tasks, shared_clients
+from art_hipfire.rollouts import capture, helper_tasks, pins, shared_clients
 from art_hipfire.rollouts.loopback import LoopbackPort
 from art_hipfire.rollouts.request_queue import RequestQueue
 from art_hipfire.rollouts.rollout_urls import (
@@ -117,6 +117,7 @@ class Service:
         self._port = LoopbackPort(self._app, slots)
         self._urls = RolloutUrls()
         self._parsers = weakref.WeakKeyDictionary[capture.Rollout, chat.ConversationParser]()
+        self._pinned_keys = weakref.WeakKeyDictionary[pins.Pin, SeedKeys]()
         self._client_keys: list[Callable[[], SeedKeys]] = []
         self._url_keys: dict[str, Callable[[], SeedKeys]] = {}  # of the models whose URL was read, by name
         # A remote sampler takes a file descriptor for each sequence.
@@ -204,8 +205,11 @@ class Service:
         context.on_request()
         default_model = context.default_model or scope.get(_DEFAULT_MODEL)
         if default_model and request.model not in self._models():
-            request = _RawRequest(request.body | {"model": default_model})
-            scope["state"]["body"] = to_json(request.body)
+            request = _for_model(default_model, request, scope)
+        keys = partial(self._keys, scope, request)
+        pin = pins.find(context.rollout)
+        if pin and isinstance(request.body.get("model"), str):
+            request = _for_model(pin.route(self, request.body["model"]), request, scope)
         if context.rollout:
             parser = self._parsers.setdefault(context.rollout, chat.ConversationParser())
             scope["state"]["parse_chat"] = partial(parser, request.body)
@@ -222,7 +226,7 @@ class Service:
         try:
             with capture.using(context), context.waiting():
                 if not has_own_session:
-                    session = self._join(context.rollout, self._keys(scope, request), request)
+                    session = self._join(context.rollout, keys(), request)
                     scope["state"]["caller"] = replace(scope["state"]["caller"], session=session)
                 _note_refusal(context, None)
                 await routes(scope, receive, send_reply)
@@ -254,7 +258,13 @@ class Service:
         if rollout is None or rollout.closed:
             return None
         if self not in rollout.sessions:
-            session, key = keys.take(rollout.place, request.opening)
+            place = rollout.place
+            if pin := pins.find(
+                rollout
+            ):  # An evaluation has its own keys, so that it moves no training seed.
+                keys = self._pinned_keys.setdefault(pin, SeedKeys(pin.token, pin.seed, 0))
+                place = place[len(pin.place) :]
+            session, key = keys.take(place, request.opening)
             session += self._suffix
             self.pipeline.open_session(session, key=key)
             rollout.sessions[self] = session
@@ -268,6 +278,13 @@ class Service:
             self._outside[turn.model.partition("@")[0]] += 1
         for observation in reply.choices:
             context.record(turn, observation)
+
+
+def _for_model(name: str, request: _RawRequest, scope: Scope) -> _RawRequest:
+    """The request with `name` as its model. The routes then read that body too."""
+    renamed = _RawRequest(request.body | {"model": name})
+    scope["state"]["body"] = to_json(renamed.body)
+    return renamed
 
 
 def _note_refusal(context: capture.CaptureBlock, code: str | None) -> None:

@@ -42,6 +42,7 @@ class CheckpointResult(BaseModel):
 
     label: str  # "step 3" or "base"; for a model that is served elsewhere, its name
     step: int | None
+    version: int | None = None  # the step at which its weights last changed
     rollouts: int
     failures: dict[str, int]  # the rollouts that raised, counted by the exception's type
     metrics: dict[str, MetricSummary]

@@ -138,8 +138,8 @@ class RunWriter:
         step: int,
         groups: Sequence[StoredGroup],
         write_row: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Store the groups in a new file, or in the file that holds the same rollouts already.
+    ) -> Path:
+        """Store the groups in a new file, or in the file that holds the same rollouts already, and return it.
 
         `write_row` then writes their history row. If that fails, a repeat of the call reuses the file.
         """
@@ -161,6 +161,7 @@ class RunWriter:
                 files.repeatable[content].appendleft(path)
             raise
         files.own[content, observations] = path
+        return path
 
     def keep_spare(self, step: int, metrics: Mapping[str, float], groups: Sequence[StoredGroup]) -> None:
         """Store what the step about to be saved would log, in case the script stops before logging."""

@@ -1,0 +1,81 @@
+"""How much pairing narrows the interval of the difference between neighbouring quickstart checkpoints.
+
+    uv run examples/shop.py --path /tmp/shop
+    uv run benchmarks/pairing.py --path /tmp/shop
+
+Give it the flags that the quickstart had. It evaluates every checkpoint under two seeds, and stores that
+with the run under the split "pairing". For each two neighbours it prints the width of three 95% intervals:
+
+    apart   the checkpoints' own standard errors combined, as if they had met different tasks
+    tasks   paired by task, with independent noise: one checkpoint under each seed, both ways round
+    noise   paired by task and by noise, which is what `evaluate` reports
+"""
+
+import asyncio
+import itertools
+import math
+import random
+import sys
+from pathlib import Path
+from statistics import fmean, variance
+
+import art_hipfire as art
+from art_hipfire.rollouts.evaluation.statistics import t_quantile
+from art_hipfire.rollouts.evaluation.summaries import compare
+from art_hipfire.runs.evaluations import CheckpointResult, Estimate
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from examples import shop
+
+METRICS = ("reward", "success")
+
+
+def width(estimate: Estimate) -> float:
+    return 0.0 if estimate.low is None else estimate.high - estimate.low
+
+
+def width_apart(before: CheckpointResult, after: CheckpointResult, metric: str) -> float:
+    means = [[fmean(task) for task in result.scores[metric]] for result in (before, after)]
+    tasks = len(means[0])
+    return 2 * t_quantile(2 * tasks - 2) * math.sqrt(sum(map(variance, means)) / tasks)
+
+
+def widths(evaluations: list[art.Evaluation], step: int, metric: str) -> list[float]:
+    """The three widths from `step` to the next, each a mean over both seeds."""
+    ids = (evaluations[0].tasks, evaluations[1].tasks)
+    crossed = [compare(one[step], other[step + 1], ids) for one, other in itertools.permutations(evaluations)]
+    return [
+        fmean(width_apart(one[step], one[step + 1], metric) for one in evaluations),
+        fmean(width(comparison.metrics[metric].mean) for comparison in crossed),
+        fmean(width(one.compare(step, step + 1).metrics[metric].mean) for one in evaluations),
+    ]
+
+
+async def main(flags: shop.Flags) -> None:
+    lora = {"rank": 8, "alpha": 32}
+    name = f"shop-{flags.seed}"
+    model = art.TrainableModel(name=name, project="demo", base_model=flags.model, lora_config=lora)
+    rng = random.Random("validation")
+    unseen = [task for tool in shop.ABOUT for task in shop.tasks(tool, rng, held_out=True)]
+    async with flags.open_backend() as backend:
+        await model.register(backend)
+        steps = range(await model.get_step() + 1)
+        if len(steps) < 2:
+            raise SystemExit("Run the quickstart first, with the same flags.")
+        options = {"checkpoints": steps, "split": "pairing", "verbose": False}
+        evaluations = [await art.evaluate(model, shop.rollout, unseen, seed=n, **options) for n in (0, 1)]
+
+    for metric in METRICS:
+        print(f"\n{metric}\n steps    change  apart  tasks  noise")
+        rows = [widths(evaluations, step, metric) for step in steps[:-1]]
+        for step, row in enumerate(rows):
+            change = fmean(one.compare(step, step + 1).metrics[metric].mean.value for one in evaluations)
+            print(f"{step:2} to {step + 1:2} {change:+.3f} ", "  ".join(f"{value:.3f}" for value in row))
+        apart, tasks, noise = map(fmean, zip(*rows, strict=True))
+        print(f"    mean         {apart:.3f}  {tasks:.3f}  {noise:.3f}")
+        if apart and tasks:
+            print(f"noise is {noise / apart:.0%} as wide as apart, and {noise / tasks:.0%} as wide as tasks")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(shop.Flags.parse()))

@@ -1,0 +1,81 @@
+"""An evaluation as text."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from art_hipfire.common.text import printable
+from art_hipfire.rollouts.evaluation.summaries import FAILURE_RATE
+from art_hipfire.runs.evaluations import CheckpointResult, Estimate, StoredEvaluation
+
+
+def format_table(evaluation: StoredEvaluation) -> str:
+    """Return a block of rows for each metric: one for each checkpoint, and one for each comparison."""
+    checkpoints = evaluation.checkpoints
+    samples = evaluation.samples
+    names = dict.fromkeys(name for checkpoint in checkpoints for name in checkpoint.metrics)
+    if not any(checkpoint.failures for checkpoint in checkpoints):
+        del names[FAILURE_RATE]
+    rows = [row for name in names for row in _metric_rows(evaluation, name)]
+    heading = ["", "", "mean"]
+    if any(len(row) > 4 for row in rows):
+        heading += [f"pass@{samples}", f"pass^{samples}"]
+    tasks = _counted(len(evaluation.tasks), "task")
+    title = f"{printable(evaluation.split)}: {tasks}, {_counted(samples, 'sample')} of each, 95% intervals"
+    failures = [_failure_line(checkpoint) for checkpoint in checkpoints if checkpoint.failures]
+    return "\n".join([title, *_aligned([[*heading, ""], *rows]), *(failures or ["No rollout failed."])])
+
+
+def _metric_rows(evaluation: StoredEvaluation, name: str) -> Iterator[list[str]]:
+    """Yield rows of cells. The last cell is a remark, which belongs to no column."""
+    samples = evaluation.samples
+    for index, checkpoint in enumerate(evaluation.checkpoints):
+        start = ["" if index else name, checkpoint.label]
+        summary = checkpoint.metrics.get(name)
+        if summary is None:
+            yield [*start, "no rollout has it"]
+            continue
+        estimates = [summary.mean]
+        if summary.pass_at and samples > 1:
+            estimates += [summary.pass_at[samples], summary.pass_all[samples]]
+        is_partial = summary.rollouts < checkpoint.rollouts
+        remark = f"mean of {summary.rollouts} of {checkpoint.rollouts} rollouts" if is_partial else ""
+        yield [*start, *map(_format_estimate, estimates), remark]
+    for comparison in evaluation.comparisons:
+        if name in comparison.metrics:
+            difference = comparison.metrics[name]
+            label = "change" if len(evaluation.comparisons) == 1 else f"change to {comparison.after}"
+            tasks = _counted(difference.tasks, "task")
+            remark = f"{len(difference.better)} up and {len(difference.worse)} down of {tasks}"
+            yield ["", label, _format_estimate(difference.mean, sign="+"), remark]
+
+
+def _format_estimate(estimate: Estimate, sign: str = "") -> str:
+    """Show three decimals, or as many as give the interval's width two digits."""
+    if estimate.low is None or estimate.high is None:
+        return f"{estimate.value:{sign}.6g}"
+    width = estimate.high - estimate.low
+    decimals = 3 if 0 <= width < 1 else 1
+    if 0 < width < 0.01:
+        decimals = min(12, 1 - math.floor(math.log10(width)))
+    value, low, high = (f"{x:{sign}.{decimals}f}" for x in (estimate.value, estimate.low, estimate.high))
+    return f"{value} [{low}, {high}]"
+
+
+def _failure_line(checkpoint: CheckpointResult) -> str:
+    kinds = ", ".join(f"{count} {kind}" for kind, count in checkpoint.failures.items())
+    failed = sum(checkpoint.failures.values())
+    return printable(f"{checkpoint.label}: {failed} of {checkpoint.rollouts} rollouts failed ({kinds}).")
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    escaped = [list(map(printable, row)) for row in rows]  # A metric's name may come from model output.
+    widths: dict[int, int] = {}
+    for *cells, _ in escaped:
+        for column, cell in enumerate(cells):
+            widths[column] = max(widths.get(column, 0), len(cell))
+    for *cells, remark in escaped:
+        yield "  ".join([*(cell.ljust(widths[column]) for column, cell in enumerate(cells)), remark]).rstrip()
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "s")
