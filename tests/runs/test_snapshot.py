@@ -26,7 +26,8 @@ def test_objects_and_tables_agree_with_the_files_of_each_format(version, tmp_pat
     (run,) = Run.find(shutil.copytree(STORED / f"v{version}", tmp_path / "runs"))
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     loaded = load_run(tmp_path / "runs")
-    assert (loaded.step, loaded.checkpoints, loaded.splits) == (3, [0, 1, 2, 3], ["train", "val"])
+    # Step 3 was saved and never logged.
+    assert (loaded.step, loaded.checkpoints, loaded.splits) == (2, [0, 1, 2, 3], ["train", "val"])
     assert loaded.history() == run.history() and loaded.description["name"] == "errand"
     groups = [group for file in run.trajectory_files(2) for group in read_groups(file)]
     found = list(loaded.trajectories())
@@ -143,6 +144,7 @@ def assert_whole(loaded):
     splits = Counter((row["step"], "train" if "train/reward" in row else "val") for row in rows)
     assert Counter((one.step, one.split) for one in loaded.trajectories()) == splits + splits
     assert {row["step"] for row in rows} <= set(loaded.checkpoints)
+    assert not loaded.step or len(list(loaded.trajectories("train", loaded.step))) == 2
     return len(rows)
 
 

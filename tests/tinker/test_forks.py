@@ -53,3 +53,20 @@ async def test_a_step_that_was_set_aside_keeps_the_weights_that_it_shares(rig, t
     async with on_tinker(rig, tmp_path) as backend:
         await model.register(backend)
         assert (await backend.train(model, await remarks(model, [0, 1], max_tokens=2))).step == 2
+
+
+async def test_a_fork_leaves_the_weights_that_its_parents_rollouts_may_still_use(rig, tmp_path):
+    async def step_and_prune(model):
+        groups = await remarks(model, [0, 1], max_tokens=2)
+        await model._backend.train(model, groups, verbose=False)
+        await model.delete_checkpoints()
+
+    async with on_tinker(rig, tmp_path) as backend:
+        parent = await new_model(backend, rig.model)
+        copies = copies_on_the_service(rig, parent._folder(), 0)
+        fork_run(parent._folder(), "fork")
+        await step_and_prune(parent)
+        async with on_tinker(rig, tmp_path) as other:
+            await step_and_prune(await new_model(other, rig.model, "fork"))
+        assert await remarks(parent, [0], name="errand@0", max_tokens=2) and copies() == 2
+    assert copies() == 0

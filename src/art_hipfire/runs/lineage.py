@@ -61,6 +61,8 @@ def tinker_paths_elsewhere(run: Run) -> set[str]:
                     continue
             if other != run:
                 files += other.folder.glob(f"checkpoints/[0-9]*/{TINKER_FILE}")
+                # Its rollouts may still sample from these, and it deletes them itself afterwards.
+                files += other.deleted_folder.glob("*.json")
             files += other.folder.glob(f"discarded/*/checkpoints/[0-9]*/{TINKER_FILE}")
             if other.rewind_file.exists():  # Its checkpoints are moving between the two places.
                 raise RunError(f"{other.folder} is being rewound")

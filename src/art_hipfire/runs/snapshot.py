@@ -83,8 +83,9 @@ class RunSnapshot:
 
     @property
     def step(self) -> int:
-        """The latest step with a checkpoint. For a model that only logs, the last step that it logged."""
-        return max(self.checkpoints or (row["step"] for row in self._rows), default=0)
+        """The latest step that has been saved and logged. `checkpoints` may already list a later one."""
+        saved = max(self.checkpoints, default=math.inf)  # A model that only logs has no checkpoint.
+        return max((row["step"] for row in self._rows if row["step"] <= saved), default=0)
 
     @property
     def splits(self) -> list[str]:
@@ -202,17 +203,20 @@ def _calls(rows: Sequence[Row]) -> Counter[tuple[int, str]]:
 
 def _logged_files(run: Run, rows: Sequence[Row], last_row_time: int) -> list[_LoggedFile]:
     """List the trajectory files, except those of a call to `log` whose row is not in `rows` yet."""
-    calls = _calls(rows)
+    places = {path: step_and_part(path) for path in run.folder.glob("trajectories/*/*.parquet")}
+    present = [
+        _LoggedFile(place[0], unquote(path.parent.name), place[1], path)
+        for path, place in places.items()
+        if place
+    ]
+    unmatched_rows = _calls(rows)
     files = []
-    for path in run.folder.glob("trajectories/*/*.parquet"):
-        place = step_and_part(path)
-        if place is None:
-            continue
-        file = _LoggedFile(place[0], unquote(path.parent.name), place[1], path)
+    for file in sorted(present, key=lambda file: (file.step, file.split, file.part)):
         # An older file without a row is no call under way: its row was damaged, or its script was killed.
-        if file.part < calls[file.step, file.split] or _modified(path) < last_row_time:
+        if unmatched_rows[file.step, file.split] > 0 or _modified(file.path) < last_row_time:
             files.append(file)
-    return sorted(files, key=lambda file: (file.step, file.split, file.part))
+        unmatched_rows[file.step, file.split] -= 1
+    return files
 
 
 def _modified(path: Path) -> int:
