@@ -23,6 +23,7 @@ from art_hipfire.rollouts.trajectories import (
     trajectory,
 )
 from art_hipfire.runs.files import RunError
+from art_hipfire.runs.loader import load_run
 from art_hipfire.utils import retry
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "gather_trajectory_groups",
     "gather_useful_groups",
     "importance_sampling_loss",
+    "load_run",
     "no_capture",
     "ppo_loss",
     "retry",

@@ -17,7 +17,6 @@ from art_hipfire.runs.evaluations import write_evaluation
 from art_hipfire.runs.files import discard
 from art_hipfire.runs.folder import Run
 from art_hipfire.runs.fork import fork_run
-from art_hipfire.runs.loader import load_run
 from art_hipfire.runs.rewind import describe_steps, restore_run, rewind_run
 from art_hipfire.runs.writer import RunWriter
 from tests.support.damage import damage, saved_by_an_editor, zeroed
@@ -47,7 +46,7 @@ def follow(output):
 
 def view(run):
     """All that a reader sees."""
-    loaded = load_run(run.folder)
+    loaded = art.load_run(run.folder)
     weights = [contents(Run(run.checkpoint_folder(step))) for step in loaded.checkpoints]
     return weights, loaded.history(), list(loaded.trajectories()), loaded.evaluations()
 
@@ -62,7 +61,9 @@ def test_a_fork_has_everything_up_to_its_step_and_the_parent_is_untouched(run):
     assert contents(run) == before and not (fork.folder / "tensorboard").exists()
     assert fork.steps() == [0, 1, 2] and fork.checkpoint(2, optimizer=True).position == {"cursor": 2}
     assert fork.history() == fork.backup_history() == run.history()[:4]
-    evaluated = [[result.step for result in one.checkpoints] for one in load_run(fork.folder).evaluations()]
+    evaluated = [
+        [result.step for result in one.checkpoints] for one in art.load_run(fork.folder).evaluations()
+    ]
     assert sorted(evaluated) == [[0, 1], [1], [2]] and fork.logged_steps() == {1, 2}
     description = fork.description()
     assert description["run_name"] == "try/1" and description["created_at"] != run.description()["created_at"]

@@ -10,7 +10,6 @@ from art_hipfire.cli.replay.resample import replay
 from art_hipfire.pipeline_trainer import PipelineTrainer
 from art_hipfire.runs.folder import Run
 from art_hipfire.runs.fork import fork_run
-from art_hipfire.runs.loader import load_run
 from art_hipfire.runs.rewind import rewind_run
 from tests.support.errand import new_backend, new_model, remark, remarks, tensors
 from tests.support.forking import LAST, LORA, outcome, script
@@ -78,7 +77,7 @@ async def test_a_pipeline_goes_on_from_the_forks_position(checkpoint, tmp_path):
         parent = await train("parent")
         fork_run(parent, "fork", 1)  # The backend still has the parent open.
         fork = await train("fork")
-    assert [one.task for one in load_run(fork.folder).trajectories()] == list("001122334455")
+    assert [one.task for one in art.load_run(fork.folder).trajectories()] == list("001122334455")
     assert outcome(fork) == outcome(parent) and tensors(fork, 3) == tensors(parent, 3)
 
 
@@ -93,4 +92,4 @@ async def test_a_fork_outlives_its_parents_pruning_and_logs_a_step_that_was_neve
         await model.delete_checkpoints()
         await new_model(backend, checkpoint("qwen3"), "fork", lora_config=LORA)
     assert (model._folder().steps(), fork.steps()) == ([2], [0, 1]) and fork.is_intact(0)
-    assert [(one.step, one.reward) for one in load_run(fork.folder).trajectories()] == [(1, 0), (1, 1)]
+    assert [(one.step, one.reward) for one in art.load_run(fork.folder).trajectories()] == [(1, 0), (1, 1)]

@@ -11,7 +11,6 @@ import pytest
 import art_hipfire as art
 from art_hipfire.runs.evaluations import StoredEvaluation, write_evaluation
 from art_hipfire.runs.folder import Run
-from art_hipfire.runs.loader import load_run
 from art_hipfire.runs.rewind import rewind_run
 from art_hipfire.runs.trajectories import read_groups
 from art_hipfire.runs.writer import RunWriter
@@ -25,7 +24,7 @@ STORED = Path(__file__).parent / "stored"
 def test_objects_and_tables_agree_with_the_files_of_each_format(version, tmp_path):
     (run,) = Run.find(shutil.copytree(STORED / f"v{version}", tmp_path / "runs"))
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-    loaded = load_run(tmp_path / "runs")
+    loaded = art.load_run(tmp_path / "runs")
     # Step 3 was saved and never logged.
     assert (loaded.step, loaded.checkpoints, loaded.splits) == (2, [0, 1, 2, 3], ["train", "val"])
     assert loaded.history() == run.history() and loaded.description["name"] == "errand"
@@ -68,7 +67,7 @@ async def logged(tmp_path):
 
 
 def test_columns_splits_and_steps_can_be_chosen(logged):
-    loaded = load_run(logged.folder)
+    loaded = art.load_run(logged.folder)
     assert (loaded.step, loaded.checkpoints, loaded.splits) == (10, [], ["hard/50%", "val"])
     assert loaded.history_table().select(["step", "val/reward", "val/gap"]).to_pydict() == {
         "step": [0, 2, 10],
@@ -89,7 +88,7 @@ def test_columns_splits_and_steps_can_be_chosen(logged):
 
 
 def test_bad_arguments_are_named(logged, tmp_path):
-    loaded = load_run(tmp_path)
+    loaded = art.load_run(tmp_path)
     with pytest.raises(ValueError, match="no split 'vall'; it has hard/50%, val"):
         loaded.trajectories("vall")
     for name in ("rewards", "metrics/misses", "observations"):
@@ -98,11 +97,11 @@ def test_bad_arguments_are_named(logged, tmp_path):
     with pytest.raises(TypeError):
         loaded.trajectories(steps="10")
     with pytest.raises(art.RunError, match="holds 0 runs"):
-        load_run(tmp_path / "nowhere")
+        art.load_run(tmp_path / "nowhere")
     assert not (tmp_path / "nowhere").exists()
     paper_run(tmp_path, 0)
     with pytest.raises(art.RunError, match="holds 2 runs"):
-        load_run(tmp_path)
+        art.load_run(tmp_path)
 
 
 def test_damage_is_named_and_the_rest_is_read(tmp_path, caplog):
@@ -111,7 +110,7 @@ def test_damage_is_named_and_the_rest_is_read(tmp_path, caplog):
     os.utime(run.trajectories_file("train", 3), (0, 0))
     run.trajectories_file("train", 1).unlink()
     damage(run.trajectories_file("train", 2), cut_short)
-    loaded = load_run(run.folder)
+    loaded = art.load_run(run.folder)
     assert "1 damaged lines" in caplog.text and "the first of step 1 in the split 'train'" in caplog.text
     assert len(list(loaded.trajectories("train", 3))) == 2
     for read in (loaded.trajectories_table, lambda: list(loaded.trajectories())):
@@ -123,7 +122,7 @@ def test_evaluations_as_objects_and_as_a_table(tmp_path):
     run = paper_run(tmp_path, 1)
     stored = evaluation(0, 1)
     write_evaluation(run, stored)
-    loaded = load_run(run.folder)
+    loaded = art.load_run(run.folder)
     assert stored in loaded.evaluations() and isinstance(loaded.evaluations()[0], StoredEvaluation)
     index = loaded.evaluations().index(stored)
     rows = [row for row in loaded.evaluations_table().to_pylist() if row["evaluation"] == index]
@@ -155,7 +154,7 @@ def test_a_reader_between_any_two_operations_of_a_writer_sees_whole_calls(tmp_pa
 
     def read():
         before = contents(run)
-        seen.append(assert_whole(load_run(run.folder)))
+        seen.append(assert_whole(art.load_run(run.folder)))
         assert contents(run) == before
 
     with at_each_file_operation(tmp_path, read):
@@ -168,20 +167,20 @@ def test_a_writer_between_any_two_operations_of_a_reader_changes_nothing(tmp_pat
     run = paper_run(tmp_path, 1)
     writer = RunWriter(run)
     with at_each_file_operation(tmp_path, lambda: write_step(writer, run.steps()[-1] + 1), reads=True):
-        loaded = load_run(run.folder)
+        loaded = art.load_run(run.folder)
     writer.close()
     assert 2 < assert_whole(loaded) < len(run.history())
     with run.history_file.open("a") as file:
         file.write('{"step": 99, "recorded')
-    assert load_run(run.folder).history()[-1]["step"] == run.steps()[-1]
+    assert art.load_run(run.folder).history()[-1]["step"] == run.steps()[-1]
 
 
 def test_a_snapshot_does_not_mix_the_two_sides_of_a_rewind(tmp_path):
     run = paper_run(tmp_path, 2)
-    loaded = load_run(run.folder)
+    loaded = art.load_run(run.folder)
     shutil.rmtree(rewind_run(run, 1))
     paper_run(tmp_path, 2, shift=10)
     assert [one.reward for one in loaded.trajectories("train", 1)] == [1, 2]
     with pytest.raises(art.RunError, match="rewound since it was loaded"):
         list(loaded.trajectories("train", 2))
-    assert [one.reward for one in load_run(run.folder).trajectories("train", 2)] == [12, 13]
+    assert [one.reward for one in art.load_run(run.folder).trajectories("train", 2)] == [12, 13]

@@ -1,7 +1,6 @@
 """A script for any backend, which depends on all that a fork must carry over."""
 
 import art_hipfire as art
-from art_hipfire.runs.loader import load_run
 from tests.support.errand import new_model, remarks
 
 LAST = 4
@@ -24,7 +23,7 @@ async def script(backend, base_model, learning_rate=1e-2, **fields):
 
 def outcome(run):
     """Every logged token, logprob and figure, apart from timings and cache hits."""
-    loaded = load_run(run.folder)
+    loaded = art.load_run(run.folder)
     varying = ("time/", "throughput/", "recorded_at", "sampled/cached_share", "train/duration")
     rows = [
         {key: value for key, value in row.items() if not key.startswith(varying)} for row in loaded.history()
