@@ -56,7 +56,7 @@ MODULES = {
     "hipfire_adapters.settings": ["Settings"],
 }
 # Classes that a caller is given, and never calls.
-HANDED_OUT = {"Backend", "Observed", "OpenTurn", "SglangSampler", "TurnError", "VllmSampler"}
+HANDED_OUT = {"Backend", "Evaluation", "Observed", "OpenTurn", "SglangSampler", "TurnError", "VllmSampler"}
 OURS = ("art_hipfire", "hipfire_adapters")
 PROTOCOLS = re.compile(r"__a?(enter|exit|iter|await|len|call|getitem)__")
 

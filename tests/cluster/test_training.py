@@ -37,6 +37,7 @@ from tests.support.errand import (
     tensors,
     turns,
 )
+from tests.support.evaluation import assert_checkpoints_share_noise, trained
 from tests.support.kl import assert_kl_gradient_is_arts
 from tests.support.workers import inside, kill_when
 
@@ -106,6 +107,10 @@ async def test_a_fork_equals_its_parent(rig, checkpoint):
     await forking.script(rig.two, checkpoint(), name="fork")
     assert forking.outcome(fork) == forking.outcome(parent)
     assert tensors(fork, forking.LAST) == tensors(parent, forking.LAST)
+
+
+async def test_evaluated_checkpoints_share_their_noise(rig):
+    await assert_checkpoints_share_noise(await trained(rig.two, await rig.new()))
 
 
 @pytest.mark.parametrize("length", [8, 512])

@@ -128,6 +128,13 @@ def algorithms(reader, monkeypatch):
     assert [row["trained/updates"] for row in step_metrics(reader)] == [1] * 6
 
 
+def evaluation(reader, monkeypatch):
+    next(training(reader, monkeypatch))
+    reader.names["tasks"] = ["a", "b"]
+    yield
+    assert len(reader.names["evaluation"].pairs()) == 8
+
+
 def step_metrics(reader):
     run = reader.names["model"]._folder()
     return [run.state(step)["metrics"] for step in run.steps()[1:]]
@@ -186,6 +193,7 @@ GIVEN = {
     "docs/distillation.md": training,
     "docs/agents.md": agents,
     "docs/algorithms.md": algorithms,
+    "docs/evaluation.md": evaluation,
     "docs/export.md": export,
     "docs/objective.md": own_objective,
     "docs/pipeline.md": pipeline,

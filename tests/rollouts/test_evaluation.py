@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -110,6 +111,8 @@ async def test_it_is_stored_whole_and_a_repeat_by_a_resumed_script_replaces_it(m
     evaluation = await evaluate(art.Model(name="m", project="p", base_path=model.base_path), script)
     (file,) = evaluation_files(model._folder())
     assert read_evaluation(file).model_dump() == evaluation.model_dump()
+    await evaluate(model, script, thresholds={"reward": 0})
+    assert len(evaluation_files(model._folder())) == 2
     file.write_text('{"format_version": 3}')
     with pytest.raises(DamageError, match=f"{file.name} is damaged: split"):
         read_evaluation(file)
@@ -157,4 +160,6 @@ def test_a_tasks_noise_ignores_orders_and_addresses_that_change_between_processe
     one = {"tags": {"a", "b", 1, 9}, "sandbox": object(), "n": 1}
     other = {"n": 1, "sandbox": object(), "tags": {9, 1, "b", "a"}}
     assert task_keys([one]) == task_keys([other]) != task_keys([other | {"n": 2}])
+    tasks = [SimpleNamespace(question=text) for text in "ab"]
+    assert task_keys(tasks) == task_keys(tasks[::-1])[::-1]
     assert task_keys([{1, 9}]) == task_keys([{9, 1}])

@@ -98,7 +98,14 @@ def read_evaluation(file: Path) -> StoredEvaluation:
 def write_evaluation(run: Run, evaluation: StoredEvaluation) -> Path:
     """Store an evaluation, under the run's lock. One that a resumed script repeats replaces its own file."""
     step = max(checkpoint.step or 0 for checkpoint in evaluation.checkpoints)
-    name = digest([checkpoint.rollouts_file for checkpoint in evaluation.checkpoints])[:12]
+    # The same rollouts under other thresholds or failure scores are another evaluation. Timings vary.
+    results = [
+        [checkpoint.rollouts_file, metric, summary.model_dump()]
+        for checkpoint in evaluation.checkpoints
+        for metric, summary in checkpoint.metrics.items()
+        if not metric.endswith("duration")
+    ]
+    name = digest(evaluation.seed, results)[:12]
     file = run.folder / "evaluations" / f"{step:04d}_{name}.json"
     with staged(file) as stage:
         write_json(stage, evaluation.model_dump(mode="json"))

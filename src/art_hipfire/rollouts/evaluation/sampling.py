@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import PurePath
@@ -108,7 +108,7 @@ def _unreached_message(model: Model[Any], weights: EvaluatedWeights) -> str:
 
 
 def _stable_value(value: Any, depth: int = 0) -> Any:
-    """Return a task's data as JSON. An object that is not data, such as a sandbox, counts as None.
+    """Return a task's data as JSON. An object in it that is not data, such as a sandbox, counts as None.
 
     A `repr` would not do, since it may hold an address or a set's order, which change between processes.
     """
@@ -122,6 +122,8 @@ def _stable_value(value: Any, depth: int = 0) -> Any:
         value = dict(value)
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    elif depth == 0 and not isinstance(value, Iterable):  # The task itself may be of any class.
+        value = getattr(value, "__dict__", None) or value
     if isinstance(value, Mapping | set | frozenset):
         items = value.items() if isinstance(value, Mapping) else value
         return sorted((_stable_value(item, depth + 1) for item in items), key=json.dumps)

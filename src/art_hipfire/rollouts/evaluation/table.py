@@ -28,35 +28,40 @@ def format_table(evaluation: StoredEvaluation) -> str:
 def _metric_rows(evaluation: StoredEvaluation, name: str) -> Iterator[list[str]]:
     """Yield rows of cells. The last cell is a remark, which belongs to no column."""
     samples = evaluation.samples
+    decimals = _decimals(evaluation, name)
     for index, checkpoint in enumerate(evaluation.checkpoints):
         start = ["" if index else name, checkpoint.label]
         summary = checkpoint.metrics.get(name)
         if summary is None:
             yield [*start, "no rollout has it"]
             continue
-        estimates = [summary.mean]
+        cells = [_format_estimate(summary.mean, decimals)]
         if summary.pass_at and samples > 1:
-            estimates += [summary.pass_at[samples], summary.pass_all[samples]]
+            cells += [_format_estimate(by_k[samples], 2) for by_k in (summary.pass_at, summary.pass_all)]
         is_partial = summary.rollouts < checkpoint.rollouts
         remark = f"mean of {summary.rollouts} of {checkpoint.rollouts} rollouts" if is_partial else ""
-        yield [*start, *map(_format_estimate, estimates), remark]
+        yield [*start, *cells, remark]
     for comparison in evaluation.comparisons:
         if name in comparison.metrics:
             difference = comparison.metrics[name]
             label = "change" if len(evaluation.comparisons) == 1 else f"change to {comparison.after}"
             tasks = _counted(difference.tasks, "task")
             remark = f"{len(difference.better)} up and {len(difference.worse)} down of {tasks}"
-            yield ["", label, _format_estimate(difference.mean, sign="+"), remark]
+            yield ["", label, _format_estimate(difference.mean, decimals, sign="+"), remark]
 
 
-def _format_estimate(estimate: Estimate, sign: str = "") -> str:
-    """Show three decimals, or as many as give the interval's width two digits."""
+def _decimals(evaluation: StoredEvaluation, name: str) -> int:
+    """Return how many decimals give two digits to the width of a metric's narrowest interval."""
+    results = (*evaluation.checkpoints, *evaluation.comparisons)
+    means = [result.metrics[name].mean for result in results if name in result.metrics]
+    widths = [mean.high - mean.low for mean in means if mean.low is not None and mean.high is not None]
+    narrowest = min((width for width in widths if 0 < width < math.inf), default=0.1)
+    return min(12, max(0, 1 - math.floor(math.log10(narrowest))))
+
+
+def _format_estimate(estimate: Estimate, decimals: int, sign: str = "") -> str:
     if estimate.low is None or estimate.high is None:
         return f"{estimate.value:{sign}.6g}"
-    width = estimate.high - estimate.low
-    decimals = 3 if 0 <= width < 1 else 1
-    if 0 < width < 0.01:
-        decimals = min(12, 1 - math.floor(math.log10(width)))
     value, low, high = (f"{x:{sign}.{decimals}f}" for x in (estimate.value, estimate.low, estimate.high))
     return f"{value} [{low}, {high}]"
 
