@@ -93,3 +93,24 @@ async def test_a_fork_outlives_its_parents_pruning_and_logs_a_step_that_was_neve
         await new_model(backend, checkpoint("qwen3"), "fork", lora_config=LORA)
     assert (model._folder().steps(), fork.steps()) == ([2], [0, 1]) and fork.is_intact(0)
     assert [(one.step, one.reward) for one in art.load_run(fork.folder).trajectories()] == [(1, 0), (1, 1)]
+
+
+async def test_a_fork_inherits_the_earlier_evaluations_and_repeats_a_later_one(parent, backend, checkpoint):
+    async def rollout(model, task):
+        trajectory = await remark(model, 0, text=task, name=model.get_inference_name(), max_tokens=2)
+        trajectory.reward = sum(trajectory._turns()[0].logprobs)
+        return trajectory
+
+    async def evaluate(run, steps):
+        await script(backend, checkpoint("qwen3"), name=run.folder.name)
+        model = await new_model(backend, checkpoint("qwen3"), run.folder.name, lora_config=LORA)
+        await art.evaluate(model, rollout, ["Hi.", "Ho."], checkpoints=steps, samples=2, verbose=False)
+        return art.load_run(run.folder).evaluations_table().to_pylist()
+
+    first = fork_run(parent, "evaluated")
+    early = await evaluate(first, ["base", 2])
+    both = await evaluate(first, [1, LAST])
+    second = fork_run(first, "evaluated-again", 2)
+    assert art.load_run(second.folder).evaluations_table().to_pylist() == early
+    assert await evaluate(second, [1, LAST]) == both
+    assert any(row["value"] for row in both if row["statistic"] == "difference")
