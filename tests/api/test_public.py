@@ -36,6 +36,7 @@ MODULES = {
     "art_hipfire.pipeline_trainer": None,
     "art_hipfire.rewards": None,
     "art_hipfire.rewards.ruler": None,
+    "art_hipfire.runs.snapshot": ["LoggedTrajectory", "RunSnapshot"],
     "art_hipfire.server": ["create_app"],
     "art_hipfire.tinker": None,
     "art_hipfire.utils": None,
@@ -56,7 +57,17 @@ MODULES = {
     "hipfire_adapters.settings": ["Settings"],
 }
 # Classes that a caller is given, and never calls.
-HANDED_OUT = {"Backend", "Evaluation", "Observed", "OpenTurn", "SglangSampler", "TurnError", "VllmSampler"}
+HANDED_OUT = {
+    "LoggedTrajectory",
+    "RunSnapshot",
+    "Backend",
+    "Evaluation",
+    "Observed",
+    "OpenTurn",
+    "SglangSampler",
+    "TurnError",
+    "VllmSampler",
+}
 OURS = ("art_hipfire", "hipfire_adapters")
 PROTOCOLS = re.compile(r"__a?(enter|exit|iter|await|len|call|getitem)__")
 

@@ -95,10 +95,12 @@ async def test_a_fork_outlives_its_parents_pruning_and_logs_a_step_that_was_neve
     assert [(one.step, one.reward) for one in art.load_run(fork.folder).trajectories()] == [(1, 0), (1, 1)]
 
 
+@pytest.mark.slow
 async def test_a_fork_inherits_the_earlier_evaluations_and_repeats_a_later_one(parent, backend, checkpoint):
     async def rollout(model, task):
-        trajectory = await remark(model, 0, text=task, name=model.get_inference_name(), max_tokens=2)
-        trajectory.reward = sum(trajectory._turns()[0].logprobs)
+        trajectory = await remark(model, 0, text=task, name=model.get_inference_name(), logprobs=True)
+        choice = trajectory.messages_and_choices[-1]
+        trajectory.reward = sum(token.logprob for token in choice.logprobs.content)
         return trajectory
 
     async def evaluate(run, steps):
