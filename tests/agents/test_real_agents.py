@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import art_hipfire as art
 from tests.support.errand import new_backend, new_model
-from tests.support.prompter import Prompter
+from tests.support.prompter import prompt_engine
 from tests.support.scripted import ScriptedSampler, json_call, xml_call
 from tests.support.serving import thought, tokenizer_of
 
@@ -70,7 +70,7 @@ async def test_with_its_own_prompt_and_tools(program, tmp_path, checkpoint, reci
     assert trajectory.reward == 1
 
 
-async def test_a_group_trains_on_smollm2(program, tmp_path, smollm2, recipe):
+async def test_a_group_trains_on_smollm2(program, tmp_path, smollm2, recipe, monkeypatch):
     """The agents' instructions and tools are cut down, to fit this model's context."""
     instructions = Path(tmp_path, "instructions.md")
     instructions.write_text("You fix files.")
@@ -86,7 +86,7 @@ async def test_a_group_trains_on_smollm2(program, tmp_path, smollm2, recipe):
     async with new_backend(tmp_path, context=8192, slots=2) as backend:
         model = await new_model(backend, smollm2)
         tokenizer = AutoTokenizer.from_pretrained(smollm2)
-        Prompter(model, tokenizer, lambda prompt: next_line(program, prompt, json_call, spellings))
+        prompt_engine(monkeypatch, tokenizer, lambda prompt: next_line(program, prompt, json_call, spellings))
         names = recipe(model, "A command-line agent", HEADINGS[program])
         if program == "codex":
             whole = names["codex"]

@@ -10,7 +10,7 @@ import pytest
 import art_hipfire as art
 from art_hipfire.server.listening import bind
 from tests.docs.pages import ROOT
-from tests.support.prompter import Prompter
+from tests.support.prompter import prompt_engine
 from tests.support.scripted import xml_call
 from tests.support.serving import thought, tokenizer_of
 
@@ -36,14 +36,10 @@ def call_then_answer(prompt):
     return thought("hm", xml_call("get_weather", city=f"Town{town(prompt)}"))
 
 
-def react(prompt):
-    if "[[ ## answer ## ]]" in prompt:
-        fields = {"reasoning": "So.", "answer": answer(prompt)}
-    elif "observation_0" in prompt:
-        fields = {"next_thought": "So.", "next_tool_name": "finish", "next_tool_args": "{}"}
-    else:
-        fields = {"next_thought": "So.", "next_tool_name": "get_weather", "next_tool_args": '{"city": "T"}'}
-    return thought("hm", "".join(f"[[ ## {key} ## ]]\n{value}\n" for key, value in fields.items()))
+def call_then_submit(prompt):
+    if "<tool_response>" in prompt:
+        return thought("hm", xml_call("submit", answer=answer(prompt)))
+    return call_then_answer(prompt)
 
 
 async def train_32(backend, model, rollout, turns, branches=1):
@@ -66,7 +62,7 @@ async def train_32(backend, model, rollout, turns, branches=1):
     [
         ("pydantic-ai", "pydantic_ai", call_then_answer, 2, 1),
         ("LiteLLM", "litellm", only_answer, 1, 1),
-        ("DSPy", "dspy", react, 3, 3),
+        ("DSPy", "dspy", call_then_submit, 2, 1),
         ("The Anthropic SDK", "anthropic", call_then_answer, 2, 1),
         ("MCP", "mcp", call_then_answer, 2, 1),
     ],
@@ -77,7 +73,7 @@ async def test_a_framework(
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path))
     pytest.importorskip(module, reason="it is in the dependency group `clients`")
-    Prompter(model, TOKENIZER, respond)
+    prompt_engine(monkeypatch, TOKENIZER, respond)
     rollout = recipe(model, heading)["rollout"]
     await train_32(backend, model, lambda number: rollout(f"Town{number}"), turns, branches)
 
@@ -120,7 +116,7 @@ def verifiers_server(folder):
 
 
 @pytest.mark.exhaustive
-async def test_a_verifiers_environment_in_its_own_process(backend, model, recipe, tmp_path):
-    Prompter(model, TOKENIZER, only_answer)
+async def test_a_verifiers_environment_in_its_own_process(backend, model, recipe, monkeypatch, tmp_path):
+    prompt_engine(monkeypatch, TOKENIZER, only_answer)
     with verifiers_server(tmp_path) as port:
         await train_32(backend, model, recipe(model, "verifiers", port=port)["rollout"], turns=1)

@@ -1,31 +1,25 @@
 """Makes a real model say scripted lines, with its own logprobs, so that they can be trained on."""
 
-from dataclasses import replace
+import functools
+from types import SimpleNamespace
 
-from hipfire_adapters.sampling import SampleChunk
+from art_hipfire.engine import sampling
 
 
-class Prompter:
-    """Takes the place of a registered model's sampler. `respond` maps a prompt's text to a reply's.
+def prompt_engine(monkeypatch, tokenizer, respond):
+    """Replaces the engine's random draw, and nothing else. `respond` maps a prompt's text to a reply's."""
 
-    Each token is drawn by the engine under an overwhelming bias. A logprob is that before any bias.
-    """
+    @functools.cache
+    def script(request):
+        text = respond(tokenizer.decode(request.prompt))
+        return [*tokenizer.encode(text, add_special_tokens=False), request.params.stop_ids[0]]
 
-    def __init__(self, model, tokenizer, respond):
-        pipeline = model._training().service.pipeline
-        self._sampler = pipeline.sampler
-        self._tokenizer = tokenizer
-        self._respond = respond
-        self.capabilities = self._sampler.capabilities
-        pipeline.sampler = self
+    def next_token(sequence):
+        ids = script(sequence.request)
+        # The engine may draw once more before it has read the stop token.
+        return ids[min(sequence.length - sequence.prompt_length, len(ids) - 1)]
 
-    async def sample(self, request):
-        text = self._respond(self._tokenizer.decode(request.prompt))
-        ids = [*self._tokenizer.encode(text, add_special_tokens=False), request.params.stop_ids[0]]
-        for position, id in enumerate(ids):
-            params = replace(request.params, max_tokens=1, logit_bias=((id, 100.0),))
-            step = replace(request, prompt=(*request.prompt, *ids[:position]), params=params)
-            (chunk,) = [chunk async for chunk in self._sampler.sample(step) if chunk.ids]
-            assert chunk.ids == (id,)
-            finish = "stop" if position == len(ids) - 1 else None
-            yield SampleChunk(chunk.ids, chunk.logprobs, chunk.version, chunk.cached_tokens, finish)
+    # The token takes the place of the noise's key.
+    monkeypatch.setattr(sampling, "_noise_key", next_token)
+    ops = SimpleNamespace(log_softmax=sampling.ops.log_softmax, draw=lambda scores, keys: keys)
+    monkeypatch.setattr(sampling, "ops", ops)
