@@ -46,7 +46,7 @@ async def from_elsewhere(url, text, headers):
 async def test_clients_that_are_built_before_the_backend(tmp_path, checkpoint):
     model = art.TrainableModel(name="errand", project="tests", base_model=checkpoint())
     chat, messages = model.openai_client().chat.completions, model.anthropic_client().messages
-    own = openai.AsyncOpenAI(base_url="https://any.invalid/v1", api_key="-", http_client=model.http_client())
+    own = openai.AsyncOpenAI(base_url="https://any.invalid/api", api_key="-", http_client=model.http_client())
     with pytest.raises(openai.APIStatusError, match="no backend yet"):
         await chat.create(**asking("early"))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import art_hipfire as art
+from art_hipfire.rewards.ruler import _as_attempt
 from art_hipfire.rollouts.commands import supervisor
 from hipfire_adapters.sampling import SamplerDeadError
 from tests.support.policy import trained
@@ -173,8 +174,9 @@ ask("sub 2", ask("sub 1"))
 main = ask("result 1", main, tools=TOOLS, parallel_tool_calls=False)
 main = ask("result 2", main, tools=TOOLS)
 ask("aside", main)
-main = ask("summarise", ask("more", main, tools=TOOLS), tools=TOOLS)
-ask("go on", [dict(role="user", content="summary"), main[-1]], tools=TOOLS)"""
+main = ask("summarise", ask("more", main, tools=TOOLS))
+ask("go on", [dict(role="user", content="summary"), main[-1]], tools=TOOLS)
+ask("late title")"""
 
     async def rollout(choose):
         trajectory = await art.run_command(model, agent(code))
@@ -188,11 +190,17 @@ ask("go on", [dict(role="user", content="summary"), main[-1]], tools=TOOLS)"""
         (2, "sub 2"),
         (1, "aside"),
         (1, "go on"),
+        (1, "late title"),
     ]
+    judged = _as_attempt(trajectory)
+    assert judged["messages"][-2]["content"] == "go on" and judged["tools"]
+    sides = [messages[-2]["content"] for messages in judged["side_conversations"]]
+    assert sides == ["summarise", "title", "sub 2", "aside", "late title"]
+
     trajectory.turn_rewards = [1, 2, 3, 4, 5]
     recipe(model, "Side requests, sub-agents and compaction")["drop_side_requests"](trajectory)
     assert trained(trajectory) == ["task", "result 1", "result 2", "more", "summarise", "go on"]
-    assert (trajectory.turn_rewards, trajectory.metrics["dropped_turns"]) == ([1, 5], 4)
+    assert (trajectory.turn_rewards, trajectory.metrics["dropped_turns"]) == ([1, 5], 5)
 
     (emptied,) = await art.gather_trajectories([rollout(lambda trajectory: trajectory.keep_branches([]))])
     assert emptied.sampled_turns() == []
@@ -205,7 +213,9 @@ async def test_several_commands_make_one_trajectory(model, sampler):
         await art.run_command(model, agent("ask('plan')"))
         with art.no_capture():
             await art.run_command(model, agent("ask('judge')"))
-        await art.run_command(model, agent("ask('act')"))
+        acting = asyncio.create_task(art.run_command(model, agent("ask('act')")))
+        with art.no_capture():  # The command was started outside this block.
+            await acting
         return art.Trajectory()
 
     (trajectory,) = await art.gather_trajectories([rollout()])

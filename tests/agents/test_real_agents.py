@@ -1,4 +1,6 @@
-"""The real Codex and Claude Code, by the recipes of docs/agents.md. They run only where they cannot call out:
+"""The real Codex, Claude Code and opencode, by the recipes of docs/agents.md.
+
+They run only where they cannot call out:
 
 unshare -rn sh -c 'ip link set lo up && uv run --no-sync pytest -m exhaustive -k real_agents'
 """
@@ -18,11 +20,15 @@ from tests.support.scripted import ScriptedSampler, json_call, xml_call
 from tests.support.serving import thought, tokenizer_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
-HEADINGS = {"codex": "Codex", "claude": "Claude Code"}
-SHELL_TOOLS = {"codex": ("exec_command", "cmd"), "claude": ("Bash", "command")}
+HEADINGS = {"codex": "Codex", "claude": "Claude Code", "opencode": "opencode"}
+SHELL_TOOLS = {
+    "codex": ("exec_command", "cmd"),
+    "claude": ("Bash", "command"),
+    "opencode": ("bash", "command"),
+}
 
 
-@pytest.fixture(params=HEADINGS)
+@pytest.fixture
 def program(request):
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         pytest.skip("this needs a network namespace that has only loopback")
@@ -34,6 +40,8 @@ def program(request):
 def next_line(program, prompt, write_call, spellings):
     """Reads the note, rewrites it in the next of `spellings`, and says so."""
     tool, argument = SHELL_TOOLS[program]
+    if tool not in prompt:
+        return "A title"
     results = re.findall(r"<tool_response>(.*?)</tool_response>", prompt.partition("Fix the typo")[2], re.S)
     if not results:
         return write_call(tool, **{argument: "cat note.txt"})
@@ -45,13 +53,14 @@ def next_line(program, prompt, write_call, spellings):
 
 def check(trajectory):
     assert (trajectory.exit_code, trajectory.stdout.strip()) == (0, "Fixed."), trajectory.logs
-    (branch,) = trajectory.branches()
+    (branch,) = [branch for branch in trajectory.branches() if branch.tools]
     assert [turn.history for turn in branch.turns] == ["new", "appended", "appended"]
     for before, after in zip(branch.turns, branch.turns[1:], strict=False):
         served = before.prompt_ids + before.ids
         assert after.prompt_ids[: len(served)] == served
 
 
+@pytest.mark.parametrize("program", HEADINGS, indirect=True)
 async def test_with_its_own_prompt_and_tools(program, tmp_path, checkpoint, recipe):
     tokenizer = tokenizer_of("qwen3.5")
     spellings = iter(["Hello"])
@@ -70,6 +79,7 @@ async def test_with_its_own_prompt_and_tools(program, tmp_path, checkpoint, reci
     assert trajectory.reward == 1
 
 
+@pytest.mark.parametrize("program", ["codex", "claude"], indirect=True)
 async def test_a_group_trains_on_smollm2(program, tmp_path, smollm2, recipe, monkeypatch):
     """The agents' instructions and tools are cut down, to fit this model's context."""
     instructions = Path(tmp_path, "instructions.md")

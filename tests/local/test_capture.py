@@ -173,18 +173,22 @@ async def test_a_blocking_attempt_that_is_repeated_is_not_captured(model):
     assert ids(trajectory) == of(choices[1])
 
 
-@pytest.mark.parametrize("url", ["read once", "read for each conversation", "private"])
+@pytest.mark.parametrize("url", ["read once", "read for each conversation", "private", "private headers"])
 async def test_a_program_with_several_conversations_beside_a_rollout_in_process(model, url):
     both = asyncio.Barrier(2)
 
-    def converse(url):
-        with openai.OpenAI(base_url=url, api_key="unused") as client:
+    def converse(url, headers):
+        with openai.OpenAI(base_url=url, api_key="unused", default_headers=headers) as client:
             client.responses.create(model=model.name, input="Hi.", max_output_tokens=1)
 
     async def outside():
-        first = model.private_base_url() if url == "private" else model.inference_base_url
+        headers = None
+        if url == "private headers":
+            first, headers = model.shared_base_url(), model.session_headers(private=True)
+        else:
+            first = model.private_base_url() if url == "private" else model.inference_base_url
         for base_url in (first, model.inference_base_url if url == "read for each conversation" else first):
-            await asyncio.get_running_loop().run_in_executor(None, converse, base_url)
+            await asyncio.get_running_loop().run_in_executor(None, converse, base_url, headers)
         await both.wait()
 
     async def inside():

@@ -119,9 +119,7 @@ def _as_attempt(trajectory: Trajectory) -> Json:
     """Return what the judge may see of a trajectory, which excludes reward, metrics and metadata."""
     parts = {
         "tools": to_jsonable_python(trajectory._tools()),
-        "side_conversations": [
-            _visible_messages(history.messages()) for history in trajectory.additional_histories
-        ],
+        "side_conversations": list(map(_visible_messages, trajectory._side_conversations())),
     }
     present = {key: part for key, part in parts.items() if part}
     return present | {"messages": _visible_messages(trajectory.messages())}

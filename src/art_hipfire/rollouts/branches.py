@@ -15,7 +15,7 @@ class Branch:
 
     turns: list[Observation]
     messages: list[dict[str, Any]]  # the last request's, and its reply, as Chat Completions has them
-    tools: list[str]  # the names of the tools in the last request
+    tools: list[str]  # the names of the tools in any of its requests
 
 
 def find_branches(turns: Sequence[CapturedTurn]) -> list[Branch]:
@@ -39,10 +39,11 @@ def find_branches(turns: Sequence[CapturedTurn]) -> list[Branch]:
         line = [first]
         while line[-1] in successors:
             line.append(successors[line[-1]])
-        last = turns[line[-1]]
         observations = [turns[index].observation for index in line]
-        messages = [write_message(message) for message in last.messages]
-        branches.append(Branch(observations, messages, [tool.name for tool in last.tools]))
+        messages = [write_message(message) for message in turns[line[-1]].messages]
+        # The last request may have none, as when an agent asks for a summary of its history.
+        tools = dict.fromkeys(tool.name for index in line for tool in turns[index].tools)
+        branches.append(Branch(observations, messages, list(tools)))
     return branches
 
 

@@ -106,6 +106,7 @@ class CaptureBlock:
     url_reads: int = 0  # how often it was read in this block itself
     private_url: bool = False  # whether the script vouches that no other rollout's work goes to that URL
     asked: bool = False  # whether a request is known to have come from this block, or from one inside it
+    is_command: bool = False  # whether `run_command` gave that URL to a program, and to nothing else
     default_model: str | None = None  # the model that answers this block's requests for an unknown name
     on_request: Callable[[], None] = lambda: None  # may raise `TurnError` to refuse one of its requests
 

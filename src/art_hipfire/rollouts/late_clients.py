@@ -1,13 +1,18 @@
 """Clients that look up a model's backend at each request, so that they can be built before it has one."""
 
+import re
 from collections.abc import Callable
 from typing import Protocol
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from art_hipfire.rollouts.service import SeedKeys, Service
+from art_hipfire.server.sessions import split_session
 from art_hipfire.server.wire import error_reply
 from hipfire_adapters.errors import TurnError
+
+# Providers put these routes under paths of their own, such as /api/v1 or /openai/deployments/NAME.
+_ROUTE = re.compile(r"/(chat/completions|completions|responses|messages|messages/count_tokens)$")
 
 
 class _ServedModel(Protocol):
@@ -16,9 +21,15 @@ class _ServedModel(Protocol):
 
 
 def late_app(find: Callable[[], _ServedModel], *, any_name: bool = False) -> ASGIApp:
-    """The app for such a client. `find` raises `RuntimeError` while the model is not served."""
+    """The app for such a client. `find` raises `RuntimeError` while the model is not served.
+
+    With `any_name`, the client may have been set up for any provider's base URL and model.
+    """
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        route = _ROUTE.search(scope["path"])
+        if any_name and route and split_session(scope["path"])[0] is None:
+            scope = {**scope, "path": f"/v1{route[0]}"}
         try:
             model = find()
         except RuntimeError as error:

@@ -276,8 +276,12 @@ class TrainableModel(Model[Config], Generic[Config]):
         training = self._training()
         return training.service.shared_url(lambda: training.keys)
 
-    def session_headers(self) -> dict[str, str]:
-        """The headers that put a request in the current rollout, whichever process sends it."""
+    def session_headers(self, *, private: bool = False) -> dict[str, str]:
+        """The headers that put a request in the current rollout, whichever process sends it.
+
+        With `private`, you vouch that they go with this rollout's work alone, and sharing is not checked.
+        """
+        capture.current().private_url |= private
         training = self._training()
         return training.service.session_headers(lambda: training.keys)
 

@@ -27,7 +27,8 @@ _SHARED_CLIENT = (
     "that kind. They seem to share a client. Read model.inference_base_url in each rollout and build that "
     "rollout's client from it, send model.session_headers() with each request, or use "
     "model.openai_client(). A rollout whose agent did not start should raise. If the program works for one "
-    "rollout alone, start it with art.run_command or give it model.private_base_url()."
+    "rollout alone, start it with art.run_command, or give it model.private_base_url() or "
+    "model.session_headers(private=True)."
 )
 
 
@@ -115,7 +116,8 @@ def note_anonymous_request(read_in: CaptureBlock, length: int | None) -> None:
     rollout = read_in.rollout
     if rollout is None or not read_in.sinks:
         return
-    rollout.anonymous_requests += 1
+    if not read_in.is_command:  # A command works for no other block, even one that is open beside it.
+        rollout.anonymous_requests += 1
     for outer in rollout.lineage():
         outer.asked_anonymously = True
     traffic = _traffic.setdefault(read_in, _Traffic())

@@ -157,7 +157,7 @@ class Trajectory(History):
         # This import is late so that `import art_hipfire` does not load the server's pipeline.
         from hipfire_adapters.protocols.chat import write_message
 
-        return [write_message(message) for message in self._captured[-1].messages]
+        return [write_message(message) for message in self._final_turn().messages]
 
     def sampled_turns(self) -> list[Observation]:
         """List the record of each turn that a backend sampled, with its `ids`, `logprobs` and `message`."""
@@ -220,11 +220,19 @@ class Trajectory(History):
 
         return [write_message(message) for message in self._captured[0].messages[:-1]]
 
+    def _final_turn(self) -> CapturedTurn:
+        """Return the captured turn whose conversation stands for the trajectory."""
+        return self._captured[-1]
+
+    def _side_conversations(self) -> list[Messages]:
+        """Return what a judge must see besides `messages()`."""
+        return [history.messages() for history in self.additional_histories]
+
     def _tools(self) -> Tools | None:
         """Return the tools that were given, or for captured turns, those of the last request."""
         if self.tools is not None or self.messages_and_choices or not self._captured:
             return self.tools
-        return [_as_tool_param(tool) for tool in self._captured[-1].tools] or None
+        return [_as_tool_param(tool) for tool in self._final_turn().tools] or None
 
     def _turn_count(self) -> int:
         return super()._turn_count() if self._references() else len(self._captured)

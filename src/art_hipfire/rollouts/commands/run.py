@@ -12,9 +12,11 @@ from typing import Any
 from art_hipfire.common.cancellation import run_in_thread
 from art_hipfire.common.text import printable
 from art_hipfire.rollouts import capture, stalls
+from art_hipfire.rollouts.branches import find_branches
+from art_hipfire.rollouts.captured_turns import CapturedTurn
 from art_hipfire.rollouts.commands.process import CommandProcess, Limit
 from art_hipfire.rollouts.model import TrainableModel
-from art_hipfire.rollouts.trajectories import Trajectory
+from art_hipfire.rollouts.trajectories import Messages, Trajectory
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.sampling import SamplerDeadError
 
@@ -33,6 +35,21 @@ class CommandTrajectory(Trajectory):
     stderr: str = ""
     exit_code: int = 0  # -N if signal N ended it
     stopped_by: Limit | None = None  # the limit that it passed
+
+    def _final_turn(self) -> CapturedTurn:
+        """A side request, such as one for a title, may end last. Unlike the main branch, it has no tools."""
+        ends = {branch.turns[-1].id for branch in find_branches(self._captured) if branch.tools}
+        with_tools = (turn for turn in reversed(self._captured) if turn.observation.id in ends)
+        return next(with_tools, self._captured[-1])
+
+    def _side_conversations(self) -> list[Messages]:
+        """Every branch is trained with the reward, so a judge sees them all."""
+        conversations: list[Any] = super()._side_conversations()
+        if self._captured and not self.messages_and_choices:
+            final = self._final_turn().observation.id
+            branches = find_branches(self._captured)
+            conversations += [branch.messages for branch in branches if branch.turns[-1].id != final]
+        return conversations
 
 
 async def run_command(
@@ -75,6 +92,7 @@ async def run_command(
     try:
         with CommandTrajectory() as trajectory:
             block = capture.current()
+            block.is_command = True
             block.default_model = model.name
             block.on_request = admit
             url = model.private_base_url()
