@@ -5,12 +5,13 @@ import shutil
 import threading
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from fastapi.testclient import TestClient
 
 import art_hipfire as art
 from art_hipfire.runs.folder import Run
-from art_hipfire.runs.trajectories import StoredGroup
+from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory
 from art_hipfire.runs.writer import RunWriter
 from art_hipfire.server.listening import Listener
 from art_hipfire.viewer.app import create_app
@@ -21,6 +22,14 @@ from hipfire_adapters.sampling import SamplingParams
 STORED = Path(__file__).parents[1] / "runs" / "stored" / "v1"
 RUN, WEATHER, ERRAND = (f"tests/models/{name}" for name in ("run", "weather", "errand"))
 QUESTION = "What is the weather in Paris and Oslo?"
+# Each task's two rewards at steps 1, 2 and 3. A task is named after its kind.
+COURSES = {
+    "learned": [(0, 1), (0, 4), (4, 4)],
+    "lost": [(4, 3.996), (4, 0), (1, 0)],
+    "never": [(0, 0), (1, 3), (3, 3)],
+    "always": [(4, 4), (4, 4), (4, 4)],
+    "mixed": [(4, 0), (0, 0), (0, 4)],
+}
 _OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -50,6 +59,10 @@ async def train(base_model, path):
             ]
         return trajectory
 
+    async def failure():
+        await rollout(1)
+        raise ValueError("no forecast")
+
     async with errand.new_backend(path, context=2048) as backend:
         model = await errand.new_model(backend, base_model, "weather", lora_config={"rank": 2})
         kinds = ({}, {"parallel_tool_calls": False}, {"tool_choice": "required"})
@@ -57,7 +70,7 @@ async def train(base_model, path):
             [
                 *(art.trajectory_group([rollout(0, **kind), rollout(1, **kind)]) for kind in kinds),
                 art.trajectory_group(
-                    [rollout(1), rollout(1), ValueError("no forecast")], metadata={"day": 3}
+                    [rollout(1), rollout(1), failure()], metadata={"day": 3}, return_exceptions=True
                 ),
             ]
         )
@@ -114,6 +127,20 @@ def chromium():
             browser.close()
 
 
+@contextmanager
+def watched_page(browser, width=1280, height=800):
+    """A page on which any script error, or request beyond the viewer, fails the test."""
+    page, faults = browser.new_page(viewport={"width": width, "height": height}), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+    page.on("request", lambda sent: urlsplit(sent.url).hostname == "127.0.0.1" or faults.append(sent.url))
+    try:
+        yield page
+    finally:
+        page.close()
+        assert faults == []
+
+
 def turn(ids=(1,), prompt=(0,), content="", **fields):
     """An observation for a run that is written without a model."""
     usual = {
@@ -128,6 +155,26 @@ def turn(ids=(1,), prompt=(0,), content="", **fields):
     }
     names = {"id": "obs", "turn": "turn", "index": 0, "session": "session"}
     return Observation(prompt_ids=tuple(prompt), ids=tuple(ids), **names | usual | fields)
+
+
+def attempt(task, reward, **fields):
+    """A rollout of the task with this id, for a run that is written without a model."""
+    messages = [{"role": "user", "content": f"Do {task}."}]
+    return StoredTrajectory(reward=reward, messages=messages, metadata={"task_id": task}, **fields)
+
+
+def write_courses(root):
+    """Writes a run of the tasks in `COURSES`."""
+    with writer(root) as run:
+        for index in range(3):
+            groups = [
+                StoredGroup(
+                    [attempt(task, reward, metrics={"missed": 4 - reward}) for reward in course[index]]
+                )
+                for task, course in COURSES.items()
+            ]
+            run.log_trajectories("train", index + 1, groups)
+            run.log(index + 1, {"train/reward": index, "train/missed": 4 - index, "train/exception_rate": 0})
 
 
 def reader(root, **options):

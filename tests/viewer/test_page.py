@@ -11,8 +11,23 @@ from playwright.sync_api import expect
 
 from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory
 from art_hipfire.server.listening import bind
+from art_hipfire.viewer import search
 from tests.support.tokenizer import make_tokenizer
-from tests.viewer.support import ERRAND, QUESTION, RUN, STORED, chromium, serving, turn, writer
+from tests.viewer.support import (
+    ERRAND,
+    QUESTION,
+    RUN,
+    STORED,
+    WEATHER,
+    attempt,
+    chromium,
+    serving,
+    store,
+    turn,
+    watched_page,
+    write_courses,
+    writer,
+)
 
 pytestmark = [
     pytest.mark.slow,
@@ -29,13 +44,8 @@ def browser(trained):  # trained first, since asyncio.run cannot run beside Play
 
 @pytest.fixture
 def page(browser):
-    page, faults = browser.new_page(viewport={"width": 1280, "height": 800}), []
-    page.on("pageerror", faults.append)
-    page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
-    page.on("request", lambda sent: urlsplit(sent.url).hostname == "127.0.0.1" or faults.append(sent.url))
-    yield page
-    page.close()
-    assert faults == []
+    with watched_page(browser) as page:
+        yield page
 
 
 @pytest.fixture
@@ -57,7 +67,7 @@ def chart(page, key):
 def test_from_a_curve_to_a_hidden_call(page, show, trained):
     show(trained)
     expect(page.locator(".chart:has(path.line) h3")).to_have_text(
-        ["Reward", "Validation", "Loss", "Throughput", "Logprob gap", "Cache reuse"]
+        ["Reward", "Validation", "Failure rate", "Loss", "Throughput", "Logprob gap", "Cache reuse"]
     )
     chart(page, "train/reward").locator("svg").click()
     expect(page.locator("tbody .badges")).to_have_text(
@@ -93,7 +103,7 @@ def test_by_keyboard_alone(page, show, trained):
     for keys, title in (("j", "Step 1"), ("jjk", "Group 0"), ("j", "Rollout 1")):
         page.keyboard.type(keys)
         press(page, "Enter", title)
-    for key, title in (("[", "Rollout 0"), ("u", "Group 0"), ("]", "Group 1"), ("]", "Group 2")):
+    for key, title in (("]", "Rollout 0"), ("u", "Group 0"), ("]", "Group 1"), ("]", "Group 2")):
         press(page, key, title)
     press(page, "j")
     press(page, "Enter", "Rollout 1")
@@ -153,6 +163,7 @@ def test_comparing_zooming_and_filtering(page, show, tmp_path):
     dots.nth(10).drag_to(dots.nth(20), force=True)
     expect(page.locator("#unzoom")).to_contain_text("Steps 10–20")
     expect(page.locator("[data-item]")).to_have_count(11)
+    expect(page.locator("tbody").first.locator("td:nth-child(3)")).to_have_text(["20", "40"])
     page.get_by_role("link", name="Heavy").click()
     expect(reward.locator("path.raw")).to_have_count(2)
 
@@ -160,6 +171,8 @@ def test_comparing_zooming_and_filtering(page, show, tmp_path):
     expect(page.locator(".zeros code")).to_have_text("skipped/all")
     press(page, "/")
     page.keyboard.type("length")
+    page.locator("#unzoom").click()
+    expect(page.locator("#unzoom")).to_have_count(0)
     page.get_by_role("link", name="Light").click()
     page.reload()
     expect(page.locator(".chart:visible h3")).to_have_text(["train/length"])
@@ -209,7 +222,18 @@ def test_text_stays_text_on_every_page(page, show, tmp_path):
         run.log(1, {text: 1, "train/reward": 1, "__proto__": 2})
         run.log_trajectories(name, 1, [StoredGroup([member, failed], {"logs": [text]})])
     show(tmp_path)
-    links = ("All metrics", "Settings", "Curves", "Step 1", "Group 0", "Rollout 0", "Tokens", "Next ›")
+    links = (
+        "All metrics",
+        "Settings",
+        "Tasks",
+        "Search",
+        "Curves",
+        "Step 1",
+        "Group 0",
+        "Rollout 0",
+        "Tokens",
+    )
+    links += ("Next ›", "This task over time")
     for link in links:
         before = page.locator("h1").element_handle()
         page.locator("#page").get_by_role("link", name=link).click()
@@ -218,6 +242,129 @@ def test_text_stays_text_on_every_page(page, show, tmp_path):
         assert page.locator("body img, body script").count() == 1 and name in page.title()  # the logo
         tips = page.locator("[title]").evaluate_all("nodes => nodes.map(node => node.title).join()")
         assert not re.search("[\x1b\u202e]", page.locator("body").text_content() + tips)
+
+
+def test_a_search_fills_in_by_slices_and_leads_to_the_marked_text(page, show, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_SLICE_SECONDS", 0)
+    monkeypatch.setattr(search, "_FILES_PER_THREAD", 1)
+    text = '<b>"a.*\\ é'
+    with writer(tmp_path) as run:
+        for step in range(10):
+            members = [attempt("a", at, logs=["x" * 5000 + text * (at < step)]) for at in range(10)]
+            run.log_trajectories("train", step, [StoredGroup(members)])
+    show(tmp_path)
+    expect(page.locator("h1")).to_have_text("run")
+    press(page, "/")
+    expect(page.get_by_label("Text")).to_be_focused()
+    page.keyboard.type(text.upper() + "\n")
+    expect(page.locator("#results h3")).to_have_text("45 of 100 rollouts match")
+    expect(page.locator(".matches mark")).to_have_text([text] * 25)
+    page.locator("#plot-matches").focus()
+    press(page, "End")
+    expect(page.locator("#tip")).to_have_text("Step 9train90%9 of 10 rollouts")
+
+    page.get_by_role("link", name="Earlier ›").click()
+    expect(page.locator(".matches mark")).to_have_count(20)
+    page.locator("[data-item]").first.click()
+    expect(page.locator("#trail")).to_have_text("runStep 6train group 0Rollout 1")
+    expect(page.locator("mark")).to_be_in_viewport()
+    page.locator("#trail a").first.click()
+    expect(page.locator(".paging")).to_contain_text("26–45 of 45")
+
+    page.get_by_label("Reward from").fill("2")
+    press(page, "Enter")
+    expect(page.locator("#results h3")).to_have_text("28 of 100 rollouts match")
+    page.locator("#plot-matches circle").nth(4).click(force=True)
+    expect(page.locator("[data-item]")).to_have_text(["Step 4"] * 2)
+
+
+def test_from_the_table_of_tasks_to_two_steps_side_by_side(page, show, tmp_path):
+    write_courses(tmp_path)
+    show(tmp_path)
+    expect(page.locator("th")).to_contain_text(["Reward", "missed", "Failure rate"])
+    expect(chart(page, "train/missed").locator("path.line")).to_have_count(1)
+    page.get_by_role("link", name="Tasks").click()
+    expect(page.locator("tbody .badge")).to_have_text(
+        ["Lost", "Learned", "Never solved", "Mixed", "Always solved"]
+    )
+    page.locator("#kind-lost").click()
+    expect(page.locator("[data-item]")).to_have_text(["Do lost."])
+    page.get_by_role("link", name="Do lost.").click()
+    expect(page.locator("td:nth-child(2)")).to_have_text(["4", "3.996"])
+    expect(page.locator("td:nth-child(3)")).to_have_text(["1", "0"])
+    page.get_by_label("Right").select_option("2:train")
+    expect(page.locator("td:nth-child(3)")).to_have_text(["4", "0"])
+    page.get_by_role("link", name="Pair 1").click()
+    expect(page.locator(".pair h2")).to_contain_text(["reward 3.996", "reward 0"])
+    press(page, "u")
+    expect(page.locator("[data-item]")).to_have_text(["Do lost."])
+
+
+def test_a_failed_rollout_shows_its_turns_and_then_its_exception(page, show, trained):
+    show(trained, f"run={WEATHER}&step=1&split=train&group=3&rollout=2")
+    expect(page.locator(".heading")).to_contain_text("2 turns")
+    expect(page.locator(".split > .stack > .card").first).to_contain_text("foggy")
+    expect(page.locator(".split > div > .card").last).to_contain_text("The rollout raised ValueError")
+
+
+def test_next_and_up_keep_the_order_and_page_that_were_on_screen(page, show, tmp_path):
+    store(tmp_path, *(attempt("a", reward) for reward in (3.996, 0, 4, 2)))
+    with writer(tmp_path) as run:
+        for step in range(2, 46):
+            run.log(step, {"train/reward": 0})
+    show(tmp_path, f"run={RUN}&step=1&split=train&group=0")
+    expect(page.locator(".reward")).to_have_text(["4", "3.996", "2", "0"])
+    page.get_by_role("link", name="Rollout 0").click()
+    expect(page.locator(".stats b").first).to_have_text("3.996")
+    for key, title in (
+        ("]", "Rollout 3"),
+        ("]", "Rollout 1"),
+        ("u", "Group 0"),
+        ("u", "Step 1"),
+        ("u", "run"),
+    ):
+        press(page, key, title)
+    expect(page.locator(".paging")).to_contain_text("41–45 of 45")
+    page.get_by_role("link", name="‹ Later").click()
+    page.get_by_role("link", name="Step 25").click()
+    expect(page.locator("h1")).to_have_text("Step 25")
+    press(page, "u", "run")
+    expect(page.locator(".paging")).to_contain_text("21–40 of 45")
+
+
+def test_many_runs_with_long_names_are_told_apart_on_a_phone_too(page, show, tmp_path):
+    names = [f"{'a-very-long-experiment-name-' * 3}seed-{index}" for index in range(8)]
+    for index, name in enumerate(names):
+        with writer(tmp_path, name) as run:
+            for step in (1, 2, 3):
+                run.log(step, {"train/reward": index})
+    show(tmp_path, "run=" + "&vs=".join(f"tests/models/{name}" for name in names))
+    lines = chart(page, "train/reward").locator("path.line")
+    expect(lines).to_have_count(8)
+    assert len(set(lines.evaluate_all("nodes => nodes.map(node => getComputedStyle(node).stroke)"))) == 8
+    assert page.locator("#runs b").evaluate_all("nodes => nodes.every(b => b.scrollWidth <= b.clientWidth)")
+    # The lines are drawn from the last run to the first.
+    chart(page, "train/reward").locator("g:has(> path.line)").nth(6).locator("circle").nth(1).click(
+        force=True
+    )
+    expect(page.locator("#trail")).to_have_text(f"{names[1]}Step 2")
+    page.set_viewport_size({"width": 360, "height": 700})
+    for ending in page.locator("#trail .long-name > :last-child").all():
+        expect(ending).to_be_in_viewport(ratio=1)
+
+
+def test_damage_and_a_rewind_show_on_the_runs_page(page, show, tmp_path):
+    write_courses(tmp_path)
+    with writer(tmp_path) as run:
+        run.log(3, {"trained/updates": 1})
+    run.run.checkpoint_folder(2).mkdir(parents=True)
+    run.run.description_file.write_bytes(b"\0")
+    run.run.trajectories_file("train", 1).write_bytes(b"")
+    show(tmp_path)
+    expect(page.locator(".damage")).to_contain_text(["model.json", "0001.parquet"])
+    expect(page.locator(".heading p")).to_contain_text("step 2 ·")
+    expect(page.locator("tbody td:first-child")).to_have_text(["Step 3discarded", "Step 2", "Step 1"])
+    expect(chart(page, "train/reward").locator("header b")).to_have_text("1")
 
 
 def test_the_browser_would_refuse_markup_too(browser):

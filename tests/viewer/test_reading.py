@@ -8,7 +8,7 @@ import pytest
 
 from art_hipfire.runs.folder import Run
 from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory, read_groups, read_member
-from tests.viewer.support import ERRAND, RUN, STORED, reader, store, turn, writer
+from tests.viewer.support import ERRAND, RUN, STORED, attempt, reader, store, turn, writer
 
 
 @pytest.mark.parametrize("below", ["", "tests", "tests/models", "tests/models/errand"])
@@ -18,7 +18,8 @@ def test_the_stored_run_opens_from_any_folder_above_it(below):
     assert (run["project"], run["name"], run["step"], run["reward"]) == ("tests", "errand", 2, 0.5)
     series = get("curves", run=run["id"])["series"]
     assert (series["val/reward"], series["loss/train"][0]) == ([[2], [1]], [1, 2])
-    assert get("curves", run=run["id"], only="val/reward absent")["series"] == {"val/reward": [[2], [1]]}
+    main = get("curves", run=run["id"], only="val/reward absent")
+    assert (set(main["series"]), main["own"]) == ({"val/reward", "train/success"}, ["train/success"])
     step = get("step", run=run["id"], step=2)
     assert (step["splits"], step["previous"], step["next"]) == (["train", "val"], 1, None)
     assert step["report"].startswith("trained on 8 tokens of 2 trajectories")
@@ -84,10 +85,78 @@ def test_damage_is_named_and_hides_nothing_else(tmp_path):
     assert "upgrade art-hipfire" in refused["error"] and (listed["step"], listed["reward"]) == (2, 1)
     assert "upgrade art-hipfire" in get("curves", 422, run=refused["id"])["error"]
     curves = get("curves", run=RUN)
-    assert (curves["series"]["train/reward"], curves["damaged_count"]) == ([[1, 2], [1, None]], 2)
-    assert "history.jsonl:2: not JSON" in curves["damaged"][0]
+    assert (curves["series"]["train/reward"], len(curves["problems"])) == ([[1, 2], [1, None]], 2)
+    assert "history.jsonl:2: not JSON" in curves["problems"][0]
     step = get("step", run=RUN, step=1)
-    assert "0001.parquet" in step["problem"] and step["metrics"] == {"train/reward": 1}
+    assert step["problems"][1:] == curves["problems"] and step["metrics"] == {"train/reward": 1}
+    for page in (step, *(get(name, run=RUN) for name in ("damage", "search", "tasks"))):
+        assert "0001.parquet" in page["problems"][0]
+
+
+@pytest.mark.parametrize("backup", [True, False])
+@pytest.mark.parametrize("content", [b"", b"\0" * 40, b"[]", b"{}", None])
+def test_a_run_with_a_damaged_description_is_shown(tmp_path, content, backup):
+    with writer(tmp_path, seed=7) as run:
+        run.log(1, {"train/reward": 1})
+    place = store(tmp_path, StoredTrajectory(advantage=1.0, observations=(turn(),)))
+    file = run.run.description_file
+    file.unlink() if content is None else file.write_bytes(content)
+    if not backup:
+        run.run.backup_of(file).unlink()
+    get = reader(tmp_path)
+    (listed,) = get("runs")["runs"]
+    assert (listed["project"], listed["name"], listed["reward"]) == ("tests", "run", 1)
+    curves, tokens = get("curves", run=RUN), get("tokens", **place)
+    assert (curves["series"]["train/reward"], curves["about"].get("seed")) == (
+        [[1], [1]],
+        7 if backup else None,
+    )
+    assert tokens["turns"][0]["trained"]
+    for page in (curves, tokens, get("step", run=RUN, step=1)):
+        assert page["problems"] == [listed["problem"]] and "model.json" in listed["problem"]
+
+
+def test_runs_are_found_from_the_folder_that_holds_dot_art(tmp_path):
+    store(tmp_path / ".art", StoredTrajectory())
+    get = reader(tmp_path)
+    assert [run["id"] for run in get("runs")["runs"]] == [f".art/{RUN}"]
+    assert get("step", run=f".art/{RUN}", step=1)["groups"]
+
+
+def test_a_split_that_is_logged_twice_at_a_step_has_the_mean_of_all_its_rollouts(tmp_path):
+    with writer(tmp_path) as run:
+        for rewards in ([1, 1, 1], [0]):
+            members = [StoredTrajectory(reward=one, metrics={"success": one}) for one in rewards]
+            run.log_trajectories("val", 1, [StoredGroup(members)])
+            run.log(1, {"val/reward": rewards[0], "val/success": rewards[0], "val/exception_rate": 0})
+    get = reader(tmp_path)
+    expected = {"val/reward": 0.75, "val/success": 0.75, "val/exception_rate": 0}
+    assert get("step", run=RUN, step=1)["metrics"] == expected
+    assert get("curves", run=RUN)["series"]["val/reward"] == [[1], [0.75]]
+
+
+def test_steps_that_were_rewound_by_hand_are_marked_and_then_gone(tmp_path):
+    get = reader(tmp_path)
+    with writer(tmp_path) as run:
+        for step in (1, 2, 3, 4):
+            run.run.checkpoint_folder(step).mkdir(parents=True)
+            run.log(step, {"train/reward": step, "trained/updates": 1, "val/reward": step})
+            run.log_trajectories("train", step, [StoredGroup([attempt("a", step)])])
+        assert get("curves", run=RUN)["kept_step"] is None
+        for step in (2, 3, 4):
+            run.run.checkpoint_folder(step).rmdir()
+        (listed,) = get("runs")["runs"]
+        assert (listed["step"], listed["reward"], get("curves", run=RUN)["kept_step"]) == (1, 1, 1)
+        assert [visit["step"] for visit in get("task", run=RUN, task="a")["visits"]] == [1]
+        # Format version 1 went on from there, and left the old rows and files where they were.
+        run.run.checkpoint_folder(2).mkdir()
+        run.log(2, {"train/reward": 9, "trained/updates": 1})
+    curves = get("curves", run=RUN)
+    assert (curves["series"]["train/reward"], curves["series"]["val/reward"]) == (
+        [[1, 2], [1, 9]],
+        [[1], [1]],
+    )
+    assert (get("runs")["runs"][0]["step"], curves["kept_step"]) == (2, 2)
 
 
 def test_a_long_history_is_listed_from_its_end(tmp_path):
@@ -147,7 +216,9 @@ def test_a_splits_files_are_shown_as_one_and_a_damaged_one_is_named(tmp_path):
     run.run.trajectories_file("val", 1, part=1).write_bytes(b"")
     step = get("step", **place)
     assert [group["members"][1]["reward"] for group in step["groups"]] == [0, 1, 3, 4]
-    assert "0001_0001.parquet" in step["problem"]
+    assert "0001_0001.parquet" in step["problems"][0]
+    assert get("group", **place, group=0)["problems"] == step["problems"]
+    assert get("rollout", **place, group=0, rollout=0)["problems"] == step["problems"]
 
 
 def test_a_missing_file_is_named(tmp_path):
@@ -156,7 +227,8 @@ def test_a_missing_file_is_named(tmp_path):
         for split in ("train", "val"):
             run.log_trajectories(split, 1, [StoredGroup([StoredTrajectory()])])
     get = reader(tmp_path)
-    assert "problem" not in get("step", run=RUN, step=1)
+    assert get("step", run=RUN, step=1)["problems"] == get("damage", run=RUN)["problems"] == []
     run.run.trajectories_file("train", 1).unlink()
     step = get("step", run=RUN, step=1)
-    assert step["split"] == "val" and "'train' is missing" in step["problem"]
+    assert step["split"] == "val" and "'train' is missing" in step["problems"][0]
+    assert "'train' at step 1 is missing" in get("damage", run=RUN)["problems"][0]

@@ -92,6 +92,24 @@ def test_a_turn_that_training_passed_over_is_not_called_trained(tmp_path):
     assert (own["trained"], other["trained"], other["left_out"]) == (True, False, "turns of another model")
 
 
+def test_a_rollout_that_was_logged_before_training_is_not_called_untrained(tmp_path):
+    get = reader(tmp_path)
+    turns = (turn(), turn(finish_reason="aborted"))
+    place = store(
+        tmp_path,
+        StoredTrajectory(observations=turns),
+        StoredTrajectory(skipped="groups_tied", observations=turns),
+    )
+    shown = [[one["trained"] for one in get("tokens", **place | {"rollout": at})["turns"]] for at in (0, 1)]
+    assert shown == [[None, False], [False, False]]
+
+
+def test_a_forks_inherited_turns_are_its_own(tmp_path):
+    member = StoredTrajectory(advantage=1.0, observations=(turn(model="parent@0"),))
+    (shown,) = reader(tmp_path)("tokens", **store(tmp_path, member, former_names={"parent": 1}))["turns"]
+    assert shown["trained"]
+
+
 def test_without_its_tokenizer_a_run_shows_ids_until_model_names_one(tmp_path):
     make_tokenizer().save_pretrained(tmp_path)
     bare, named = (reader(STORED, model=one)("tokens", **STORED_ROLLOUT) for one in (None, str(tmp_path)))

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Run
 from art_hipfire.server.listening import is_loopback
-from art_hipfire.viewer import curves, rollouts
+from art_hipfire.viewer import curves, evaluations, pairs, rollouts, search, tasks
 from art_hipfire.viewer.catalog import NotFoundError, RunCatalog
 
 _STATIC = Path(__file__).parent / "static"
@@ -70,7 +70,8 @@ def create_app(root: Path, *, host: str = "127.0.0.1", model: str | None = None)
     @app.get("/api/step")
     def get_step(run: Annotated[Run, Depends(find)], step: int, split: str | None = None) -> Response:
         logged = curves.read_step_metrics(run, step)
-        return _json(logged | rollouts.describe_step(run, step, split, logged["metrics"]))
+        stored = rollouts.describe_step(run, step, split, logged["metrics"])
+        return _json(logged | stored | {"problems": stored["problems"] + logged["problems"]})
 
     @app.get("/api/group")
     def get_group(run: Annotated[Run, Depends(find)], step: int, split: str, group: int) -> Response:
@@ -88,7 +89,33 @@ def create_app(root: Path, *, host: str = "127.0.0.1", model: str | None = None)
     ) -> Response:
         from art_hipfire.viewer import tokens  # The tokenizer libraries load only when they are needed.
 
-        return _json(tokens.read(run, rollouts.load_rollout(run, step, split, group, rollout), model))
+        return _json(tokens.read(run, step, rollouts.load_rollout(run, step, split, group, rollout), model))
+
+    @app.get("/api/damage")
+    def get_damage(run: Annotated[Run, Depends(find)]) -> Response:
+        return _json({"problems": curves.file_problems(run)})
+
+    @app.get("/api/search")
+    def get_search(request: Annotated[search.SliceRequest, Query()]) -> Response:
+        return _json(search.search(find(request.run), request))
+
+    @app.get("/api/tasks")
+    def get_tasks(request: Annotated[tasks.TableRequest, Query()]) -> Response:
+        return _json(tasks.task_table(find(request.run), request))
+
+    @app.get("/api/task")
+    def get_task(run: Annotated[Run, Depends(find)], task: str) -> Response:
+        return _json(tasks.describe_task(run, task))
+
+    @app.get("/api/pairs")
+    def get_pairs(
+        run: Annotated[Run, Depends(find)], task: str, a: int, a_split: str, b: int, b_split: str
+    ) -> Response:
+        return _json(pairs.pair_rollouts(run, task, (a, a_split), (b, b_split)))
+
+    @app.get("/api/evaluations")
+    def get_evaluations(run: Annotated[Run, Depends(find)]) -> Response:
+        return _json(evaluations.list_evaluations(run))
 
     @app.get("/")
     @app.get("/{name}")

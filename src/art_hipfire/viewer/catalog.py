@@ -5,10 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from art_hipfire.common.numbers import finite_number
-from art_hipfire.runs.files import RunError
+from art_hipfire.runs.files import RunError, is_staging
 from art_hipfire.runs.folder import Run
+from art_hipfire.runs.history import Row
+from art_hipfire.viewer.damage import read_description
+from art_hipfire.viewer.files import FileStamp, file_stamp
 
-FileStamp = tuple[int, int, int]  # modification time in nanoseconds, size and inode
+_RUN_FOLDERS = ("", "*/", "models/*/", "*/models/*/", ".art/*/models/*/")
+_RUN_FILES = ("model.json", "history.jsonl")  # Either marks a run, since the other may be lost.
 
 
 class NotFoundError(Exception):
@@ -30,41 +34,65 @@ class RunCatalog:
 
     def summaries(self) -> list[dict[str, Any]]:
         """Return each run's entry in the sidebar."""
-        return [
-            {"id": name} | _summary(run, file_stamp(run.history_file), file_stamp(run.description_file))
-            for name, run in self._runs().items()
-        ]
+        return [{"id": name} | _summary(run, run_stamp(run)) for name, run in self._runs().items()]
 
     def _runs(self) -> dict[str, Run]:
-        return {run.folder.relative_to(self._root).as_posix(): run for run in Run.find(self._root)}
+        files = (self._root.glob(folder + name) for folder in _RUN_FOLDERS for name in _RUN_FILES)
+        folders = {file.parent.relative_to(self._root): file.parent for found in files for file in found}
+        return {
+            name.as_posix(): Run(folders[name])
+            for name in sorted(folders)
+            if not is_staging(name)  # That is an unfinished fork.
+        }
 
 
-def file_stamp(path: Path) -> FileStamp:
-    """Return a value that changes with the file. Cached functions take it, so that a change is a miss."""
-    try:
-        status = path.stat()
-    except OSError:
-        return 0, 0, 0
-    return status.st_mtime_ns, status.st_size, status.st_ino
+def run_stamp(run: Run) -> tuple[FileStamp, ...]:
+    """Return a value that changes when a run logs, saves or loses a checkpoint, or is evaluated."""
+    parts = (run.history_file, run.description_file, run.rewind_file)
+    folders = (run.folder / "checkpoints", run.folder / "evaluations", *run.folder.glob("trajectories/*"))
+    return tuple(map(file_stamp, (*parts, *sorted(folders))))
+
+
+def last_kept_step(run: Run, rows: list[Row]) -> int | None:
+    """Return the latest checkpoint's step, if the rows have later steps whose checkpoints were taken away."""
+    latest = max(run.steps(), default=None)
+    rewound = latest is not None and any(row["step"] > latest and "trained/updates" in row for row in rows)
+    return latest if rewound else None
+
+
+def without_superseded(rows: list[Row]) -> list[Row]:
+    """Drop the rows of steps that were later trained again, which format version 1 left in the history."""
+    kept: list[Row] = []
+    trained = -1
+    for row in rows:
+        if "trained/updates" in row:
+            if row["step"] < trained:
+                kept = [earlier for earlier in kept if earlier["step"] < row["step"]]
+            trained = row["step"]
+        kept.append(row)
+    return kept
 
 
 @lru_cache(4096)
-def _summary(run: Run, history_stamp: FileStamp, description_stamp: FileStamp) -> dict[str, Any]:
+def _summary(run: Run, stamp: tuple[FileStamp, ...]) -> dict[str, Any]:
     summary = {
         "name": run.folder.name,
-        "project": "",
-        "stamp": str((history_stamp, description_stamp)),
-        "updated": max(history_stamp[0], description_stamp[0]) / 1e9,
+        "project": run.folder.parent.parent.name if run.folder.parent.name == "models" else "",
+        "stamp": str(stamp),
+        "updated": max(stamp)[0] / 1e9,
     }
     try:
-        description = run.description()
-        rows = run.recent_history()
+        description, problem = read_description(run)
+        logged = run.recent_history()
     except (RunError, OSError) as error:
         return summary | {"error": str(error)}
+    kept = last_kept_step(run, logged)
+    rows = [row for row in without_superseded(logged) if kept is None or row["step"] <= kept]
     rewards = [reward for row in rows if (reward := finite_number(row.get("train/reward"))) is not None]
     return summary | {
-        "name": str(description.get("run_name") or run.folder.name),
-        "project": str(description.get("project", "")),
-        "step": max((row["step"] for row in rows), default=0),
+        "name": str(description.get("run_name") or summary["name"]),
+        "project": str(description.get("project", summary["project"])),
+        "step": max((row["step"] for row in rows), default=kept or 0),
         "reward": rewards[-1] if rewards else None,
+        "problem": problem,
     }

@@ -9,11 +9,13 @@ from hipfire_adapters.history.observation import Observation
 
 Json = dict[str, Any]
 
+_TITLE_CHARS = 200
+
 
 def read_conversations(member: StoredTrajectory) -> list[list[Json]]:
     """Return the main conversation, then the additional ones. A sampled message has its `turn` index."""
     stored = [member.messages, *(history["messages"] for history in member.additional_histories)]
-    conversations = [[_normalize_message(message) for message in messages] for messages in stored]
+    conversations = [[normalize_message(message) for message in messages] for messages in stored]
     replies = [
         message
         for conversation in conversations
@@ -34,10 +36,25 @@ def read_conversations(member: StoredTrajectory) -> list[list[Json]]:
     return conversations
 
 
-def first_user_message(member: StoredTrajectory) -> str:
-    """Return the text of the first user message, which the page shows as the task."""
-    messages = map(_normalize_message, member.messages)
-    return next((message["content"] for message in messages if message["role"] == "user"), "")
+def unlisted_turns(member: StoredTrajectory, conversations: list[list[Json]]) -> list[Json]:
+    """Return a message for each sampled turn that is in none of the conversations, such as a sub-agent's."""
+    listed = {message.get("turn") for conversation in conversations for message in conversation}
+    return [
+        normalize_message(sampled_message(turn.to_dict())) | {"turn": index}
+        for index, turn in enumerate(member.observations)
+        if index not in listed
+    ]
+
+
+def sampled_message(record: Json) -> Json:
+    """Return the chat message in a turn's stored record."""
+    return record["message"] | {"tool_calls": [{"function": call} for call in record["message"]["calls"]]}
+
+
+def task_title(messages: list[Any]) -> str:
+    """Return the start of the first user message, which the page shows for the task."""
+    texts = (message["content"] for message in map(normalize_message, messages) if message["role"] == "user")
+    return next(texts, "")[:_TITLE_CHARS]
 
 
 def turn_details(turn: Observation) -> Json:
@@ -62,33 +79,34 @@ def _matches_turn(message: Json, turn: Observation) -> bool:
     return not message["calls"] and message["content"].strip() == turn.message.content.strip()
 
 
-def _normalize_message(message: Any) -> Json:
+def normalize_message(message: Any) -> Json:
     """Give any value the fields of a message, since a script may store anything in its list."""
     if not isinstance(message, dict) or "role" not in message:
         message = {"role": "other", "content": message}
     calls = message.get("tool_calls") or []
     return {
-        "role": _as_text(message["role"]),
-        "content": _as_text(message.get("content")),
-        "reasoning": _as_text(message.get("reasoning_content") or message.get("reasoning")),
+        "role": as_text(message["role"]),
+        "content": as_text(message.get("content")) or as_text(message.get("refusal")),
+        "reasoning": as_text(message.get("reasoning_content") or message.get("reasoning")),
         "calls": [_normalize_call(call) for call in (calls if isinstance(calls, list) else [calls])],
-        "answers": _as_text(message.get("tool_call_id")),
-        "name": _as_text(message.get("name")),
+        "answers": as_text(message.get("tool_call_id")),
+        "name": as_text(message.get("name")),
     }
 
 
 def _normalize_call(call: Any) -> Json:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
-        return {"id": "", "name": "", "arguments": _as_text(call)}
-    return {"id": _as_text(call.get("id"))} | {
-        key: _as_text(function.get(key)) for key in ("name", "arguments")
+        return {"id": "", "name": "", "arguments": as_text(call)}
+    return {"id": as_text(call.get("id"))} | {
+        key: as_text(function.get(key)) for key in ("name", "arguments")
     }
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
+    """Return any stored value as the page shows it."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
-        return "\n".join(_as_text(part.get("text", f"[{part['type']}]")) for part in value)
+        return "\n".join(as_text(part.get("text", f"[{part['type']}]")) for part in value)
     return json.dumps(value, ensure_ascii=False)

@@ -12,11 +12,13 @@ from art_hipfire.rl import selection
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Run
 from art_hipfire.runs.history import splits_with_rollouts
-from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory, read_groups, read_member
-from art_hipfire.viewer.catalog import FileStamp, NotFoundError, file_stamp
-from art_hipfire.viewer.conversation import Json, first_user_message, read_conversations, turn_details
+from art_hipfire.runs.tables import total_reward
+from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory, group_tasks, read_groups, read_member
+from art_hipfire.viewer.catalog import NotFoundError
+from art_hipfire.viewer.conversation import Json, read_conversations, task_title, turn_details, unlisted_turns
+from art_hipfire.viewer.damage import file_problem, note_damage
+from art_hipfire.viewer.files import FileStamp, file_stamp, finite_mean
 
-_TITLE_CHARS = 200
 _PREVIEW_CHARS = 400
 # The preview of a long rollout keeps this many messages from its start and from its end.
 _PREVIEW_HEAD = 4
@@ -37,30 +39,35 @@ def describe_step(run: Run, step: int, split: str | None, metrics: Json) -> Json
 
     If the step lacks `split`, another split is shown, so that paging through steps never meets an error.
     """
-    files = _files_by_split(run, step)
+    files = files_by_split(run, step)
     shown = next((name for name in (split, "train", *files) if name in files), None)
     stored = _read_split(files[shown] if shown else [])
-    result: Json = {"splits": list(files), "split": shown, "groups": [*map(_overview, stored.groups)]}
+    others = [path for name, paths in files.items() if name != shown for path in paths]
     missing = [name for name in splits_with_rollouts(metrics) if name not in files]
     problems = [f"the file of the rollouts logged under {name!r} is missing" for name in missing]
-    problems = stored.problems + problems
-    if problems:  # The step's metrics and its other files are still worth seeing.
-        result["problem"] = "; ".join(problems[:3])
-    return result
+    return {
+        "splits": list(files),
+        "split": shown,
+        "groups": [*map(_overview, stored.groups)],
+        "problems": [*stored.problems, *filter(None, map(file_problem, others)), *problems],
+    }
 
 
 def describe_group(run: Run, step: int, split: str, index: int) -> Json:
     """Return a group's shared opening messages, and a preview of each rollout."""
-    groups = _split_with_group(run, step, split, index).groups
+    stored = _split_with_group(run, step, split, index)
+    groups = stored.groups
     members = groups[index].members
     conversations = [read_conversations(member)[0] for member in members]
     opening = _shared_opening([messages for messages in conversations if messages])
     return {
         "count": len(groups),
+        "problems": stored.problems,
+        "task": _only_task(groups[index]),
         "details": groups[index].details,
         "opening": opening,
         "members": [
-            _outcome(member) | {"metrics": member.metrics, "messages": _preview(messages[len(opening) :])}
+            outcome(member) | {"metrics": member.metrics, "messages": _preview(messages[len(opening) :])}
             for member, messages in zip(members, conversations, strict=True)
         ],
     }
@@ -71,13 +78,19 @@ def describe_rollout(run: Run, step: int, split: str, index: int, member_index: 
     member = load_rollout(run, step, split, index, member_index)
     names = ("metrics", "metadata", "logs", "tools", "exception", "teacher_context")
     stored = {name: getattr(member, name) for name in names}
+    contents = _split_with_group(run, step, split, index)
+    group = contents.groups[index]
+    conversations = read_conversations(member)
     return {
-        "count": len(_split_with_group(run, step, split, index).groups[index].members),
-        "conversations": read_conversations(member),
+        "rewards": [*map(_total_reward, group.members)],  # the group's, which give the order for Next
+        "problems": contents.problems,
+        "task": group_tasks(group)[member_index],
+        "conversations": conversations,
+        "unlisted": unlisted_turns(member, conversations),
         "turns": [
             turn_details(turn) | _credit(member, index) for index, turn in enumerate(member.observations)
         ],
-        **_outcome(member) | stored,
+        **outcome(member) | stored,
     }
 
 
@@ -87,10 +100,15 @@ def load_rollout(run: Run, step: int, split: str, index: int, member_index: int)
     if not 0 <= member_index < len(stored.groups[index].members):
         raise NotFoundError(f"Group {index} has no rollout {member_index}.")
     path, first_row = stored.locations[index]
-    return _cached_member(path, file_stamp(path), first_row + member_index)
+    try:
+        return _cached_member(path, file_stamp(path), first_row + member_index)
+    except RunError as error:
+        note_damage(path, error)
+        raise
 
 
-def _files_by_split(run: Run, step: int) -> dict[str, list[Path]]:
+def files_by_split(run: Run, step: int) -> dict[str, list[Path]]:
+    """List a step's files of rollouts."""
     files: dict[str, list[Path]] = {}
     for path in run.trajectory_files(step):
         files.setdefault(unquote(path.parent.name), []).append(path)
@@ -99,7 +117,7 @@ def _files_by_split(run: Run, step: int) -> dict[str, list[Path]]:
 
 def _split_with_group(run: Run, step: int, split: str, index: int) -> _SplitContents:
     """Read a split, and raise unless it has a group at `index`."""
-    files = _files_by_split(run, step).get(split)
+    files = files_by_split(run, step).get(split)
     if files is None:
         raise NotFoundError(f"Step {step} has no rollouts in the split {split!r}.")
     stored = _read_split(files)
@@ -121,7 +139,7 @@ def _cached_split(files: tuple[tuple[Path, FileStamp], ...]) -> _SplitContents:
         try:
             groups = read_groups(path, prompts=False)
         except RunError as error:
-            stored.problems.append(str(error))
+            stored.problems.append(note_damage(path, error))
             continue
         row = 0
         for group in groups:
@@ -137,17 +155,29 @@ def _cached_member(path: Path, _: FileStamp, row: int) -> StoredTrajectory:
 
 
 def _overview(group: StoredGroup) -> Json:
-    titles = (first_user_message(member)[:_TITLE_CHARS] for member in group.members)
-    tasks = dict.fromkeys(filter(None, titles))
-    return {"task": next(iter(tasks), ""), "tasks": len(tasks), "members": [*map(_outcome, group.members)]}
+    titles = dict.fromkeys(filter(None, (task_title(member.messages) for member in group.members)))
+    names = dict.fromkeys(name for member in group.members for name in member.metrics)
+    means = {name: finite_mean(member.metrics.get(name) for member in group.members) for name in names}
+    own = {name: finite_number(value) for name, value in group.details.get("metrics", {}).items()}
+    return {
+        "title": next(iter(titles), ""),
+        "titles": len(titles),
+        "metrics": means | own,
+        "members": [*map(outcome, group.members)],
+    }
 
 
-def _outcome(member: StoredTrajectory) -> Json:
+def _only_task(group: StoredGroup) -> str | None:
+    tasks = set(group_tasks(group))
+    return tasks.pop() if len(tasks) == 1 else None
+
+
+def outcome(member: StoredTrajectory) -> Json:
+    """Return what a list of rollouts shows of each."""
     turns = member.observations
     failure = member.exception
-    rewards = [member.reward, *(member.turn_rewards or ())]
     return {
-        "reward": None if None in rewards else finite_number(sum(filter(None, rewards))),
+        "reward": _total_reward(member),
         "advantage": finite_number(member.advantage),
         "skipped": selection.SKIPS.get(member.skipped or "", member.skipped),
         "failure": f"{failure['type']}: {failure['message']}"[:_PREVIEW_CHARS] if failure else None,
@@ -157,6 +187,10 @@ def _outcome(member: StoredTrajectory) -> Json:
         "hidden_calls": sum(turn.hidden_calls for turn in turns),
         "flags": sorted({flag for turn in turns for flag in (*turn.flags, *selection.flags(turn))}),
     }
+
+
+def _total_reward(member: StoredTrajectory) -> float | None:
+    return total_reward(member.reward, member.turn_rewards)
 
 
 def _credit(member: StoredTrajectory, index: int) -> Json:

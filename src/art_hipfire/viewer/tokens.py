@@ -10,7 +10,9 @@ from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.tokens import common_prefix
 from art_hipfire.rl import selection
 from art_hipfire.runs.folder import Run
+from art_hipfire.runs.lineage import names_at
 from art_hipfire.runs.trajectories import StoredTrajectory
+from art_hipfire.viewer.damage import read_description
 from art_hipfire.viewer.vocabulary import Vocabulary, load
 from hipfire_adapters.dialects.registry import DIALECTS
 from hipfire_adapters.history.observation import Observation
@@ -18,14 +20,17 @@ from hipfire_adapters.history.observation import Observation
 Json = dict[str, Any]
 
 
-def read(run: Run, member: StoredTrajectory, fallback: str | None) -> Json:
+def read(run: Run, step: int, member: StoredTrajectory, fallback: str | None) -> Json:
     """The token view of one rollout. `fallback` names a model whose tokenizer to try after the run's own.
 
-    Without a tokenizer, every `texts` is None and `problem` says why.
+    Without a tokenizer, every `texts` is None and `problem` says why. A turn's `trained` is None if
+    the run does not tell.
     """
-    description = run.description()
+    description, damage = read_description(run)
     vocabulary, problem = _find_vocabulary(run, description, fallback, member.observations)
     trained = member.advantage is not None and not member.skipped
+    # Only a training step gives an advantage or a reason, and the rollout may have been logged before one.
+    unknown = member.advantage is None and not (member.skipped or member.exception)
     turns = []
     previous: tuple[int, ...] = ()  # The last turn's prompt and sample.
     for turn in member.observations:
@@ -33,7 +38,7 @@ def read(run: Run, member: StoredTrajectory, fallback: str | None) -> Json:
         added = turn.prompt_ids[kept:]
         forced = vocabulary.forced(turn) if vocabulary else None
         texts = vocabulary.spell(turn.ids) if vocabulary else None
-        left_out = selection.unusable(turn, description.get("name", ""))
+        left_out = selection.unusable(turn, _own_name(description, step, turn))
         turns.append(
             {
                 "kept": kept,
@@ -43,12 +48,22 @@ def read(run: Run, member: StoredTrajectory, fallback: str | None) -> Json:
                 "forced": forced or [bool(turn.params.grammar) and not value for value in turn.logprobs],
                 "forced_is_guess": forced is None and bool(turn.params.grammar),
                 "hidden": _hidden_calls(turn, texts, member.tools) if texts and turn.hidden_calls else [],
-                "trained": trained and not left_out,
+                "trained": None if unknown and not left_out else trained and not left_out,
                 "left_out": selection.SKIPS.get(left_out or "") if trained else None,
             }
         )
         previous = turn.prompt_ids + turn.ids
-    return {"turns": turns, "problem": problem}
+    return {"turns": turns, "problem": problem, "problems": [damage] if damage else []}
+
+
+def _own_name(description: Json, step: int, turn: Observation) -> str:
+    """The run's name to judge a turn by. A fork's early turns have its parent's, and a lost name fits any."""
+    sampler = turn.model.partition("@")[0]
+    return (
+        sampler
+        if "name" not in description or sampler in names_at(description, step)
+        else description["name"]
+    )
 
 
 def _find_vocabulary(

@@ -1,8 +1,8 @@
 // Line charts over steps. Those on a page share a cursor and a zoom.
 
 import { fill, h, hideTip, showTip, svg } from "./dom.js";
-import { extent, number } from "./format.js";
-import { colour, swatch } from "./parts.js";
+import { apart, extent, number } from "./format.js";
+import { colour, NAMED_COLOURS, swatch } from "./parts.js";
 import { go } from "./route.js";
 
 // A chart's height and margins, in pixels.
@@ -27,7 +27,8 @@ export function dropOldCharts() {
   }
 }
 
-// Each of `lines` is { index, run, name, steps, values }, and `view` is { range, smooth }.
+// Each of `lines` is { index, name, steps, values, open }, where `open(step)` answers a click. A line may also
+// have `bounds`, a [low, high] for each step, and `notes`, a text for each. `view` is { range, smooth, keptStep }.
 export function chart(key, lines, view, format = number) {
   const made = new Chart(key, lines, view, format);
   charts.set(made.node, made);
@@ -60,9 +61,9 @@ class Chart {
     const width = this.node.clientWidth;
     if (!width) return;
     if (!this.steps.length) return fill(this.node, h("p.muted", "No value in this range"));
-    const all = this.lines.flatMap((line) => line.points.map((point) => point.value));
+    const all = this.lines.flatMap((line) => line.points.flatMap(({ value, bounds }) => [value, ...bounds]));
     const levels = ticks(...padded(extent(all)), 4, true);
-    const labels = tickLabels(levels, this.format);
+    const labels = levels.map(apart(levels, this.format));
     const [from, to] = this.view.range;
     const low = levels[0];
     const high = levels.at(-1);
@@ -80,7 +81,28 @@ class Chart {
     this.band = svg("rect.band", { y: TOP, height: floor - TOP, width: 0 });
     this.cursor = svg("g");
     const lines = this.lines.map((line) => this.trace(line)).reverse();
-    fill(this.node, svg("svg", { width, height: HEIGHT }, grid, axis, this.band, lines, this.cursor));
+    const layers = [this.discarded(), grid, axis, this.band, lines, this.cursor];
+    fill(this.node, svg("svg", { width, height: HEIGHT }, layers));
+  }
+
+  // Shades the steps that a rewind has left behind.
+  discarded() {
+    const [from, to] = this.view.range;
+    if ((this.view.keptStep ?? to) >= to) return null;
+    const x = this.x(Math.max(this.view.keptStep + 0.5, from));
+    return svg("rect.discarded", { x, y: TOP, width: this.x(to) - x, height: HEIGHT - BOTTOM - TOP });
+  }
+
+  // Draws a bar from each point's low bound to its high one.
+  bars(points) {
+    const bounded = points.filter(({ bounds }) => bounds.length);
+    const cap = bounded.length < DOTS ? 3 : 0;
+    const bar = ({ step, bounds }) => {
+      const x = this.x(step);
+      const [low, high] = bounds.map(this.y);
+      return `M${x} ${low}V${high}M${x - cap} ${low}h${2 * cap}M${x - cap} ${high}h${2 * cap}`;
+    };
+    return bounded.length > 0 && svg(`path.bounds${cap ? "" : ".dense"}`, { d: bounded.map(bar).join("") });
   }
 
   // Draws one run's line, with a cross for each value that was not finite.
@@ -96,8 +118,9 @@ class Chart {
     const known = points.filter((point) => point.value !== null);
     const lost = points.filter((point) => point.value === null);
     return svg(
-      "g",
+      index < NAMED_COLOURS ? "g" : "g.later",
       { style: { "--colour": colour(index) } },
+      this.bars(known),
       this.view.smooth > 0 && svg("path.raw", { d: path("value") }),
       svg("path.line", { d: path("smooth") }),
       known.length < DOTS && known.map((point) => this.dot(point, 2.4)),
@@ -137,21 +160,26 @@ class Chart {
     if (step === null) return hideTip();
     const box = this.node.getBoundingClientRect();
     const x = box.left + this.x(step);
-    const rows = this.at(step).map(([line, { value }]) =>
+    const place = this.steps.indexOf(step);
+    const around = this.steps.slice(Math.max(place - 1, 0), place + 2).flatMap((other) => this.at(other));
+    const values = around.map(([, point]) => point.value);
+    const format = apart(values, this.format);
+    const rows = this.at(step).map(([line, { value, note }]) => [
       h(
         "div.tip-row",
         swatch(line.index),
         h("span", line.name),
-        h("b", value === null ? "not finite" : this.format(value)),
+        h("b", value === null ? "not finite" : format(value)),
       ),
-    );
+      note && h("div.muted", note),
+    ]);
     showTip({ left: x, right: x, top: box.top, bottom: box.top }, h("b", `Step ${step}`), rows);
   }
 
   // Returns the logged step that is closest to the pointer.
   nearest(event) {
     const x = event.clientX - this.node.getBoundingClientRect().left;
-    return this.steps.reduce((a, b) => (Math.abs(this.x(b) - x) < Math.abs(this.x(a) - x) ? b : a));
+    return least(this.steps, (step) => Math.abs(this.x(step) - x));
   }
 
   press(event) {
@@ -174,9 +202,9 @@ class Chart {
     const start = drag;
     const step = this.nearest(event);
     this.endDrag();
-    if (Math.abs(event.clientX - start.x) < 5) this.open(step);
+    if (Math.abs(event.clientX - start.x) < 5) this.open(step, event);
     else if (step !== start.step)
-      go({ from: Math.min(step, start.step), to: Math.max(step, start.step), page: undefined });
+      go({ from: Math.min(step, start.step), to: Math.max(step, start.step), page: undefined, at: undefined });
   }
 
   endDrag() {
@@ -198,27 +226,50 @@ class Chart {
     } else if (event.key === "Enter" && this.step !== null) this.open(this.step);
   }
 
-  // Opens the step in the first run that has it, which need not be the one that the page is about.
-  open(step) {
-    const [[{ run, split }]] = this.at(step);
-    go({ run, vs: this.view.runs.filter((other) => other !== run), step, split });
+  // Opens the step of the line that was clicked. From the keyboard, that is the first line with the step.
+  open(step, click) {
+    if (!click) return this.at(step)[0][0].open(step);
+    const box = this.node.getBoundingClientRect();
+    const x = click.clientX - box.left;
+    const lines = this.lines.filter((line) => line.points.length);
+    const line = least(lines, (one) => this.distance(one, x, click.clientY - box.top));
+    line.open(least(line.points, (point) => Math.abs(this.x(point.step) - x)).step);
+  }
+
+  // Returns how many pixels lie between a place and the nearest stretch of a line.
+  distance({ points }, x, y) {
+    const places = points.map(({ step, value, smooth }) => [this.x(step), value === null ? TOP : this.y(smooth)]);
+    const gaps = places.map(([x1, y1], at) => {
+      const [x0, y0] = places[at - 1] ?? [x1, y1];
+      const along = ((x - x0) * (x1 - x0) + (y - y0) * (y1 - y0)) / ((x1 - x0) ** 2 + (y1 - y0) ** 2 || 1);
+      const share = Math.min(Math.max(along, 0), 1);
+      return Math.hypot(x0 + share * (x1 - x0) - x, y0 + share * (y1 - y0) - y);
+    });
+    return extent(gaps)[0];
   }
 }
 
+// Returns the first of the items whose score is least.
+function least(items, score) {
+  const scores = items.map(score);
+  return items[scores.indexOf(extent(scores)[0])];
+}
+
 // An exponential mean, corrected for its empty start. It runs from the first step, whatever the zoom.
-function points({ steps, values }, { range, smooth }) {
+function points({ steps, values, bounds, notes }, { range, smooth }) {
   let sum = 0;
   let weight = 0;
   let last = steps[0];
   const all = steps.map((step, index) => {
     const value = values[index];
-    if (value === null) return { step, value };
+    const point = { step, value, bounds: bounds?.[index] ?? [], note: notes?.[index] };
+    if (value === null) return point;
     // The decay is per step and not per point, so that a rare validation is hardly smoothed.
     const decay = smooth ** (step - last);
     sum = sum * decay + value;
     weight = weight * decay + 1;
     last = step;
-    return { step, value, smooth: sum / weight };
+    return { ...point, smooth: sum / weight };
   });
   return all.filter((point) => point.step >= range[0] && point.step <= range[1]);
 }
@@ -242,9 +293,4 @@ function ticks(low, high, wanted, cover) {
   return Array.from({ length: last - first + 1 }, (_, index) =>
     Number(((first + index) * gap).toPrecision(12)),
   );
-}
-
-function tickLabels(levels, format) {
-  const labels = levels.map((level) => format(level));
-  return new Set(labels).size === labels.length ? labels : levels.map(String);
 }

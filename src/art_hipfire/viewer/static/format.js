@@ -1,16 +1,33 @@
 // Numbers, times and stored values as short text.
 
-// Rounds a number for display. Anything else becomes a dash.
-export function number(value) {
+const DIGITS = 3;
+const MOST_DIGITS = 12; // Beyond this, numbers differ only by rounding.
+
+// Rounds a number to some significant digits, and never within its whole part. Anything else becomes a dash.
+export function number(value, digits = DIGITS) {
   if (typeof value !== "number") return "–";
   const size = Math.abs(value);
-  if (size >= 1e12 || (size > 0 && size < 1e-3)) return value.toExponential(1).replace(".0e", "e");
-  if (size < 100) return String(Number(value.toPrecision(3)));
-  return value.toFixed(0).replace(/\B(?=(\d{3})+$)/g, ",");
+  if (size >= 1e12 || (size > 0 && size < 1e-3)) return value.toExponential(digits - 2).replace(/\.?0+e/, "e");
+  const rounded = size < 10 ** (digits - 1) ? Number(value.toPrecision(digits)) : Math.round(value);
+  return String(rounded).replace(/^-?\d+/, (whole) => whole.replace(/\B(?=(\d{3})+$)/g, ","));
 }
 
-export const signed = (value) => (value > 0 ? "+" : "") + number(value);
-export const percent = (value) => (typeof value === "number" ? `${number(value * 100)}%` : "–");
+// Returns `format` with as many digits as it takes for those of the values that differ to look different.
+// A small one that is nearly whole, such as 3.996, does not pass for whole either.
+export function apart(values, format = number) {
+  const known = values.filter((value) => typeof value === "number");
+  const all = [...known, ...known.filter((value) => Math.abs(value) < 100).map(Math.round)];
+  const looks = (digits) => new Set(all.map((value) => format(value, digits))).size;
+  const wanted = looks(MOST_DIGITS);
+  let digits = DIGITS;
+  while (looks(digits) < wanted) digits++;
+  return (value) => format(value, digits);
+}
+
+export const alone = (value, format) => apart([value], format)(value);
+
+export const signed = (value, digits) => (value > 0 ? "+" : "") + number(value, digits);
+export const percent = (value, digits) => (typeof value === "number" ? `${number(value * 100, digits)}%` : "–");
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 

@@ -5,22 +5,21 @@ import { byId, fill, h, hideTip, visible } from "./dom.js";
 import { ago } from "./format.js";
 import { groupPage } from "./group.js";
 import { onKey } from "./keys.js";
-import { empty } from "./parts.js";
+import { empty, longName } from "./parts.js";
 import { rolloutPage } from "./rollout.js";
-import { api, current, level, linkUp, note, Refusal } from "./route.js";
+import { api, current, level, linkUp, note, placeOf, Refusal, remember } from "./route.js";
 import { runPage } from "./run.js";
 import { drawSidebar } from "./sidebar.js";
 import { stepPage } from "./step.js";
+import { taskPage } from "./task.js";
 
-const PAGES = { run: runPage, step: stepPage, group: groupPage, rollout: rolloutPage };
+const PAGES = { run: runPage, task: taskPage, step: stepPage, group: groupPage, rollout: rolloutPage };
 const POLL_MS = 2000;
 
 let listing = null;
 let newest = 0; // Numbers the draws, so that a slow page cannot replace one that was asked for later.
 let drawn = { place: null, stamps: null, failed: false };
 const visited = new Map(); // where each page was scrolled to, and what had the focus
-
-const placeOf = (route) => JSON.stringify([route.run, route.step, route.group, route.rollout]);
 
 // Returns a value that changes when a run on the page changes on disk.
 function stampsOf(route) {
@@ -38,7 +37,7 @@ async function draw() {
   const route = current();
   const ticket = ++newest;
   const page = byId("page");
-  const next = { place: placeOf(route), stamps: stampsOf(route), failed: false };
+  const next = { place: placeOf(route), tab: route.tab, stamps: stampsOf(route), failed: false };
   page.ariaBusy = "true";
   let content;
   try {
@@ -57,6 +56,7 @@ async function draw() {
   const onItem = document.activeElement.matches("[data-item]");
   visited.set(drawn.place, state);
   fill(page, content);
+  remember();
   drawTrail(route);
   drawSidebar(listing);
   dropOldCharts();
@@ -64,10 +64,12 @@ async function draw() {
   for (const { id } of state.open) byId(id)?.setAttribute("open", "");
   // On a page that is new, a control such as Next keeps the focus.
   const restored = visited.get(next.place) ?? { top: 0, focus: onItem ? "" : state.focus };
-  const focus = byId(restored.focus) ?? page;
+  const opensSearch = route.tab === "search" && drawn.tab !== "search" && next.place === drawn.place;
+  const focus = byId(opensSearch && !state.focus.startsWith("tab-") ? "find" : restored.focus) ?? page;
   focus.focus({ preventScroll: true });
   if (focus.type === "search" && caret) focus.setSelectionRange(caret, caret);
   page.scrollTop = restored.top;
+  if (route.rollout && !visited.has(next.place)) page.querySelector("mark")?.scrollIntoView({ block: "center" });
   page.ariaBusy = "false";
   drawn = next;
 }
@@ -76,6 +78,7 @@ async function draw() {
 function drawTrail(route) {
   const names = {
     run: listing.runs.find((run) => run.id === route.run)?.name ?? route.run,
+    task: `Task ${route.task}`,
     step: `Step ${route.step}`,
     group: `${route.split} group ${route.group}`,
     rollout: `Rollout ${route.rollout}`,
@@ -83,8 +86,8 @@ function drawTrail(route) {
   const levels = Object.keys(names).filter((name) => route[name] !== undefined);
   const links = levels.map((name, index) =>
     index === levels.length - 1
-      ? h("b", { "aria-current": "page" }, names[name])
-      : h("a", { href: linkUp(name), "data-key": index === levels.length - 2 && "u" }, names[name]),
+      ? h("b", { "aria-current": "page" }, longName(names[name]))
+      : h("a", { href: linkUp(name), "data-key": index === levels.length - 2 && "u" }, longName(names[name])),
   );
   fill(byId("trail"), links);
   document.title = visible([...levels.map((name) => names[name]).reverse(), "art-hipfire"].join(" · "));
@@ -123,9 +126,10 @@ async function refresh() {
   setStatus("live", "Live");
   for (const node of document.querySelectorAll("time")) fill(node, ago(node.dataset.at));
   const route = current();
-  // A group or a rollout is being read, and does not change as the run goes on.
-  const moved = stampsOf(route) !== drawn.stamps && (route.group === undefined || drawn.failed);
-  const busy = isDragging() || byId("page").ariaBusy === "true";
+  // A group, a rollout or a task's pair is being read, and does not change as the run goes on.
+  const follows = ["run", "step", undefined].includes(level(route)) || drawn.failed;
+  const moved = stampsOf(route) !== drawn.stamps && follows;
+  const busy = isDragging() || document.querySelector("[aria-busy=true], [data-edited], select:focus");
   if (!busy && (drawn.place === null || drawn.failed === "lost" || moved)) await draw();
   else if (JSON.stringify(listing) !== before) {
     const focus = byId("runs").contains(document.activeElement) && document.activeElement.id;

@@ -1,11 +1,13 @@
 // One rollout, as a conversation or as tokens.
 
 import { h } from "./dom.js";
-import { count, number, signed, stored } from "./format.js";
+import { apart, count, signed, stored } from "./format.js";
+import { inOrder } from "./group.js";
 import { message } from "./messages.js";
-import { empty, fields, heading, logs, notice, panel, prose, siblings, stats, tabs } from "./parts.js";
-import { api, link } from "./route.js";
+import { damage, empty, fields, heading, logs, panel, prose, siblings, stats, tabs } from "./parts.js";
+import { api } from "./route.js";
 import { tone } from "./step.js";
+import { taskButton } from "./tasks.js";
 import { tokenView } from "./tokens.js";
 import { badges, rebuilt, summary } from "./turn.js";
 
@@ -19,25 +21,23 @@ export async function rolloutPage(route) {
   const [data, tokens] = await Promise.all([api("rollout", route), tab && api("tokens", route)]);
   const facts = [count(data.turn_count, "turn"), count(data.tokens, "sampled token")];
   if (data.skipped) facts.push(`left out with the ${data.skipped}`);
-  const body = data.exception
-    ? failure(data.exception)
-    : tokens
-      ? tokenView(data.turns, tokens)
-      : conversations(data);
+  const reward = apart(data.rewards);
   return [
     heading(
       `Rollout ${route.rollout}`,
       facts.join(" · "),
-      siblings("rollout", Number(route.rollout), data.count),
+      taskButton(data.task),
+      siblings("rollout", Number(route.rollout), inOrder(data.rewards, route.sort)),
     ),
+    damage([...data.problems, ...(tokens?.problems ?? [])]),
     h("div.toolbar", tabs("tab", TABS, tab)),
     h(
       "div.split",
-      h("div.stack", body),
+      h("div.stack", rolloutBody(data, tokens && tokenView(data.turns, tokens))),
       h(
         "aside.stack",
         stats([
-          ["Reward", number(data.reward)],
+          ["Reward", reward(data.reward)],
           ["Advantage", h(`span.${tone(data.advantage)}`, signed(data.advantage))],
         ]),
         panel("Metrics", fields(data.metrics)),
@@ -50,6 +50,12 @@ export async function rolloutPage(route) {
   ];
 }
 
+// A rollout's conversations, or else the `tokens` that are given, and then its exception.
+export function rolloutBody(data, tokens) {
+  const sampled = !data.exception || data.turns.length > 0;
+  return [sampled && (tokens || conversations(data)), data.exception && failure(data.exception)];
+}
+
 function failure({ type, message, traceback }) {
   return panel(`The rollout raised ${type}`, [prose(message, ".failure"), prose(traceback, ".code")]);
 }
@@ -59,8 +65,7 @@ function tool(schema) {
   return h("details", h("summary.code", name), prose(JSON.stringify(schema, null, 2), ".code.small"));
 }
 
-function conversations({ conversations, turns }) {
-  const shown = conversations.flat().filter((one) => "turn" in one).length;
+function conversations({ conversations, unlisted, turns }) {
   const draw = (one) => {
     const turn = turns[one.turn];
     const footer =
@@ -70,13 +75,15 @@ function conversations({ conversations, turns }) {
     Object.assign(node, { tabIndex: -1 }).dataset.item = "";
     return node;
   };
-  const all = h("a", { href: link({ tab: "tokens" }) }, "The token view has every turn.");
   return [
     conversations.map((messages, index) => [
       index > 0 && h("h2", `Additional history ${index}`),
       messages.length ? h("div.card.talk.inline.whole", messages.map(draw)) : empty("No messages are stored"),
     ]),
-    shown < turns.length &&
-      notice(`These messages leave out ${count(turns.length - shown, "sampled turn")}. `, all),
+    unlisted.length > 0 && [
+      h("h2", "Other sampled turns"),
+      h("p.muted", "The messages above leave these out. The token view has their prompts."),
+      h("div.card.talk.inline.whole", unlisted.map(draw)),
+    ],
   ];
 }

@@ -1,11 +1,13 @@
 // The list of runs. A name opens a run, and its box adds it to the comparison.
 
 import { byId, fill, h } from "./dom.js";
-import { ago, number } from "./format.js";
-import { colour } from "./parts.js";
-import { current, go, link } from "./route.js";
+import { ago, alone } from "./format.js";
+import { colour, freshLink } from "./parts.js";
+import { current, go } from "./route.js";
 
-const RUN_PAGE = { step: undefined, split: undefined, group: undefined, rollout: undefined, page: undefined };
+const RUN_PAGE = Object.fromEntries(
+  ["task", "step", "split", "group", "rollout", "page", "near", "at"].map((field) => [field, undefined]),
+);
 
 export function drawSidebar({ root, runs }) {
   const route = current();
@@ -39,13 +41,17 @@ function entry(run, chosen, comparable) {
   });
   const facts = run.error
     ? "cannot be read"
-    : `step ${run.step}${run.reward === null ? "" : ` · reward ${number(run.reward)}`}`;
-  const href = link({ ...RUN_PAGE, run: run.id, vs: [], from: undefined, to: undefined });
-  const attributes = { href, id: `run-${run.id}`, title: `${run.id}, updated ${ago(run.updated)}` };
+    : `step ${run.step}${run.reward === null ? "" : ` · reward ${alone(run.reward)}`}`;
+  const attributes = {
+    ...freshLink({ ...RUN_PAGE, run: run.id, vs: [], from: undefined, to: undefined }),
+    id: `run-${run.id}`,
+    title: `${run.id}, updated ${ago(run.updated)}`,
+  };
+  const damaged = run.problem && h("span.small.bad", { title: run.problem }, "model.json is damaged");
   return h(
     "div.run",
     { "aria-current": place === 0 && "true" },
     comparable && box,
-    h("a", attributes, h("b", run.name), h(`span.small.${run.error ? "bad" : "muted"}`, facts)),
+    h("a", attributes, h("b", run.name), h(`span.small.${run.error ? "bad" : "muted"}`, facts), damaged),
   );
 }

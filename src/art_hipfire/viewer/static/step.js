@@ -1,15 +1,17 @@
 // A step: what it trained on, and its groups.
 
 import { h } from "./dom.js";
-import { capital, count, extent, mean, number } from "./format.js";
-import { badge, empty, fields, heading, item, notice, paged, pager, stats, table, tabs } from "./parts.js";
+import { alone, apart, capital, count, extent, mean, percent } from "./format.js";
+import { mainMetrics } from "./metrics.js";
+import { badge, damage, empty, fields, heading, item, notice, paged, pager, stats, table, tabs } from "./parts.js";
 import { api } from "./route.js";
-import { MAIN } from "./run.js";
 import { flag } from "./turn.js";
+
+const MOST_METRICS = 4; // columns of the script's own metrics
 
 export async function stepPage(route) {
   const data = await api("step", route);
-  const logged = MAIN.filter(({ key }) => key in data.metrics);
+  const logged = mainMetrics(data.own).filter(({ key }) => key in data.metrics);
   const metrics = Object.entries(data.metrics).sort(([a], [b]) => a.localeCompare(b));
   return [
     heading(
@@ -17,7 +19,9 @@ export async function stepPage(route) {
       data.report && capital(data.report),
       pager("step", data.previous, data.next),
     ),
-    stats(logged.map(({ title, key, format = number }) => [title, format(data.metrics[key])])),
+    route.step > (data.kept_step ?? Infinity) &&
+      notice(`This step is discarded: the run was rewound to step ${data.kept_step}.`),
+    stats(logged.map(({ title, key, format }) => [title, alone(data.metrics[key], format)])),
     data.split &&
       h(
         "div.toolbar",
@@ -27,8 +31,8 @@ export async function stepPage(route) {
           data.split,
         ),
       ),
-    data.problem && notice(data.problem),
-    (data.groups.length > 0 || !data.problem) && groups(data, route),
+    damage(data.problems),
+    (data.groups.length > 0 || !data.problems.length) && groups(data, route),
     metrics.length > 0 &&
       h(
         "details.card.panel",
@@ -47,17 +51,33 @@ function groups({ groups, split }, route) {
     );
   }
   const range = extent(groups.flatMap((group) => group.members.map((member) => member.reward)));
-  const [shown, paging] = paged([...groups.entries()], 50, route);
-  const rows = shown.map(([index, { task, tasks, members }]) => [
-    item({ split, group: index }, `group-${index}`, `Group ${index}`),
-    h("div.task", { title: task }, tasks > 1 && h("span.muted", `${tasks} tasks, such as: `), task),
-    members.length,
-    number(mean(members.map((member) => member.reward))),
-    strip(members, range),
-    h("div.badges", remarks(members)),
-  ]);
-  const scale = range[0] < range[1] ? `Rewards, ${number(range[0])} to ${number(range[1])}` : "Rewards";
-  return [table(["Group", "Task", "#Rollouts", "#Mean", scale, ""], rows), paging];
+  const [shown, paging] = paged([...groups.keys()], 50, route);
+  const names = [...new Set(groups.flatMap((group) => Object.keys(group.metrics)))]
+    .filter((name) => name !== "duration")
+    .slice(0, MOST_METRICS);
+  const column = (value, format) => {
+    const write = apart(shown.map((index) => value(groups[index])), format);
+    return (group) => write(value(group));
+  };
+  const figures = [
+    column(({ members }) => mean(members.map((member) => member.reward))),
+    ...names.map((name) => column(({ metrics }) => metrics[name])),
+    column(({ members }) => mean(members.map((member) => (member.failure ? 1 : 0))), percent),
+  ];
+  const rows = shown.map((index) => {
+    const { title, titles, members } = groups[index];
+    return [
+      item({ split, group: index }, `group-${index}`, `Group ${index}`),
+      h("div.task", { title }, titles > 1 && h("span.muted", `${titles} tasks, such as: `), title),
+      members.length,
+      ...figures.map((figure) => figure(groups[index])),
+      strip(members, range),
+      h("div.badges", remarks(members)),
+    ];
+  });
+  const scale = range[0] < range[1] ? `Rewards, ${range.map(apart(range)).join(" to ")}` : "Rewards";
+  const numbers = ["Rollouts", "Reward", ...names, "Failed"].map((name) => `#${name}`);
+  return [table(["Group", "Task", ...numbers, scale, ""], rows), paging];
 }
 
 // Draws a group's rewards as dots on the step's common scale.
@@ -66,7 +86,7 @@ function strip(members, [low, high]) {
     .filter((member) => member.reward !== null)
     .map(({ reward, advantage }) => {
       const left = `${high > low ? (100 * (reward - low)) / (high - low) : 50}%`;
-      return h(`i.${tone(advantage)}`, { style: { left }, title: number(reward) });
+      return h(`i.${tone(advantage)}`, { style: { left }, title: alone(reward) });
     });
   return h("div.strip", dots);
 }

@@ -8,15 +8,27 @@ import { badges, rebuilt, summary } from "./turn.js";
 const KINDS = {
   trained: "trained",
   sampled: "sampled, not trained",
+  unknown: "sampled; whether it was trained is unknown",
   forced: "forced by the grammar, no loss",
   context: "context, no logprob",
 };
+const UNKNOWN = "The rollout was logged without having been through a training step, which may have come later";
 const FOLDS = { context: [4, 28], sample: [1500, 500] }; // tokens shown at each end of a long stretch
 const DARKEST = 6; // A logprob this far below 0 has the darkest shade.
 
-export function tokenView(facts, { turns, problem }) {
+export function tokenView(facts, tokens) {
+  return [tokens.turns.length > 0 && tokenNotes(tokens), turnCards(facts, tokens)];
+}
+
+// A card for each turn. `parting` is { turn, part, index }: the first token that differs from another rollout's.
+export function turnCards(facts, { turns }, parting = null) {
   if (!turns.length)
     return empty("No tokens are stored", h("p", "This rollout has no turn that the backend sampled."));
+  return turns.map((turn, index) => turnCard(index, facts[index], turn, parting?.turn === index && parting));
+}
+
+// The legend, and what cannot be shown.
+export function tokenNotes({ turns, problem }) {
   return [
     problem &&
       notice(
@@ -29,7 +41,6 @@ export function tokenView(facts, { turns, problem }) {
         "The grammar cannot be replayed here, so any token with a logprob of 0 under it is shown as forced.",
       ),
     legend(),
-    turns.map((turn, index) => turnCard(index, facts[index], turn)),
   ];
 }
 
@@ -44,6 +55,7 @@ function legend() {
     ),
     h("span.token.trained", shade(0), "trained"),
     h("span.token.sampled", shade(0), "not trained"),
+    h("span.token.unknown", { ...shade(0), title: UNKNOWN }, "unknown"),
     h("span.token.forced", "forced"),
     h("span.token.context", "context"),
     h("span.token.trained.hidden-call", shade(0), "hidden call"),
@@ -53,7 +65,15 @@ function legend() {
 // How dark a token of that logprob is drawn.
 const surprise = (logprob) => `${Math.round(100 * Math.min(1, Math.abs(logprob) / DARKEST) ** 0.6)}%`;
 
-function turnCard(index, facts, turn) {
+function turnCard(index, facts, turn, parting) {
+  const [sampledKind, outcome] =
+    turn.trained === null ? ["unknown", "with training unknown"] : turn.trained ? ["trained", "trained"] : ["sampled", "not trained"];
+  const partsAt = {
+    context: parting?.part === "prompt" ? parting.index - turn.kept : -1,
+    sample: parting?.part === "sample" ? parting.index : -1,
+  };
+  // Where this rollout has no token of its own at that place, a label stands for it.
+  const ending = (name, total) => partsAt[name] === total && h("span.kept.parting", "ends here");
   const records = new WeakMap();
   const token = (part, at, kind, start) => {
     const id = part.ids[at];
@@ -61,30 +81,37 @@ function turnCard(index, facts, turn) {
     const logprob = part.logprobs?.[at];
     const node = h(`span.token.${kind}`, part.texts ? text.replaceAll("\n", "↵\n") : id);
     if (logprob !== undefined) node.style.setProperty("--surprise", surprise(logprob));
+    if (at === partsAt[part === turn.sample ? "sample" : "context"]) node.classList.add("parting");
     records.set(node, { id, text, logprob, kind, position: start + at });
     return node;
   };
   const context = (at) => token(turn.context, at, "context", turn.kept);
   const sampled = (at) => {
-    const kind = turn.forced[at] ? "forced" : turn.trained ? "trained" : "sampled";
+    const kind = turn.forced[at] ? "forced" : sampledKind;
     const node = token(turn.sample, at, kind, facts.prompt_tokens);
     const call = turn.hidden.find(([start, end]) => at >= start && at < end);
     if (call) node.classList.add("hidden-call", ...(at === call[0] ? ["opens"] : []));
     return node;
   };
   const forced = turn.forced.filter(Boolean).length;
-  const tally = `${number(facts.tokens - forced)} ${turn.trained ? "trained" : "not trained"}, ${number(forced)} forced`;
+  const tally = `${number(facts.tokens - forced)} ${outcome}, ${number(forced)} forced`;
   const kept = `It shares ${count(turn.kept, "token")} with the turn above, and drops the other ${number(turn.dropped)}.`;
   const stream = h(
     `div.tokens${turn.sample.texts ? "" : ".ids"}`,
     { tabindex: 0, "data-item": "", "aria-label": `Tokens of turn ${index}. Arrow keys move through them.` },
-    turn.kept > 0 && h("span.kept", `${count(turn.kept, "token")} as above`),
-    folded(turn.context.ids.length, FOLDS.context, context),
-    folded(turn.sample.ids.length, FOLDS.sample, sampled),
+    turn.kept > 0 &&
+      h(
+        `span.kept${parting?.part === "prompt" && parting.index < turn.kept ? ".parting" : ""}`,
+        `${count(turn.kept, "token")} as above`,
+      ),
+    folded(turn.context.ids.length, FOLDS.context, context, partsAt.context),
+    ending("context", turn.context.ids.length),
+    folded(turn.sample.ids.length, FOLDS.sample, sampled, partsAt.sample),
+    ending("sample", turn.sample.ids.length),
   );
   inspect(stream, records);
   return h(
-    "section.card.turn",
+    `section.card.turn${parting?.part === "turn" ? ".parting" : ""}`,
     h("header", h("h3", `Turn ${index}`), badges(facts)),
     rebuilt(facts, index > 0 && kept) ||
       (turn.dropped > 0 && h("p.muted", `This turn branches off. ${kept}`)),
@@ -94,8 +121,9 @@ function turnCard(index, facts, turn) {
   );
 }
 
-// Draws `total` tokens, with the middle of a long stretch behind a button.
-function folded(total, [head, tail], draw) {
+// Draws `total` tokens, with the middle of a long stretch behind a button. The token at `shown` never is.
+function folded(total, [least, tail], draw, shown) {
+  const head = shown >= 0 && shown < total - tail ? Math.max(least, shown + tail) : least;
   const span = (from, to) => Array.from({ length: to - from }, (_, at) => draw(from + at));
   if (total <= (head + tail) * 1.5) return span(0, total);
   const onclick = () => {
