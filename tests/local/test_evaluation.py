@@ -3,6 +3,7 @@
 import asyncio
 import random
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +14,17 @@ import pytest_asyncio
 import art_hipfire as art
 from art_hipfire.runs.folder import Run
 from art_hipfire.runs.trajectories import read_groups
-from tests.support.errand import ask, new_backend, new_model, rollout, tensors, turns
+from tests.support.errand import TOOLS, ask, new_backend, new_model, rollout, tensors, turns
 from tests.support.evaluation import assert_checkpoints_share_noise, say, tokens, trained, versions
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 evaluate = partial(art.evaluate, samples=2, verbose=False)
+AGENT = """
+import json, os, urllib.request as http
+body = {"model": "gpt", "messages": [{"role": "user", "content": "Hi."}], "max_tokens": 1}
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+http.urlopen(http.Request(url, json.dumps(body).encode(), {"content-type": "application/json"}))
+"""
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -60,6 +67,8 @@ async def test_every_way_to_name_and_reach_the_model_finds_the_checkpoint(model)
     )
 
     async def reach(model, way):
+        if way == "command":
+            return await art.run_command(model, [sys.executable, "-S", "-c", AGENT])
         with art.Trajectory() as trajectory:
             if way == "url":
                 async with openai.AsyncOpenAI(base_url=model.inference_base_url, api_key="unused") as client:
@@ -78,9 +87,21 @@ async def test_every_way_to_name_and_reach_the_model_finds_the_checkpoint(model)
                 await ask(model, name=model.get_inference_name(), max_tokens=1)
         return trajectory
 
-    ways = ["url", "any name", "messages", "nested", "inference name"]
+    ways = ["url", "any name", "messages", "nested", "inference name", "command"]
     evaluation = await evaluate(model, reach, ways, checkpoints=[0, 1], samples=1)
     assert [versions(evaluation, step) for step in (0, 1)] == [{0}, {1}]
+    assert all(task[0].sampled_turns() for task in evaluation.rollouts(0))
+
+
+async def test_a_side_request_does_not_change_a_tasks_id(model):
+    async def agent(model, title_first):
+        if title_first:
+            await ask(model, "Write a title.", max_tokens=1)
+        await ask(model, "Paint it.", tools=TOOLS, max_tokens=1)
+        return art.Trajectory()
+
+    first, second = (await evaluate(model, agent, [False, True], samples=1)).tasks
+    assert second == f"{first}#2"
 
 
 async def test_a_request_that_names_a_step_keeps_it_but_cannot_stand_for_the_checkpoint(model):

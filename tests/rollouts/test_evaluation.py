@@ -111,6 +111,8 @@ async def test_it_is_stored_whole_and_a_repeat_by_a_resumed_script_replaces_it(m
     evaluation = await evaluate(art.Model(name="m", project="p", base_path=model.base_path), script)
     (file,) = evaluation_files(model._folder())
     assert read_evaluation(file).model_dump() == evaluation.model_dump()
+    (stored,) = art.load_run(model.base_path).evaluations()
+    assert evaluation.compare_with(stored).metrics["reward"].tasks == 2
     await evaluate(model, script, thresholds={"reward": 0})
     assert len(evaluation_files(model._folder())) == 2
     file.write_text('{"format_version": 3}')

@@ -218,7 +218,9 @@ class Trajectory(History):
             return opening_messages(self.messages(), len(self._captured))
         from hipfire_adapters.protocols.chat import write_message
 
-        return [write_message(message) for message in self._captured[0].messages[:-1]]
+        # An agent's side request, such as one for a title, may or may not end first. It has no tools.
+        first = next((turn for turn in self._captured if turn.tools), self._captured[0])
+        return [write_message(message) for message in first.messages[:-1]]
 
     def _final_turn(self) -> CapturedTurn:
         """Return the captured turn whose conversation stands for the trajectory."""
