@@ -51,6 +51,21 @@ def widths(evaluations: list[art.Evaluation], step: int, metric: str) -> list[fl
     ]
 
 
+def report(evaluations: list[art.Evaluation], metric: str) -> None:
+    """Steps that changed nothing are left out of the means, since they would flatter pairing."""
+    print(f"\n{metric}\n steps    change  apart  tasks  noise")
+    changed = []
+    for step in range(len(evaluations[0].checkpoints) - 1):
+        row = widths(evaluations, step, metric)
+        change = fmean(one.compare(step, step + 1).metrics[metric].mean.value for one in evaluations)
+        print(f"{step:2} to {step + 1:2} {change:+.3f} ", "  ".join(f"{value:.3f}" for value in row))
+        if change:
+            changed.append(row)
+    if changed:
+        apart, tasks, noise = map(fmean, zip(*changed, strict=True))
+        print(f"mean of {len(changed):2}       {apart:.3f}  {tasks:.3f}  {noise:.3f}")
+
+
 async def main(flags: shop.Flags) -> None:
     lora = {"rank": 8, "alpha": 32}
     name = f"shop-{flags.seed}"
@@ -66,15 +81,7 @@ async def main(flags: shop.Flags) -> None:
         evaluations = [await art.evaluate(model, shop.rollout, unseen, seed=n, **options) for n in (0, 1)]
 
     for metric in METRICS:
-        print(f"\n{metric}\n steps    change  apart  tasks  noise")
-        rows = [widths(evaluations, step, metric) for step in steps[:-1]]
-        for step, row in enumerate(rows):
-            change = fmean(one.compare(step, step + 1).metrics[metric].mean.value for one in evaluations)
-            print(f"{step:2} to {step + 1:2} {change:+.3f} ", "  ".join(f"{value:.3f}" for value in row))
-        apart, tasks, noise = map(fmean, zip(*rows, strict=True))
-        print(f"    mean         {apart:.3f}  {tasks:.3f}  {noise:.3f}")
-        if apart and tasks:
-            print(f"noise is {noise / apart:.0%} as wide as apart, and {noise / tasks:.0%} as wide as tasks")
+        report(evaluations, metric)
 
 
 if __name__ == "__main__":
