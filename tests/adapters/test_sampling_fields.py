@@ -82,7 +82,7 @@ async def test_a_sampler_that_cannot_honour_a_field_refuses_it_and_no_turn_is_le
 async def test_special_tokens_can_be_left_out_of_the_text_and_stay_in_the_history():
     d = Dialogue()
     sample = d.think("a<|im_start|>b") + "c<|im_start|>d"
-    kept = await d.ask(ASK, sample)
+    kept = await d.ask(ASK, sample, skip_special_tokens=False, spaces_between_special_tokens=False)
     skipped = await d.ask(ASK, sample, skip_special_tokens=True)
     assert kept["message"]["content"] == "c<|im_start|>d"
     assert skipped["message"] == {"role": "assistant", "content": "cd", "reasoning_content": "ab"}

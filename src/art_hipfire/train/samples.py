@@ -42,7 +42,7 @@ class ReshapedDraw(NamedTuple):
     output: Tokens  # the earlier tokens of its turn
     token: int
     kept_count: int | None  # 0 without a truncation; None if the sampler did not report on the draw
-    context: Tokens  # all tokens before it, if there is a repetition penalty
+    context: Tokens  # for a repetition penalty: each token that comes before it, at least once
 
     def key(self) -> tuple[int, int, int, int | None]:
         """Tells the draws at one node of a prefix tree apart. `MaskReplayer` interns the reshapings."""
@@ -193,11 +193,13 @@ class MaskReplayer:
         if not all(0 <= token < self._config.vocab for token, _ in reshaping.logit_bias):
             raise ValueError(f"a sample's logit_bias has a token id outside 0 to {self._config.vocab - 1}")
         output = sequence.pieces[-1][len(turn.prompt) :]
-        whole = output[:0] if reshaping.repetition_penalty == 1 else sequence.tokens()
-        start = sequence.length - len(output)
+        context = output
+        if reshaping.repetition_penalty != 1:  # Each turn keeps a copy, so the prompt's repeats are left out.
+            context = np.concatenate([np.unique(sequence.tokens()[: sequence.length - len(output)]), output])
+        start = len(context) - len(output)
         counts = turn.kept_counts or [None] * len(turn.ids)
         return [
-            ReshapedDraw(reshaping, output[:offset], token, count, whole[: start + offset])
+            ReshapedDraw(reshaping, output[:offset], token, count, context[: start + offset])
             for offset, (token, count) in enumerate(zip(turn.ids, counts, strict=True))
         ]
 
