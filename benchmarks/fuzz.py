@@ -225,6 +225,7 @@ def bodies(rng: Random) -> dict[str, dict[str, Any]]:
     completions = {"prompt": [[1, 2], "Go"], "logprobs": 1, "stop_token_ids": [3], "max_tokens": 1, "n": 2}
     if rng.random() < 0.5:  # vLLM's fields and Codex's tools, in place of the constraints above
         shared |= {"repetition_penalty": 1.1, "skip_special_tokens": True, "min_tokens": 0}
+        shared |= {"include_stop_str_in_output": True}
         constraint = rng.choice([{"regex": "a+"}, {"choice": ["a", "b"]}, {"json": '{"type": "object"}'}])
         turn |= shared | {"chat_template_kwargs": {}, "thinking_token_budget": 0}
         chat |= {"response_format": None, "return_tokens_as_token_ids": True, "echo": True}

@@ -3,7 +3,7 @@
 import pytest
 
 from hipfire_adapters.errors import TurnError
-from tests.support.dialogue import Dialogue, answered, calls_of, extends, user
+from tests.support.dialogue import Dialogue, answered, calls_of, extends, tool, user
 
 ASK = [user("Go.")]
 
@@ -27,6 +27,22 @@ async def test_a_stop_token_ends_the_reply_and_is_no_part_of_its_text():
     ids = d.sampler.spell("abcd")
     choice = await d.ask(ASK, ids, stop_token_ids=[ids[2]])
     assert (choice["token_ids"], choice["message"]["content"]) == (ids[:3], "ab")
+
+
+@pytest.mark.parametrize("family", ["smollm2", "qwen3.5", "llama3.1"])
+async def test_a_stop_string_can_stay_in_the_reply(family):
+    d = Dialogue(family)
+    sample = d.think("not yet</a>") + "<a>the harbour</a> and more"
+    for stop, content in [("</a>", "<a>the harbour</a>"), ("harb", "<a>the harb")]:
+        choice = await d.ask(ASK, sample, stop=["absent", stop], include_stop_str_in_output=True)
+        assert (choice["message"]["content"], choice["finish_reason"]) == (content, "stop")
+
+
+async def test_an_included_stop_string_can_close_a_call():
+    d = Dialogue()
+    fields = {"stop": "</tool_call>", "include_stop_str_in_output": True, "tools": [tool("a")]}
+    choice = await d.ask(ASK, d.think() + d.call("a") + "\n" + d.call("a"), **fields)
+    assert (len(choice["message"]["tool_calls"]), choice["finish_reason"]) == (1, "tool_calls")
 
 
 @pytest.mark.parametrize(

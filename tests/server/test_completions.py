@@ -34,6 +34,13 @@ async def test_token_ids_go_in_and_come_out_untouched():
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 4)
 
 
+async def test_a_stop_string_can_stay_in_the_text():
+    reply = await complete(
+        Served("a harbour lamp"), stop="rb", extra_body={"include_stop_str_in_output": True}
+    )
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("a harb", "stop")
+
+
 @pytest.mark.parametrize("chunk", [1, 3, 100])
 async def test_a_stream_joins_to_the_whole_reply_and_stops_inside_a_token(chunk):
     served = Served()

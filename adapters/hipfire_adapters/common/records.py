@@ -62,6 +62,12 @@ class AllowedTools:
 ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedTools
 
 
+class IncludedStop(str):
+    """A stop string that stays in the reply, as the end of its text."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """What the transport knows about a request, apart from its body."""

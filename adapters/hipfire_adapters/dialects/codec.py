@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from hipfire_adapters.common.digests import digest, digest_ids
 from hipfire_adapters.common.memo import Memo
+from hipfire_adapters.common.records import IncludedStop
 from hipfire_adapters.errors import TurnError, too_long
 
 # No valid text holds a lone surrogate, so these can carry marks through a template or a parser.
@@ -167,14 +168,18 @@ class StopStrings:
         self.stopped = False
 
     def feed(self, text: str) -> str:
-        """Take more text, and give the part that is now known to come before any stop string."""
+        """Take more text, and give the part that is now known to belong to the reply."""
         if not self._stop:
             return text
         if self.stopped:
             return ""
         text = self.held + text
         spelled = text.translate(self._spellings)
-        found = [at for at in map(spelled.find, self._stop) if at >= 0]
+        found = [
+            spelled.find(stop) + (len(stop) if isinstance(stop, IncludedStop) else 0)
+            for stop in self._stop
+            if stop in spelled
+        ]
         self.stopped = bool(found)
         free = min(found) if found else len(spelled) - overlap(spelled, self._stop)
         cut = free

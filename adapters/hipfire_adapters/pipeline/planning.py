@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hipfire_adapters.common.digests import digest
-from hipfire_adapters.common.records import Turn
+from hipfire_adapters.common.records import IncludedStop, Turn
 from hipfire_adapters.dialects.codec import Codec
 from hipfire_adapters.dialects.registry import load_dialect
 from hipfire_adapters.dialects.renderer import Frame
@@ -86,6 +86,7 @@ class TurnPlanner:
                 *([params.min_p] if params.min_p else []),
                 *([params.stop_ids] if params.stop_ids != self.stop_ids else []),
                 *([extras] if extras != (1.0, 0, False) else []),
+                *(stop for stop in turn.stop if isinstance(stop, IncludedStop)),
             ),
         )
         _, results = trailing_results(turn.messages)

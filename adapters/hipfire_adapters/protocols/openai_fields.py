@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 from typing_extensions import TypedDict
 
-from hipfire_adapters.common.records import Caller, NamedTool, Tool, Turn
+from hipfire_adapters.common.records import Caller, IncludedStop, NamedTool, Tool, Turn
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.protocols.fields import (
     Array,
@@ -113,7 +113,7 @@ class SamplingBody(RequestObject):
     min_tokens: Integer = 0
     skip_special_tokens: bool = False
     spaces_between_special_tokens: Annotated[bool, only(False)] = False
-    include_stop_str_in_output: Annotated[bool, only(False)] = False
+    include_stop_str_in_output: bool = False
     structured_outputs: StructuredOutputs | None = None
 
     def to_turn(self, caller: Caller, **fields: Any) -> Turn:
@@ -136,7 +136,7 @@ class SamplingBody(RequestObject):
             min_tokens=self.min_tokens,
             skip_special_tokens=self.skip_special_tokens,
             logit_bias=self.logit_bias,
-            stop=tuple(self.stop),
+            stop=tuple(map(IncludedStop, self.stop) if self.include_stop_str_in_output else self.stop),
             stop_ids=tuple(self.stop_token_ids or ()),
             ignore_eos=self.ignore_eos,
             caller=caller,

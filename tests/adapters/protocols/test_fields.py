@@ -54,9 +54,9 @@ def test_an_integer_may_be_written_as_a_whole_float(protocol):
         ({"stream_options": []}, "invalid_request", "stream_options", "must be an object"),
         ({"stream_options": {"é": 1}}, "unsupported", r"stream_options.\xe9", "is not supported"),
         (
-            {"include_stop_str_in_output": True},
+            {"spaces_between_special_tokens": True},
             "unsupported",
-            "include_stop_str_in_output",
+            "spaces_between_special_tokens",
             "= True is not supported",
         ),
         ({"stop": [1] * 65_537}, "limit_exceeded", "stop", "may have 65536 members"),
