@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, num_warps
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 from hipfire_kernels.gpu import tiles
@@ -43,22 +43,6 @@ def wait_for_previous_kernel():
     if cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch_rows(matrix, rows, row_bytes, size, program, programs):
-    """Start loading the first `size` bytes of this program's share of the rows into L2. Only on Hopper."""
-    if cuda_capability_geq(9):
-        gdc_launch_dependents()
-        lanes: tl.constexpr = 32 * num_warps()
-        for first in range(0, tl.cdiv(rows, programs), lanes):
-            row = (first + tl.arange(0, lanes)) * programs + program
-            address = matrix.to(tl.int64) + row.to(tl.int64) * row_bytes
-            tl.inline_asm_elementwise(
-                "{ .reg .pred p; setp.gt.s32 p, $2, 0; mov.b32 $0, 0;"
-                " @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-                "=r,l,r", [address, tl.where(row < rows, size, 0)], tl.int32, is_pure=False, pack=1,
-            )  # fmt: skip
 
 
 @triton.jit

@@ -14,22 +14,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hipfire_kernels.gpu import tiles
-from hipfire_kernels.gpu.common import (
-    cdiv,
-    dot,
-    forward_options,
-    next_power_of_two,
-    prefetch_rows,
-    wait_for_previous_kernel,
-)
+from hipfire_kernels.gpu.common import cdiv, dot, forward_options, next_power_of_two, wait_for_previous_kernel
 from hipfire_kernels.gpu.packed import mq4_product, q8_product
 from hipfire_kernels.gpu.unpack import dequantize, rotate, scale_words
 from hipfire_kernels.layout import PackedLora
 from hipfire_kernels.packed import QuantizedWeight
 
 _SHRINK_PIECES = 8
-_PIECES = tl.constexpr(_SHRINK_PIECES)
-_PREFETCH_PROGRAMS = 128
 
 
 @triton.jit
@@ -70,22 +61,12 @@ def _tile_product(
     return acc
 
 
-@triton.jit(do_not_specialize=["M", "weight_rows", "row_bytes", "prefetched"])
+@triton.jit(do_not_specialize=["M"])
 def _lora_shrink(
-    x, a, slots, shrunk, weight, M, K, R, piece, x_row, weight_rows, row_bytes, prefetched,
+    x, a, slots, shrunk, M, K, R, piece, x_row,
     PIECES_EACH: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    """Store the sum of PIECES_EACH pieces of x @ a.T in `shrunk`, for the rows that use one adapter.
-
-    Programs beyond the last piece prefetch the base weight, since the memory is idle until x is complete.
-    """
-    spare = tl.program_id(2) - _PIECES // PIECES_EACH
-    if spare >= 0:
-        plane = tl.num_programs(0) * tl.num_programs(1)
-        program = spare * plane + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        programs = (tl.num_programs(2) - _PIECES // PIECES_EACH) * plane
-        prefetch_rows(weight, weight_rows, row_bytes, prefetched, program, programs)
-        return
+    """Store the sum of PIECES_EACH pieces of x @ a.T in `shrunk`, for the rows that use one adapter."""
     wait_for_previous_kernel()
     column_tiles = tl.cdiv(R, BN)
     top = tl.program_id(0) * BM
@@ -271,19 +252,15 @@ def _zero_slots(rows: int, device: torch.device) -> Tensor:
     return torch.zeros(rows, dtype=torch.int32, device=device)
 
 
-def _launch_shrink(x: Tensor, a: Tensor, slots: Tensor, weight: Tensor) -> Tensor:
+def _launch_shrink(x: Tensor, a: Tensor, slots: Tensor) -> Tensor:
     rows = x.shape[0]
     adapters, width, inputs = a.shape
     tile, parallel = tiles.shrink_tile(rows, a)
     piece = 64 * cdiv(inputs, 64 * _SHRINK_PIECES)
     pieces = _SHRINK_PIECES if parallel else 1
     shrunk = x.new_empty((pieces, rows, width), dtype=torch.float32)
-    grid = cdiv(rows, tile.rows), adapters * cdiv(width, tile.columns)
-    prefetched = tiles.prefetch_bytes(rows, weight)
-    spare = cdiv(_PREFETCH_PROGRAMS, grid[0] * grid[1]) if prefetched else 0
-    _lora_shrink[(*grid, pieces + spare)](
-        x, a, slots, shrunk, weight, rows, inputs, width, piece, x.stride(0),
-        len(weight), weight.stride(0) * weight.element_size(), prefetched,
+    _lora_shrink[(cdiv(rows, tile.rows), adapters * cdiv(width, tile.columns), pieces)](
+        x, a, slots, shrunk, rows, inputs, width, piece, x.stride(0),
         _SHRINK_PIECES // pieces, inputs % tile.depth == piece % tile.depth == 0, *tile[:3],
         num_warps=tile.warps, num_stages=tile.stages, **forward_options(x),
     )  # fmt: skip
@@ -322,7 +299,7 @@ def _launch(
     if lora is not None:
         assert isinstance(lora.a, Tensor)
         slots = _zero_slots(rows, x.device) if lora.slots is None else lora.slots
-        shrunk = _launch_shrink(x, lora.a, slots, w)
+        shrunk = _launch_shrink(x, lora.a, slots)
         b = lora.b
         sizes = lora.sizes
         pieces, _, width = shrunk.shape

@@ -47,8 +47,6 @@ _EXPERTS_SMALL_SMEM = {
     1 << 31: (Tile(64, 128, 32, 4, 3), Tile(32, 128, 256, 4, 2)),
 }
 _PARALLEL_ROWS = 1024
-_PREFETCH_ROWS = 256
-_PREFETCH_BYTES = 8 << 20
 RECUR_TILE = Tile(0, 64, 0, 4, 3)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
 # These are for narrow and wide MQ4 weights. A depth of 0 gives each split-K piece its own warp.
@@ -92,14 +90,6 @@ def linear_tile(rows: int, weight: torch.Tensor | QuantizedWeight) -> Tile:
         if tile.bulk and rows <= 64 and outputs < 64 * tile.columns <= 4096
         else tile
     )
-
-
-def prefetch_bytes(rows: int, weight: torch.Tensor) -> int:
-    """Return how much of each of a weight's rows to load into L2 while the product's input is computed."""
-    row_bytes = weight.stride(0) * weight.element_size()
-    if rows > _PREFETCH_ROWS or row_bytes % 16 or not has_large_shared_memory(weight.device):
-        return 0
-    return min(_PREFETCH_BYTES // len(weight) // 128 * 128, row_bytes)
 
 
 def split_k_pieces(weight: QuantizedWeight) -> int:
