@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hipfire_kernels import cpu, recompute
+from hipfire_kernels import cpu
 from hipfire_kernels.backend import KernelBackend
-from hipfire_kernels.carry import NO_CARRIES, Carries
+from hipfire_kernels.backward import recompute
+from hipfire_kernels.backward.carry import NO_CARRIES, Carries
 from hipfire_kernels.experts import ExpertWeights
 from hipfire_kernels.layout import PackedLora, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight, StackedWeights, Weight, unrotate

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hipfire_kernels import cpu, gpu, ops
-from hipfire_kernels.carry import Carries, Carry
+from hipfire_kernels.backward.carry import Carries, Carry
 from hipfire_kernels.layout import Tree
 from tests.kernels.cases import DEVICE, INTERPRETED, close, dtypes, host, rand, same, seeded  # noqa: F401
 

@@ -274,8 +274,9 @@ async def test_what_cannot_be_honoured_is_refused_by_name(backend, model):
         await backend.train(model, [], kl_penalty_coef=1, kl_penalty_reference_step=7)
     with pytest.raises(ValueError, match="dropout"):
         art.TrainableModel(name="a", project="b", base_model="c", lora_config={"dropout": 0.1})
-    with pytest.raises(RuntimeError, match="register"):
-        art.TrainableModel(name="a", project="b", base_model="c").openai_client()
+    early = art.TrainableModel(name="a", project="b", base_model="c").openai_client()
+    with pytest.raises(openai.APIError, match="register"):
+        await early.chat.completions.create(model="a", messages=[{"role": "user", "content": "Hi"}])
     assert (await backend.train(model, [], kimi_k2_tau=None, save_checkpoint=True)).step == 1
 
 

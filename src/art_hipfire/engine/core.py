@@ -199,6 +199,7 @@ class EngineCore:
         self._in_flight = None
         if sampled is None:
             return
+        going_on = []
         for row, (sequence, token) in enumerate(sampled.read()):
             if not sequence.has_placeholder:  # it was aborted meanwhile
                 continue
@@ -206,12 +207,29 @@ class EngineCore:
                 if not math.isfinite(token.logprob):
                     raise SamplerError(f"the model's logits at position {sequence.length - 1} are not finite")
                 sequence.resolve_placeholder(token, sampled.top_logprobs(row))
-                if sequence.request.stream and not sequence.finish:
-                    self._send(sequence, last=False)
+                if not sequence.finish:
+                    going_on.append(sequence)
             except SamplerError as error:
                 self._errors[sequence] = error
             except Exception as error:
                 self._errors[sequence] = _as_request_error(error)
+        self._advance_grammars([sequence for sequence in going_on if sequence.matcher])
+        for sequence in going_on:
+            if sequence.request.stream and not sequence.finish and sequence not in self._errors:
+                self._send(sequence, last=False)
+
+    def _advance_grammars(self, sequences: list[Sequence]) -> None:
+        """Move each grammar past its newest token and past those that it then forces, all in step."""
+        while sequences:
+            matchers = [sequence.matcher for sequence in sequences if sequence.matcher]
+            results = self._masks.advance(matchers, [sequence.last_token for sequence in sequences])
+            forced = []
+            for sequence, choices in zip(sequences, results, strict=True):
+                if isinstance(choices, SamplerError):
+                    self._errors[sequence] = choices
+                elif sequence.follow(choices):
+                    forced.append(sequence)
+            sequences = forced
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)

@@ -43,7 +43,7 @@ class Sequence:
         self.prompt_logprobs: list[PromptLogprob] = []  # entry i is that of token i + 1
         self.has_placeholder = False  # the last token stands for one that is still on the device
         self.prefilled = 0  # the prompt tokens that were computed, and not found in the cache
-        self._walk: GrammarMatcher | None = None
+        self.matcher: GrammarMatcher | None = None
         self._unsent: list[tuple[int, float, float, int, TopLogprobs]] = []
         self._cached_tokens: int | None = 0 if self.scores_prompt else None
 
@@ -51,6 +51,11 @@ class Sequence:
     def tokens(self) -> Tokens:
         """The prompt and the output so far."""
         return self.buffer[: self.length]
+
+    @property
+    def last_token(self) -> int:
+        """The newest token."""
+        return int(self.buffer[self.length - 1])
 
     @property
     def capacity(self) -> int:
@@ -70,8 +75,20 @@ class Sequence:
     def start_grammar(self, masks: GrammarMasks) -> None:
         """Start the request's grammar, if it has one, and append the tokens that the grammar forces."""
         if self.params.grammar:
-            self._walk = masks.start(self.params.grammar, self.params.stop_ids)
-            self._append_forced()
+            self.matcher = masks.start(self.params.grammar, self.params.stop_ids)
+            while not self.finish and self.follow(self.matcher.choices()):
+                self.matcher.take(self.last_token)
+
+    def follow(self, choices: Mask | int) -> bool:
+        """Keep the grammar's mask, or append the token that it forces. Returns whether it must advance again.
+
+        A forced token needs no logits, so a stretch of them goes through the model in one step.
+        """
+        if not isinstance(choices, int):
+            self.mask = choices
+            return False
+        self._append(SampledToken(choices), ((choices, 0.0),))
+        return not self.finish
 
     def append_placeholder(self, placeholder: int) -> None:
         """Stand in for a token that is still on the device, so that the next step can be scheduled."""
@@ -81,11 +98,10 @@ class Sequence:
         self.finish = "length" if self.length == self.capacity else None
 
     def resolve_placeholder(self, token: SampledToken, top: TopLogprobs) -> None:
-        """Replace the placeholder with the sampled token, and append any forced tokens that follow."""
+        """Replace the placeholder with the sampled token. The caller advances the grammar past it."""
         self.length = self.length - 1
         self.has_placeholder = False
         self._append(token, top)
-        self._append_forced()
         self._count_cached_tokens()
 
     def take_output(self, last: bool) -> SampleChunk:
@@ -124,15 +140,6 @@ class Sequence:
             prompt_logprobs=tuple(self.prompt_logprobs),
         )
 
-    def _append_forced(self) -> None:
-        """A forced token needs no logits, so a stretch of them goes through the model in one step."""
-        while self._walk and not self.finish:
-            choices = self._walk.choices()
-            if not isinstance(choices, int):
-                self.mask = choices
-                return
-            self._append(SampledToken(choices), ((choices, 0.0),))
-
     def _append(self, sampled: SampledToken, top: TopLogprobs) -> None:
         token = sampled.id
         self.buffer[self.length] = token
@@ -144,5 +151,3 @@ class Sequence:
             self.finish = "stop"
         elif self.length == self.capacity:
             self.finish = "length"
-        elif self._walk:
-            self._walk.take(token)

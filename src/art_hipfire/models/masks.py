@@ -1,12 +1,15 @@
 """Which tokens may come next. The engine samples under these masks, and the trainer replays them."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+import os
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from hipfire_adapters.sampling import InvalidSampleError
@@ -14,6 +17,9 @@ from hipfire_adapters.schemas.compiled_grammar import CompiledGrammar, lexer_fai
 from hipfire_adapters.schemas.lark import LIMITS
 
 Mask = NDArray[np.int32]  # One bit for each token, which is set if the token is allowed.
+
+_THREADS = min(4, os.cpu_count() or 1)  # that compute the masks of one step
+_MATCHERS_PER_COPY = 8  # that a grammar starts before it is compiled for one more thread
 
 
 class GrammarMasks:
@@ -26,12 +32,13 @@ class GrammarMasks:
         """
         self._tokenizer = tokenizer
         self._vocab = vocab
+        self._words = -(-vocab // 32)  # of a mask
         self.banned: frozenset[int] = frozenset()
         if ban_unused and tokenizer is not None:
             self.banned = frozenset(range(vocab)).difference(tokenizer.get_vocab().values())
         self._banned_columns = torch.tensor(sorted(self.banned), dtype=torch.int64)
         self._trie = lru_cache(4)(self._build_trie)
-        self._compiled = lru_cache(64)(self._compile)
+        self._compiled = lru_cache(64)(self._copies)
 
     def ban(self, logits: torch.Tensor) -> torch.Tensor:
         """Set the logits [rows, vocab] of the banned ids to minus infinity, in place."""
@@ -42,7 +49,42 @@ class GrammarMasks:
 
     def start(self, grammar: str, stop_ids: tuple[int, ...]) -> "GrammarMatcher":
         """A matcher at the start of the grammar, for one sequence that ends on any of `stop_ids`."""
-        return GrammarMatcher(self._compiled(grammar, stop_ids), stop_ids)
+        return GrammarMatcher(next(self._compiled(grammar, stop_ids)), stop_ids, self._words)
+
+    def advance(
+        self, matchers: Sequence["GrammarMatcher"], tokens: Sequence[int]
+    ) -> list[Mask | int | InvalidSampleError]:
+        """Do each matcher's `take` and `choices` on other threads. A matcher that fails gives its error.
+
+        No token may be a stop token.
+        """
+        inner = [matcher._matcher for matcher in matchers]
+        self._executor.consume_token_par(list(zip(inner, tokens, strict=True)))
+        masks = np.empty((len(matchers), self._words), np.int32)
+        fill_next_token_bitmask_par(self._executor, list(zip(inner, count(), strict=False)), masks)
+        results: list[Mask | int | InvalidSampleError] = []
+        for matcher, token, mask in zip(matchers, tokens, masks, strict=True):
+            matcher._taken.append(token)
+            try:
+                results.append(matcher.choices() if matcher._matcher.is_error() else matcher._read(mask))
+            except InvalidSampleError as error:
+                results.append(error)
+        return results
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor(_THREADS)
+
+    def _copies(self, grammar: str, stop_ids: tuple[int, ...]) -> Iterator[CompiledGrammar]:
+        """Hand out compiled copies of a grammar in turn. One copy's matchers share a lexer, and its lock."""
+        copies = [self._compile(grammar, stop_ids)]
+
+        def copy_for(started: int) -> CompiledGrammar:
+            if len(copies) < _THREADS and started >= _MATCHERS_PER_COPY * len(copies):
+                copies.append(self._compile(grammar, stop_ids))
+            return copies[started % len(copies)]
+
+        return map(copy_for, count())
 
     def _build_trie(self, stop_ids: tuple[int, ...]) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
@@ -63,8 +105,9 @@ class GrammarMasks:
 class GrammarMatcher:
     """One sequence's position in a grammar. Raises InvalidSampleError where the grammar fails."""
 
-    def __init__(self, grammar: CompiledGrammar, stop_ids: tuple[int, ...]) -> None:
+    def __init__(self, grammar: CompiledGrammar, stop_ids: tuple[int, ...], words: int) -> None:
         self._grammar = grammar
+        self._words = words
         self._matcher = grammar.start()
         self._taken: list[int] = []
         self._stop_ids = stop_ids
@@ -75,15 +118,7 @@ class GrammarMatcher:
         if self._matcher.is_error():
             self._recover()
             bitmask = self._matcher.compute_bitmask()
-        mask = np.frombuffer(bitmask, dtype=np.int32)
-        if self._matcher.is_stopped():
-            return self._stop_ids[0]
-        if np.count_nonzero(mask) == 1:
-            word = int(mask.astype(bool).argmax())
-            bits = int(mask[word]) & 0xFFFFFFFF
-            if bits.bit_count() == 1:
-                return 32 * word + bits.bit_length() - 1
-        return mask
+        return self._read(np.frombuffer(bitmask, np.int32, self._words))  # without a spare word at the end
 
     def take(self, token: int) -> None:
         """Advances past a token."""
@@ -92,6 +127,17 @@ class GrammarMatcher:
             self._matcher.consume_token(token)
             if self._matcher.is_error():
                 self._recover()
+
+    def _read(self, mask: Mask) -> Mask | int:
+        """The only token that the current mask allows, or else the mask."""
+        if self._matcher.is_stopped():
+            return self._stop_ids[0]
+        if np.count_nonzero(mask) == 1:
+            word = int(mask.astype(bool).argmax())
+            bits = int(mask[word]) & 0xFFFFFFFF
+            if bits.bit_count() == 1:
+                return 32 * word + bits.bit_length() - 1
+        return mask
 
     def _recover(self) -> None:
         """Replace a matcher whose lexer is full. Raises for any other failure."""

@@ -15,12 +15,12 @@ from hipfire_adapters.errors import TurnError
 _ROUTE = re.compile(r"/(chat/completions|completions|responses|messages|messages/count_tokens)$")
 
 
-class _ServedModel(Protocol):
+class _RoutedModel(Protocol):
     keys: SeedKeys
     service: Service
 
 
-def late_app(find: Callable[[], _ServedModel], *, any_name: bool = False) -> ASGIApp:
+def late_app(find: Callable[[], _RoutedModel], *, any_name: bool = False) -> ASGIApp:
     """The app for such a client. `find` raises `RuntimeError` while the model is not served.
 
     With `any_name`, the client may have been set up for any provider's base URL and model.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -20,7 +21,8 @@ Checksums = dict[str, str]  # from a file's name to its SHA-256
 def checksums_of(folder: Path) -> Checksums:
     """Compute the checksum of each file of a checkpoint, except its `state.json`."""
     files = sorted(file for file in folder.iterdir() if file.is_file() and file.name != STATE_FILE)
-    return {file.name: _checksum(file) for file in files}
+    with ThreadPoolExecutor() as threads:
+        return dict(zip((file.name for file in files), threads.map(_checksum, files), strict=True))
 
 
 def checkpoint_files(folder: Path, recorded: Checksums | None) -> list[Path]:

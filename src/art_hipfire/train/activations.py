@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from art_hipfire.models.decoder import Layer, Network
+from hipfire_kernels.backward.recompute import dropping_cheap_results
 from hipfire_kernels.layout import Tree
-from hipfire_kernels.recompute import dropping_cheap_results
 
 _CPU_KEPT_BYTES = 4 << 30
 _FORK_TOKENS = 12  # take as much memory as one segment's recurrent states do in a backward pass

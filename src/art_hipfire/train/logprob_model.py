@@ -25,7 +25,7 @@ from art_hipfire.train.past import RunCarries, TreePast
 from art_hipfire.train.pieces import PieceLimits, TokenRun, cut_into_pieces
 from art_hipfire.train.samples import MaskReplayer, ScoredSequence, Targets, TurnTokens
 from art_hipfire.train.tree import leaves
-from hipfire_kernels.carry import Carry
+from hipfire_kernels.backward.carry import Carry
 from hipfire_kernels.layout import Tree
 
 # From a trajectory's index in the batch and the fields of its `TokenScores` to its loss, a scalar.

@@ -11,7 +11,7 @@ from torch import Tensor
 from art_hipfire.common.cancellation import check_cancelled
 from art_hipfire.models.tokens import Tokens
 from art_hipfire.train.head import HeadTargets
-from art_hipfire.train.pieces import Piece, TokenRun
+from art_hipfire.train.pieces import BatchPiece, TokenRun
 from art_hipfire.train.samples import Targets
 from art_hipfire.train.tree import Rows, pack
 from hipfire_kernels.layout import Tree
@@ -43,7 +43,9 @@ class Microbatch:
         return len(self.tokens) + sum(child.total_tokens() for child in self.children)
 
 
-def build_microbatch(piece: Piece, sequences: Sequence[TrainedSequence], device: torch.device) -> Microbatch:
+def build_microbatch(
+    piece: BatchPiece, sequences: Sequence[TrainedSequence], device: torch.device
+) -> Microbatch:
     """Packs a piece and its children."""
     check_cancelled()
     exported = piece.runs if piece.children else []

@@ -72,8 +72,9 @@ class TrainState:
         """Writes a PEFT adapter, and the moments beside it."""
         self.adapter.save(folder, base_model)
         stored = {f"mean.{name}": tensor.cpu() for name, tensor in self.exp_avg.items()}
-        # These are copied because the first state's two moments share their zeros, which safetensors refuses.
-        stored |= {f"square.{name}": tensor.to("cpu", copy=True) for name, tensor in self.exp_avg_sq.items()}
+        # The first state's two moments share their zeros, which safetensors refuses.
+        copy = not self.updates
+        stored |= {f"square.{name}": tensor.to("cpu", copy=copy) for name, tensor in self.exp_avg_sq.items()}
         save_file(stored | {"updates": torch.tensor(self.updates)}, folder / _FILE, {"format_version": "1"})
 
     def step(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from hipfire_kernels import ops
-from hipfire_kernels.carry import Carries, Carry
+from hipfire_kernels.backward.carry import Carries, Carry
 from hipfire_kernels.layout import Tree
 
 # All that one run of tokens leaves to later trees, by what it is and by layer.

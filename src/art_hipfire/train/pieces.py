@@ -43,12 +43,12 @@ class TokenRun:
 
 
 @dataclass(eq=False)
-class Piece:
+class BatchPiece:
     """What one forward pass computes. If the piece has children, they read its runs."""
 
     runs: list[TokenRun]
     trajectories: list[int]  # whose tokens have all been computed once this piece's have
-    children: list["Piece"] = field(default_factory=list)
+    children: list["BatchPiece"] = field(default_factory=list)
 
 
 class _Saving(NamedTuple):
@@ -61,7 +61,9 @@ class _Saving(NamedTuple):
     run: TokenRun | None = None
 
 
-def cut_into_pieces(sequences: Sequence[Tokens], owners: Sequence[int], limits: PieceLimits) -> list[Piece]:
+def cut_into_pieces(
+    sequences: Sequence[Tokens], owners: Sequence[int], limits: PieceLimits
+) -> list[BatchPiece]:
     """The root pieces. `owners` has each sequence's trajectory. The result depends on nothing else."""
     keys = [sort_key(tokens) for tokens in sequences]
     owned: dict[int, list[int]] = {}
@@ -104,7 +106,7 @@ def cut_into_pieces(sequences: Sequence[Tokens], owners: Sequence[int], limits: 
     for group in groups:
         members = trajectories[group.start : group.stop]
         tails = [tail(sequence) for owner in members for sequence in owned[owner]]
-        pieces.append(Piece([run for run in tails if run.end > run.start], members))
+        pieces.append(BatchPiece([run for run in tails if run.end > run.start], members))
 
     trunk_limits = PieceLimits(limits.kept_tokens, limits.kept_tokens, np.inf)
     while lifted:
@@ -194,9 +196,9 @@ def _place(groups: list[range], savings: list[_Saving]) -> tuple[list[list[Token
     return placed, lifted
 
 
-def _above(pieces: list[Piece], runs: list[TokenRun]) -> Piece:
+def _above(pieces: list[BatchPiece], runs: list[TokenRun]) -> BatchPiece:
     """The parent of `pieces`. It takes the place of those that have no tokens."""
-    parent = Piece(runs, [])
+    parent = BatchPiece(runs, [])
     for piece in pieces:
         if piece.runs:
             parent.children.append(piece)

@@ -200,7 +200,7 @@ async def test_a_cut_turn_releases_no_call(source):
 async def test_cancelling_frees_the_slot_at_the_far_end(source, rig):
     before = rig.engine.stats()
     task = asyncio.create_task(drain(source.sampler.sample(source.request(max_tokens=CONTEXT - 30))))
-    await until(lambda: rig.engine.stats()["sampled_tokens"] > before["sampled_tokens"] + 20)
+    await until(lambda: rig.engine.stats()["steps"] > before["steps"] + 20)
     task.cancel()
     await until(lambda: not rig.engine.stats()["running"])
     assert rig.engine.stats()["aborted"] == before["aborted"] + 1

@@ -80,3 +80,26 @@ def test_a_full_lexer_changes_no_later_verdict_on_a_value():
     assert not lark.rejects(TERMINAL, letters(3, 50_000) + "a" * 41)  # this fills it alone
     assert not lark.rejects(TERMINAL, "a" * 41)
     assert lark.rejects(TERMINAL, "z" * 41)
+
+
+def test_a_batch_advances_as_its_walks_do_alone(tokenizer, monkeypatch):
+    """On several compiled copies, with lexers that fill up, and beside a walk that fails."""
+    texts = [tokenizer.encode(letters(seed, 150)) for seed in range(5)]
+    monkeypatch.setattr(masks, "LIMITS", LLParserLimits(max_lexer_states=1_000))
+    monkeypatch.setattr(masks, "_THREADS", 3)
+    monkeypatch.setattr(masks, "_MATCHERS_PER_COPY", 1)
+    compiler = masks.GrammarMasks(tokenizer, len(tokenizer))
+
+    def start():
+        return compiler.start(f"start: {TERMINAL}", (tokenizer.eos_token_id,))
+
+    expected = masks_along([start() for _ in texts], texts)
+    walks = [start() for _ in texts]
+    assert len({id(walk._grammar) for walk in walks}) == 3
+    forbidden = tokenizer.convert_tokens_to_ids("<|im_start|>")
+    seen = [walk.choices() for walk in walks]
+    for tokens in zip(*texts, strict=False):
+        *allowed, error = compiler.advance([*walks, start()], [*tokens, forbidden])
+        assert isinstance(error, InvalidSampleError) and "the grammar failed" in str(error)
+        seen += allowed
+    assert np.array_equal(np.stack(seen)[: len(expected)], expected)

@@ -1,0 +1,1 @@
+"""What backward passes need beyond autograd: gradients between trees, and results that are recomputed."""
