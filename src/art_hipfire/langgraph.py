@@ -1,5 +1,6 @@
 """LangChain and LangGraph agents as rollouts. LangChain drops tokens, so the server records the turns."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -131,4 +132,5 @@ def _continues(later: CapturedTurn, earlier: CapturedTurn) -> bool:
 def _history(turn: CapturedTurn) -> History:
     alone = Trajectory()
     alone._captured = [turn]
-    return History(messages_and_choices=alone.messages(), tools=alone._tools())
+    # The server shares a schema among all requests that send it, and the script may edit these.
+    return History(messages_and_choices=alone.messages(), tools=copy.deepcopy(alone._tools()))

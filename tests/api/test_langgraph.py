@@ -55,6 +55,18 @@ async def test_a_graph_is_trained_on_the_tokens_that_it_sampled(model):
     assert (metrics["history/rebuilt_turns"], metrics["parity/logprob_gap_max"]) == (0, 0)
 
 
+async def test_editing_a_trajectorys_tools_changes_no_other_rollout(model):
+    async def rollout():
+        await init_chat_model(max_tokens=1).bind_tools([get_weather]).ainvoke("Hello!")
+        return art.Trajectory()
+
+    def city(trajectory):
+        return trajectory.tools[0]["function"]["parameters"]["properties"]["city"]
+
+    city(await wrap_rollout(model, rollout)())["type"] = "integer"
+    assert city(await wrap_rollout(model, rollout)()) == {"type": "string"}
+
+
 async def test_names_and_mistakes(model):
     async def rollout():
         assert init_chat_model(model.get_inference_name()).model_name == "errand@0"
