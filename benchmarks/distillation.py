@@ -79,6 +79,8 @@ def curves(path: str) -> dict[str, dict[str, dict[int, float]]]:
 
 
 def main(flags: Flags) -> int:
+    if flags.run_name:
+        raise SystemExit("This script trains several runs, so it takes no --run-name.")
     start = time.monotonic()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // flags.jobs)))
     seeds = {f"{method}-{seed}": seed for seed in flags.seeds for method in ("distill", "reward")}

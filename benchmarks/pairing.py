@@ -1,10 +1,10 @@
 """How much pairing narrows the interval of the difference between neighbouring quickstart checkpoints.
 
-    uv run examples/shop.py --path /tmp/shop
-    uv run benchmarks/pairing.py --path /tmp/shop
+    uv run benchmarks/pairing.py [the flags of examples/shop.py]
 
-Give it the flags that the quickstart had. It evaluates every checkpoint under two seeds, and stores that
-with the run under the split "pairing". For each two neighbours it prints the width of three 95% intervals:
+It trains the quickstart as the run "pairing-SEED", and keeps every checkpoint, about 0.5 GB. It evaluates
+each under two seeds, and stores that under the split "pairing". For each two neighbours it prints the width
+of three 95% intervals:
 
     apart   the checkpoints' own standard errors combined, as if they had met different tasks
     tasks   paired by task, with independent noise: one checkpoint under each seed, both ways round
@@ -18,6 +18,7 @@ import random
 import sys
 from pathlib import Path
 from statistics import fmean, variance
+from unittest.mock import patch
 
 import art_hipfire as art
 from art_hipfire.rollouts.evaluation.statistics import t_quantile
@@ -67,16 +68,17 @@ def report(evaluations: list[art.Evaluation], metric: str) -> None:
 
 
 async def main(flags: shop.Flags) -> None:
+    name = flags.run_name or f"pairing-{flags.seed}"
+    with patch.object(art.TrainableModel, "delete_checkpoints"):
+        await shop.main(flags.model_copy(update={"run_name": name}))
+
     lora = {"rank": 8, "alpha": 32}
-    name = f"shop-{flags.seed}"
     model = art.TrainableModel(name=name, project="demo", base_model=flags.model, lora_config=lora)
     rng = random.Random("validation")
     unseen = [task for tool in shop.ABOUT for task in shop.tasks(tool, rng, held_out=True)]
     async with flags.open_backend() as backend:
         await model.register(backend)
         steps = range(await model.get_step() + 1)
-        if len(steps) < 2:
-            raise SystemExit("Run the quickstart first, with the same flags.")
         options = {"checkpoints": steps, "split": "pairing", "verbose": False}
         evaluations = [await art.evaluate(model, shop.rollout, unseen, seed=n, **options) for n in (0, 1)]
 

@@ -24,6 +24,8 @@ class Flags(shop.Flags):
     """the teacher's base model, which must have the student's tokenizer"""
     sft_updates: int = 16
     """the length of the teacher's training"""
+    run_name: str | None = None
+    """the student's run, such as a fork; by default it is named after the seed"""
 
 
 LORA = {"rank": 8, "alpha": 32}
@@ -77,7 +79,8 @@ async def train_step(
 async def main(flags: Flags) -> None:
     shared = {"project": "demo", "lora_config": LORA}
     teacher = art.TrainableModel(name=f"teacher-{flags.seed}", base_model=flags.teacher_model, **shared)
-    student = art.TrainableModel(name=f"student-{flags.seed}", base_model=flags.model, **shared)
+    name = flags.run_name or f"student-{flags.seed}"
+    student = art.TrainableModel(name=name, base_model=flags.model, **shared)
     async with flags.open_backend() as backend:
         await teacher.register(backend)
         await train_teacher(teacher, flags.sft_updates)  # a resumed run has done this, and skips it

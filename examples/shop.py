@@ -19,6 +19,8 @@ class Flags(Experiment):
     """the first step's rate, which falls linearly"""
     group_size: int = 10
     """attempts at each question"""
+    run_name: str | None = None
+    """the run to train, such as a fork; by default it is named after the seed"""
 
 
 SYSTEM = "You work in a shop. Call one tool, then reply with its result and nothing else."
@@ -122,7 +124,7 @@ def show(title: str, trajectory: art.Trajectory) -> None:
 
 async def main(flags: Flags) -> None:
     lora = {"rank": 8, "alpha": 32}
-    name = f"shop-{flags.seed}"
+    name = flags.run_name or f"shop-{flags.seed}"
     model = art.TrainableModel(name=name, project="demo", base_model=flags.model, lora_config=lora)
     async with flags.open_backend() as backend:
         await model.register(backend)
@@ -131,6 +133,7 @@ async def main(flags: Flags) -> None:
             rate = flags.learning_rate * (1 - step / flags.steps)
             result = await backend.train(model, groups, learning_rate=rate, verbose=False)
             await model.log(groups, split="train", metrics=result.metrics, step=result.step)
+            await model.delete_checkpoints("train/reward", keep=[0])  # step 0 is evaluated at the end
             success = mean(trajectory.metrics["success"] for group in groups for trajectory in group)
             check = f"parity/logprob_gap_max {result.metrics['parity/logprob_gap_max']:g}"
             if not result.metrics["parity/tokens"]:

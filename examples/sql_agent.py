@@ -28,6 +28,8 @@ class Flags(Experiment):
     sft_learning_rate: float = 1.5e-3
     validation: int = 32
     """held-out questions"""
+    run_name: str | None = None
+    """the run to train, such as a fork; by default it is named after the seed"""
 
 
 # Migrations have left three tables of one shape. Nothing but the reward says which is kept up to date.
@@ -156,7 +158,8 @@ async def warm_start(model: art.TrainableModel, flags: Flags) -> None:
 
 async def main(flags: Flags) -> None:
     agents.set_tracing_disabled(True)  # or the SDK would send each run to OpenAI
-    model = art.TrainableModel(name=f"sql-{flags.seed}", project="demo", base_model=flags.model)
+    name = flags.run_name or f"sql-{flags.seed}"
+    model = art.TrainableModel(name=name, project="demo", base_model=flags.model)
     async with flags.open_backend() as backend:
         await model.register(backend)
         await warm_start(model, flags)  # a resumed run has done this step, and skips it

@@ -22,6 +22,8 @@ class Flags(Experiment):
     """attempts at each folder"""
     validation: int = 96
     """folders of held-out notes"""
+    run_name: str | None = None
+    """the run to train, such as a fork; by default it is named after the seed"""
 
 
 AGENT = [sys.executable, "-S", Path(__file__).resolve().with_name("file_agent.py")]
@@ -71,7 +73,7 @@ async def validate(model: art.TrainableModel, count: int) -> None:
 
 async def main(flags: Flags) -> None:
     lora = {"rank": 8, "alpha": 32}
-    name = f"files-{flags.seed}"
+    name = flags.run_name or f"files-{flags.seed}"
     model = art.TrainableModel(name=name, project="demo", base_model=flags.model, lora_config=lora)
     async with flags.open_backend() as backend:
         await model.register(backend)

@@ -25,6 +25,8 @@ class Flags(Experiment):
     """held-out games"""
     discount: float | None = None
     """reward each move when it is made, with this discount on later moves; else only the end is rewarded"""
+    run_name: str | None = None
+    """the run to train, such as a fork; by default it is named after the seed"""
 
 
 SYSTEM = "You hunt for treasure. Follow each clue."
@@ -131,7 +133,8 @@ async def warm_start(model: art.TrainableModel, flags: Flags) -> None:
 
 
 async def main(flags: Flags) -> None:
-    model = art.TrainableModel(name=f"treasure-{flags.seed}", project="demo", base_model=flags.model)
+    name = flags.run_name or f"treasure-{flags.seed}"
+    model = art.TrainableModel(name=name, project="demo", base_model=flags.model)
     by_turn = flags.discount is not None
     settings = {"learning_rate": flags.learning_rate, "discount": flags.discount if by_turn else 1.0}
     async with flags.open_backend() as backend:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import art_hipfire as art
 from art_hipfire.runs.folder import Run
+from art_hipfire.runs.fork import fork_run
 from examples import shop
 from tests.support.exported_shop import assert_exports_behave_as_here
 
@@ -28,6 +30,11 @@ def run_script(path, *flags):
 
 def column(history, name):
     return [row[name] for row in history if name in row]
+
+
+def trained_turns(run):
+    rollouts = art.load_run(run.folder).trajectories("train")
+    return [(turn.params.seed, turn.ids, turn.logprobs) for one in rollouts for turn in one.observations]
 
 
 def test_validation_asks_about_every_tool_and_item_in_words_that_training_never_sees():
@@ -59,6 +66,26 @@ async def test_it_runs_on_a_deltanet_model_and_resumes(taught, tmp_path, capsys)
     output = capsys.readouterr().out
     assert re.search(r"\nsuccess +step 0 +[01]\.\d+ \[.*\n +step 2 +[01]\.\d+ \[.*\n +change ", output)
     assert output.count("assistant: 'get_") == 4
+
+
+@pytest.mark.slow
+async def test_it_prunes_its_checkpoints_and_trains_a_fork_as_it_does_the_parent(
+    taught, tmp_path, monkeypatch, caplog
+):
+    async def evaluate_briefly(model, rollout, tasks, **options):
+        return await evaluate(model, rollout, tasks[:1], **options | {"samples": 1})
+
+    evaluate = art.evaluate
+    monkeypatch.setattr(art, "evaluate", evaluate_briefly)
+    flags = {"model": taught, "path": str(tmp_path), "steps": 3, "group_size": 2}
+    await shop.main(shop.Flags(**flags))
+    (parent,) = Run.find(tmp_path)
+    assert {0, 3} <= set(parent.steps()) and len(parent.steps()) <= 3
+    assert "kept as the best" not in caplog.text
+    fork = fork_run(parent, "again", 0)
+    await shop.main(shop.Flags(**flags, run_name="again"))
+    assert fork.steps() == parent.steps()
+    assert trained_turns(fork) == trained_turns(parent) != []
 
 
 @pytest.mark.slow

@@ -31,3 +31,4 @@ def fork(
         raise typer.Exit(2) from None
     typer.echo(printable(f"{made.folder} is a fork of {parent.folder} at step {step}."))
     typer.echo(printable(f"To train it, give the script's TrainableModel run_name={name!r}."))
+    typer.echo("The examples take that name as --run-name.")
