@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -28,10 +30,18 @@ def file_stamp(path: Path) -> FileStamp:
 
 def logged_files(run: Run) -> LoggedFiles:
     """List all the files of logged rollouts, from the first step to the last."""
-    places = ((step_and_part(path), path) for path in run.folder.glob("trajectories/*/*.parquet"))
+    folders = (folder for folder in run.folder.glob("trajectories/*") if folder.is_dir())
+    return _by_step(tuple((folder, tuple(os.listdir(folder))) for folder in folders))
+
+
+@lru_cache(8)
+def _by_step(listing: tuple[tuple[Path, tuple[str, ...]], ...]) -> LoggedFiles:
+    """Sort the files of each folder. A search asks for this again at each of its slices."""
+    paths = (folder / name for folder, names in listing for name in names)
+    places = {path: place for path in paths if (place := step_and_part(path))}
     files: LoggedFiles = {}
-    for (step, _), split, path in sorted((place, path.parent.name, path) for place, path in places if place):
-        files.setdefault(step, {}).setdefault(unquote(split), []).append(path)
+    for path in sorted(places, key=places.__getitem__):
+        files.setdefault(places[path][0], {}).setdefault(unquote(path.parent.name), []).append(path)
     return files
 
 
