@@ -281,7 +281,7 @@ def test_a_search_fills_in_by_slices_and_leads_to_the_marked_text(page, show, tm
 def test_from_the_table_of_tasks_to_two_steps_side_by_side(page, show, tmp_path):
     write_courses(tmp_path)
     show(tmp_path)
-    expect(page.locator("th")).to_contain_text(["Reward", "missed", "Failure rate"])
+    expect(page.locator("th")).to_contain_text(["Reward", "Failure rate", "missed"])
     expect(chart(page, "train/missed").locator("path.line")).to_have_count(1)
     page.get_by_role("link", name="Tasks").click()
     expect(page.locator("tbody .badge")).to_have_text(

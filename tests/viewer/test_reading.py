@@ -2,10 +2,13 @@
 
 import json
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
+from typer.testing import CliRunner
 
+from art_hipfire.cli import app
 from art_hipfire.runs.folder import Run
 from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory, read_groups, read_member
 from tests.viewer.support import ERRAND, RUN, STORED, attempt, reader, store, turn, writer
@@ -133,6 +136,16 @@ def test_a_split_that_is_logged_twice_at_a_step_has_the_mean_of_all_its_rollouts
     expected = {"val/reward": 0.75, "val/success": 0.75, "val/exception_rate": 0}
     assert get("step", run=RUN, step=1)["metrics"] == expected
     assert get("curves", run=RUN)["series"]["val/reward"] == [[1], [0.75]]
+
+
+def test_the_steps_that_rewind_sets_aside_are_gone(tmp_path):
+    shutil.copytree(STORED, tmp_path / "runs")
+    get = reader(tmp_path / "runs")
+    assert get("curves", run=ERRAND)["steps"] == [1, 2] and get("search", run=ERRAND)["counts"]
+    result = CliRunner().invoke(app, ["rewind", str(tmp_path / "runs" / ERRAND), "--step", "1"])
+    assert result.exit_code == 0, result.output
+    assert (get("runs")["runs"][0]["step"], get("curves", run=ERRAND)["steps"]) == (1, [1])
+    assert get("search", run=ERRAND)["counts"] == get("damage", run=ERRAND)["problems"] == []
 
 
 def test_steps_that_were_rewound_by_hand_are_marked_and_then_gone(tmp_path):

@@ -27,8 +27,9 @@ export function dropOldCharts() {
   }
 }
 
-// Each of `lines` is { index, name, steps, values, open }, where `open(step)` answers a click. A line may also
-// have `bounds`, a [low, high] for each step, and `notes`, a text for each. `view` is { range, smooth, keptStep }.
+// Each of `lines` is { index, name, steps, values, open }, where `open(step)` answers a click.
+// A line may also have `bounds`, a [low, high] for each step, and `notes`, a text for each.
+// `view` is { range, smooth, keptStep }.
 export function chart(key, lines, view, format = number) {
   const made = new Chart(key, lines, view, format);
   charts.set(made.node, made);
@@ -204,7 +205,12 @@ class Chart {
     this.endDrag();
     if (Math.abs(event.clientX - start.x) < 5) this.open(step, event);
     else if (step !== start.step)
-      go({ from: Math.min(step, start.step), to: Math.max(step, start.step), page: undefined, at: undefined });
+      go({
+        from: Math.min(step, start.step),
+        to: Math.max(step, start.step),
+        page: undefined,
+        at: undefined,
+      });
   }
 
   endDrag() {
@@ -238,7 +244,10 @@ class Chart {
 
   // Returns how many pixels lie between a place and the nearest stretch of a line.
   distance({ points }, x, y) {
-    const places = points.map(({ step, value, smooth }) => [this.x(step), value === null ? TOP : this.y(smooth)]);
+    const places = points.map(({ step, value, smooth }) => [
+      this.x(step),
+      value === null ? TOP : this.y(smooth),
+    ]);
     const gaps = places.map(([x1, y1], at) => {
       const [x0, y0] = places[at - 1] ?? [x1, y1];
       const along = ((x - x0) * (x1 - x0) + (y - y0) * (y1 - y0)) / ((x1 - x0) ** 2 + (y1 - y0) ** 2 || 1);

@@ -24,7 +24,7 @@ function card({ title, key, unit, format = number }, runs, view) {
       const [steps, values] = series.get(key);
       return { index, name, steps, values, open };
     });
-  const subtitle = title && h("span.muted.small", longName(unit ?? key));
+  const subtitle = title && h("span.muted.small", longName(unit ?? (title === key ? " " : key)));
   return h(
     "section.card.chart",
     { "data-metric": key },
@@ -39,14 +39,20 @@ function card({ title, key, unit, format = number }, runs, view) {
   );
 }
 
-// Returns the main metrics of these runs. An evaluation's reward has a card of its own, with its intervals.
+// Returns the main metrics of these runs.
 function shownMetrics(runs) {
-  const checkpoints = runs.flatMap((run) => run.evaluations.flatMap((one) => one.checkpoints));
-  const evaluated = new Set(checkpoints.map(({ logged }) => `${logged.split}/reward`));
-  const own = [...new Set(runs.flatMap((run) => run.own))].filter((key) => !evaluated.has(key));
-  return mainMetrics(own).filter(({ key, unlessZero }) => {
-    if (unlessZero) return runs.some((run) => run.series.get(key)?.[1].some(Boolean));
-    return key !== "val/reward" || !evaluated.size || runs.some((run) => run.series.has(key));
+  const own = [...new Set(runs.flatMap((run) => run.own))];
+  const isNonZero = (key) => runs.some((run) => run.series.get(key)?.[1].some(Boolean));
+  return mainMetrics(own).filter(({ key, unlessZero }) => !unlessZero || isNonZero(key));
+}
+
+// Whether a split's reward has no value that the card of evaluations lacks, so that it needs no card itself.
+function isEvaluated(key, runs) {
+  if (!key.endsWith("/reward") || !runs.some((run) => run.evaluations.length)) return false;
+  return runs.every(({ evaluations, series }) => {
+    const places = evaluations.flatMap((one) => one.checkpoints.map(({ logged }) => logged));
+    const steps = new Set(places.filter(({ split }) => `${split}/reward` === key).map(({ step }) => step));
+    return (series.get(key)?.[0] ?? []).every((step) => steps.has(step));
   });
 }
 
@@ -72,16 +78,22 @@ export function curves(runs, view, route) {
   const within = run.steps.filter((step) => step >= view.range[0] && step <= view.range[1]).reverse();
   const [shown, paging] = paged(within, 20, route, ["‹ Later", "Earlier ›"]);
   const rows = shown.map((step) => [
-    [[item({ step }, `step-${step}`, `Step ${step}`), step > (run.kept_step ?? step) && badge("discarded", "warn")]],
+    [
+      [
+        item({ step }, `step-${step}`, `Step ${step}`),
+        step > (run.kept_step ?? step) && badge("discarded", "warn"),
+      ],
+    ],
     metrics.map(({ key }) => {
       const [steps, values] = run.series.get(key) ?? [[], []];
       return values[steps.indexOf(step)];
     }),
   ]);
-  const [reward, ...cards] = metrics.map((metric) => card(metric, runs, view));
+  const [reward, ...others] = metrics;
+  const cards = others.filter(({ key }) => !isEvaluated(key, runs)).map((one) => card(one, runs, view));
   return [
     runs.length > 1 && metricTable(["Run", "#Step"], metrics, compared),
-    h("div.charts", reward, evaluationCurve(runs, view), cards),
+    h("div.charts", card(reward, runs, view), evaluationCurve(runs, view), cards),
     runs.length > 1 && h("h2", `Steps of ${run.name}`),
     metricTable(["Step"], metrics, rows),
     paging,

@@ -20,7 +20,7 @@ export function evaluationCurve(runs, view) {
     const bySplit = new Map();
     for (const { logged, metrics } of run.evaluations.flatMap((one) => one.checkpoints)) {
       if (!bySplit.has(logged.split)) bySplit.set(logged.split, new Map());
-      if (metrics.reward) bySplit.get(logged.split).set(logged.step, metrics.reward.mean); // The latest stays.
+      if (metrics.reward) bySplit.get(logged.split).set(logged.step, metrics.reward.mean);
     }
     for (const [split, means] of [...bySplit].sort(([a], [b]) => a.localeCompare(b))) {
       const steps = [...means.keys()].sort((a, b) => a - b);
@@ -54,20 +54,25 @@ export function evaluationCurve(runs, view) {
 export function evaluations([run], view, route) {
   if (!run.evaluations.length)
     return empty("No evaluations yet", h("p", "Each call to ", h("code", "art.evaluate"), " appears here."));
-  const [shown, paging] = paged([...run.evaluations.keys()].reverse(), PAGE_SIZE, route, ["‹ Later", "Earlier ›"]);
+  const [shown, paging] = paged([...run.evaluations.keys()].reverse(), PAGE_SIZE, route, [
+    "‹ Later",
+    "Earlier ›",
+  ]);
   return [shown.map((index) => evaluation(run.evaluations[index])), paging];
 }
 
 function evaluation({ split, seed, samples, tasks, checkpoints, comparisons, recorded_at }) {
   const facts = [split, `${count(tasks, "task")} × ${count(samples, "sample")}`, `seed ${seed}`];
   const comparing = (label) => comparisons.find((one) => one.after === label);
-  const columns = ["Mean, with its 95% interval"];
+  const columns = ["Mean and 95% interval"];
   for (const { label, logged } of checkpoints) {
     columns.push(h("a", { href: link(logged), "data-item": "" }, label));
     if (comparing(label)) columns.push(`Change from ${comparing(label).before}`);
   }
   const rows = figures(checkpoints, samples).map(({ name, label, pick, format, isMean }) => {
-    const estimates = checkpoints.map(({ metrics }) => (Object.hasOwn(metrics, name) ? pick(metrics[name]) : undefined));
+    const estimates = checkpoints.map(({ metrics }) =>
+      Object.hasOwn(metrics, name) ? pick(metrics[name]) : undefined,
+    );
     const values = estimates.map((one) => one?.value);
     const write = apart(values, format);
     const cells = checkpoints.flatMap(({ label }, at) => {
@@ -75,7 +80,7 @@ function evaluation({ split, seed, samples, tasks, checkpoints, comparisons, rec
       if (!comparing(label)) return [own];
       return [own, isMean && change(comparing(label).metrics[name]?.mean, name)];
     });
-    return [h(isMean ? "b" : "span.muted", label), ...cells];
+    return [h(isMean ? "b" : "span.muted.rate", label), ...cells];
   });
   return h(
     "section.stack.evaluation",
@@ -90,7 +95,7 @@ function evaluation({ split, seed, samples, tasks, checkpoints, comparisons, rec
   );
 }
 
-// Returns the table's rows: each metric's mean, and where it has a threshold, its pass rates at the largest k.
+// Returns the table's rows: each metric's mean, and if it has a threshold, its pass rates at the largest k.
 function figures(checkpoints, samples) {
   const summaries = new Map(checkpoints.flatMap(({ metrics }) => Object.entries(metrics)));
   const rank = (name) => (name === "reward" ? 0 : name === "exception_rate" ? 2 : 1);
@@ -102,10 +107,10 @@ function figures(checkpoints, samples) {
       if (threshold === null || name === "exception_rate") return [mean];
       const rate = (label, field, k) => {
         const pick = (one) => one[field][k];
-        return { name, label: `${label}${k} (at least ${alone(threshold)})`, pick, format: percent };
+        return { name, label: `${label}${k} of ${name} ≥ ${alone(threshold)}`, pick, format: percent };
       };
-      const best = samples > 1 ? [rate("pass@", "pass_at", samples), rate("pass^", "pass_all", samples)] : [];
-      return [mean, rate("pass@", "pass_at", 1), ...best];
+      const always = samples > 1 ? [rate("pass^", "pass_all", samples)] : [];
+      return [mean, rate("pass@", "pass_at", samples), ...always];
     });
 }
 
@@ -115,7 +120,9 @@ function interval(estimate, format = number) {
 }
 
 function estimate(found, format) {
-  return found ? h("div.estimate", h("b", format(found.value)), h("span.muted.small", interval(found, format))) : "–";
+  return found
+    ? h("div.estimate", h("b", format(found.value)), h("span.muted.small", interval(found, format)))
+    : "–";
 }
 
 // A paired difference, with its interval drawn around a line at 0. Only one that excludes 0 has a colour.
@@ -131,7 +138,11 @@ function change(found, name) {
   const tone = !clear ? "muted" : better === true ? "good" : better === false ? "bad" : "accent";
   const format = name === "exception_rate" ? (value) => (value > 0 ? "+" : "") + percent(value) : signed;
   const span = h("i", { style: { left: place(low), right: `calc(100% - ${place(high)})` } });
-  return h(`div.change.${tone}`, estimate(found, format), h("div.range", span, h("u", { style: { left: place(found.value) } })));
+  return h(
+    `div.change.${tone}`,
+    estimate(found, format),
+    h("div.range", span, h("u", { style: { left: place(found.value) } })),
+  );
 }
 
 function failures({ label, rollouts, failures }) {
@@ -143,15 +154,24 @@ function failures({ label, rollouts, failures }) {
 // The tasks whose reward moved most, each with a link to its two steps side by side.
 function movers({ before, after, metrics }, checkpoints) {
   if (!metrics.reward) return null;
-  const [a, b] = [before, after].map((label) => visitKey(checkpoints.find((one) => one.label === label).logged));
+  const [a, b] = [before, after].map((label) =>
+    visitKey(checkpoints.find((one) => one.label === label).logged),
+  );
   const list = (side, tone) => {
     const { count: total, tasks } = metrics.reward[side];
-    const links = tasks.map(({ task, title }) => h("a.task", { href: link({ ...toTask(task), a, b }), title: task }, title || task));
+    const links = tasks.map(({ task, title }) =>
+      h("a.task", { href: link({ ...toTask(task), a, b }), title: task }, title || task),
+    );
     return h(
       "section.card.panel",
-      h(`h3.${tone}`, `${count(total, "task")} got ${side}`, h("span.muted", ` from ${before} to ${after}`)),
+      h(
+        total ? `h3.${tone}` : "h3",
+        `${count(total, "task")} got ${side}`,
+        h("span.muted", ` from ${before} to ${after}`),
+      ),
       links,
-      total > tasks.length && h("p.muted.small", `and ${number(total - tasks.length)} more, which moved less`),
+      total > tasks.length &&
+        h("p.muted.small", `and ${number(total - tasks.length)} more, which moved less`),
     );
   };
   return h("div.panels", list("better", "good"), list("worse", "bad"));

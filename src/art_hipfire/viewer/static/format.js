@@ -7,7 +7,8 @@ const MOST_DIGITS = 12; // Beyond this, numbers differ only by rounding.
 export function number(value, digits = DIGITS) {
   if (typeof value !== "number") return "–";
   const size = Math.abs(value);
-  if (size >= 1e12 || (size > 0 && size < 1e-3)) return value.toExponential(digits - 2).replace(/\.?0+e/, "e");
+  if (size >= 1e12 || (size > 0 && size < 1e-3))
+    return value.toExponential(digits - 2).replace(/\.?0+e/, "e");
   const rounded = size < 10 ** (digits - 1) ? Number(value.toPrecision(digits)) : Math.round(value);
   return String(rounded).replace(/^-?\d+/, (whole) => whole.replace(/\B(?=(\d{3})+$)/g, ","));
 }
@@ -27,7 +28,8 @@ export function apart(values, format = number) {
 export const alone = (value, format) => apart([value], format)(value);
 
 export const signed = (value, digits) => (value > 0 ? "+" : "") + number(value, digits);
-export const percent = (value, digits) => (typeof value === "number" ? `${number(value * 100, digits)}%` : "–");
+export const percent = (value, digits) =>
+  typeof value === "number" ? `${number(value * 100, digits)}%` : "–";
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 

@@ -27,6 +27,8 @@ export const NUMBER = { type: "number", step: "any" };
 
 // A labelled choice. `options` is a list of [value, label].
 export function select(label, name, options, chosen) {
-  const nodes = options.map(([value, text]) => h("option", { value, selected: value === chosen && "" }, text));
+  const nodes = options.map(([value, text]) =>
+    h("option", { value, selected: value === chosen && "" }, text),
+  );
   return h("label", h("span.muted.small", label), h("select", { id: `field-${name}`, name }, nodes));
 }

@@ -18,7 +18,9 @@ const ORDERS = [
 export function inOrder(rewards, sort) {
   const order = [...rewards.keys()];
   const score = (index) => rewards[index] ?? -Number.MAX_VALUE;
-  return sort === "sampled" ? order : order.sort((a, b) => (sort === "worst" ? 1 : -1) * (score(a) - score(b)));
+  return sort === "sampled"
+    ? order
+    : order.sort((a, b) => (sort === "worst" ? 1 : -1) * (score(a) - score(b)));
 }
 
 export async function groupPage(route) {
@@ -33,10 +35,7 @@ export async function groupPage(route) {
   const [, widest] = extent(members.map((member) => Math.abs(member.advantage)));
   const [shown, paging] = paged(inOrder(rewards, route.sort), 48, route);
   const skipped = whySkipped(members);
-  const facts = [
-    count(members.length, "rollout"),
-    `mean reward ${alone(mean(rewards))}`,
-  ];
+  const facts = [count(members.length, "rollout"), `mean reward ${alone(mean(rewards))}`];
   return [
     heading(
       `Group ${route.group}`,
@@ -70,7 +69,9 @@ export async function groupPage(route) {
 function column(index, member, widest, formats) {
   const { reward, advantage } = member;
   const width = `${widest ? (50 * Math.abs(advantage)) / widest : 0}%`;
-  const metrics = Object.entries(member.metrics).map(([key, value]) => `${key} ${formats.metric(key)(value)}`);
+  const metrics = Object.entries(member.metrics).map(
+    ([key, value]) => `${key} ${formats.metric(key)(value)}`,
+  );
   return h(
     "article.card.rollout",
     h(
@@ -78,7 +79,11 @@ function column(index, member, widest, formats) {
       item({ rollout: index }, `rollout-${index}`, `Rollout ${index}`),
       h("div", h("span.muted.small", "Reward"), h("b.reward", formats.reward(reward))),
       advantage !== null &&
-        h("div", h("span.muted.small", "Advantage"), h(`b.advantage.${tone(advantage)}`, formats.advantage(advantage))),
+        h(
+          "div",
+          h("span.muted.small", "Advantage"),
+          h(`b.advantage.${tone(advantage)}`, formats.advantage(advantage)),
+        ),
     ),
     h("div.meter", h(`i.${tone(advantage)}`, { style: { width } })),
     h(

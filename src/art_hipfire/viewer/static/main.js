@@ -69,7 +69,8 @@ async function draw() {
   focus.focus({ preventScroll: true });
   if (focus.type === "search" && caret) focus.setSelectionRange(caret, caret);
   page.scrollTop = restored.top;
-  if (route.rollout && !visited.has(next.place)) page.querySelector("mark")?.scrollIntoView({ block: "center" });
+  if (route.rollout && !visited.has(next.place))
+    page.querySelector("mark")?.scrollIntoView({ block: "center" });
   page.ariaBusy = "false";
   drawn = next;
 }

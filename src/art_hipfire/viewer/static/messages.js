@@ -17,7 +17,12 @@ export function message({ role, content, reasoning, calls, name }, footer = null
       content && prose(content, role === "tool" ? ".code" : "", limit),
       // Arguments stay as they were written: parsing them would round large numbers and drop repeated keys.
       calls.map((call) =>
-        h("div.call", { title: call.id }, h("b.code", marked(call.name)), prose(call.arguments, ".code", limit)),
+        h(
+          "div.call",
+          { title: call.id },
+          h("b.code", marked(call.name)),
+          prose(call.arguments, ".code", limit),
+        ),
       ),
       blank && h("span.muted", "(no text)"),
       footer,

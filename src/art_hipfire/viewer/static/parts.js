@@ -132,7 +132,10 @@ export function stats(entries) {
 
 // A list of an object's keys and values.
 export function fields(record) {
-  const rows = Object.entries(record ?? {}).map(([key, value]) => [h("dt", key), h("dd", marked(stored(value)))]);
+  const rows = Object.entries(record ?? {}).map(([key, value]) => [
+    h("dt", key),
+    h("dd", marked(stored(value))),
+  ]);
   return rows.length > 0 && h("dl.fields", rows);
 }
 

@@ -62,7 +62,7 @@ export function note(changes) {
 // An error that the server reported, as opposed to a lost connection.
 export class Refusal extends Error {}
 
-// Fetches one of the server's routes. It is given the place that `route` names, and the `more` that have a value.
+// Fetches one of the server's routes. It gets the place that `route` names, and any `more` fields.
 export async function api(name, route = {}, more = {}) {
   const place = Object.fromEntries([...LEVELS, "split"].map((key) => [key, route[key]]));
   const given = Object.entries({ ...place, ...more }).filter(([, value]) => (value ?? null) !== null);

@@ -1,4 +1,4 @@
-// A run, or several compared: the heading and tabs around its curves, search, tasks, evaluations and settings.
+// A run, or several compared: its heading, its tabs and its settings.
 
 import { allMetrics, curves } from "./curves.js";
 import { fill, h } from "./dom.js";
@@ -34,7 +34,10 @@ async function load(id, listed, only) {
   const summary = listed.find((run) => run.id === id);
   const known = fetched.get(id);
   if (!summary || known?.stamp !== summary.stamp || (known.only && !only)) {
-    const [data, evaluated] = await Promise.all([api("curves", { run: id }, { only }), api("evaluations", { run: id })]);
+    const [data, evaluated] = await Promise.all([
+      api("curves", { run: id }, { only }),
+      api("evaluations", { run: id }),
+    ]);
     fetched.set(id, {
       name: id,
       ...summary,
@@ -72,7 +75,10 @@ export async function runPage(route, listed) {
       h("time", { "data-at": run.updated }, ago(run.updated)),
     ]),
     loaded.map(({ reason }) => reason && notice(`A run is left out of the comparison. ${reason.message}`)),
-    runs.map((one) => [damage(one.problems, `Part of ${one.name} cannot be read. The rest is shown.`), rewound(one)]),
+    runs.map((one) => [
+      damage(one.problems, `Part of ${one.name} cannot be read. The rest is shown.`),
+      rewound(one),
+    ]),
     tab === undefined && runs.map(damagedFiles),
     h(
       "div.toolbar",
@@ -116,7 +122,9 @@ function damagedFiles({ id, name }) {
 
 function rewound({ name, kept_step }) {
   if (kept_step === null) return null;
-  return notice(`${name} was rewound to step ${kept_step}, its latest checkpoint. The later steps are discarded.`);
+  return notice(
+    `${name} was rewound to step ${kept_step}, its latest checkpoint. The later steps are discarded.`,
+  );
 }
 
 function waiting() {

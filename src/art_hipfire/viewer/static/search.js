@@ -25,12 +25,16 @@ export async function search([run], view, route) {
   const fetchSlice = async () => {
     const { q: text, sampled, tool, failed, exception, finish, min, max, within: split } = route;
     const query = { text, sampled, tool, failed, exception, finish, min, max, split, first, last };
-    const slice = await api("search", { run: run.id }, {
-      ...query,
-      below: found.below,
-      skip: Math.max(page * PAGE_SIZE - found.listed, 0),
-      limit: PAGE_SIZE - found.matches.length,
-    });
+    const slice = await api(
+      "search",
+      { run: run.id },
+      {
+        ...query,
+        below: found.below,
+        skip: Math.max(page * PAGE_SIZE - found.listed, 0),
+        limit: PAGE_SIZE - found.matches.length,
+      },
+    );
     for (const name of ["counts", "matches", "problems"]) slice[name] = found[name].concat(slice[name]);
     Object.assign(found, slice, { listed: found.listed + slice.listed });
   };
@@ -68,7 +72,11 @@ export async function search([run], view, route) {
 
 function filters(splits, route) {
   const cleared = Object.fromEntries([...FIELDS, "at", "page"].map((name) => [name, undefined]));
-  const text = { id: "find", maxlength: 500, placeholder: "In messages, calls, results, logs and exceptions" };
+  const text = {
+    id: "find",
+    maxlength: 500,
+    placeholder: "In messages, calls, results, logs and exceptions",
+  };
   return form(
     h("div.wide", input("Text", "q", route.q, text), select("Where", "sampled", PLACES, route.sampled)),
     input("Tool called", "tool", route.tool, { maxlength: 500 }),
@@ -108,9 +116,16 @@ function frequency({ counts, splits, steps, steps_left }, view, route) {
     "section.card.chart",
     h(
       "header",
-      h("div", h("h3", `${number(sum(2))} of ${count(sum(3), "rollout")} match`), h("span.muted.small", progress)),
+      h(
+        "div",
+        h("h3", `${number(sum(2))} of ${count(sum(3), "rollout")} match`),
+        h("span.muted.small", progress),
+      ),
       route.at && h("a.button", { href: allSteps, id: "all-steps" }, `Step ${route.at} ×`),
-      h("p.keys", lines.map(({ index, name }) => h("span", swatch(index), name))),
+      h(
+        "p.keys",
+        lines.map(({ index, name }) => h("span", swatch(index), name)),
+      ),
     ),
     chart("matches", lines, view, percent),
   );
@@ -133,7 +148,14 @@ function matches({ matches, below }, route) {
       reward(match.reward),
       [
         h(`div.task${excerpt ? ".muted.small" : ""}`, { title }, title),
-        excerpt && h("div.excerpt", badge(excerpt.place), excerpt.before, h("mark.found", excerpt.match), excerpt.after),
+        excerpt &&
+          h(
+            "div.excerpt",
+            badge(excerpt.place),
+            excerpt.before,
+            h("mark.found", excerpt.match),
+            excerpt.after,
+          ),
         failure && excerpt?.place !== "exception" && h("div.excerpt.failure", failure),
       ],
     ];

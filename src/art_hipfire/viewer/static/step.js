@@ -3,7 +3,20 @@
 import { h } from "./dom.js";
 import { alone, apart, capital, count, extent, mean, percent } from "./format.js";
 import { mainMetrics } from "./metrics.js";
-import { badge, damage, empty, fields, heading, item, notice, paged, pager, stats, table, tabs } from "./parts.js";
+import {
+  badge,
+  damage,
+  empty,
+  fields,
+  heading,
+  item,
+  notice,
+  paged,
+  pager,
+  stats,
+  table,
+  tabs,
+} from "./parts.js";
 import { api } from "./route.js";
 import { flag } from "./turn.js";
 
@@ -56,7 +69,10 @@ function groups({ groups, split }, route) {
     .filter((name) => name !== "duration")
     .slice(0, MOST_METRICS);
   const column = (value, format) => {
-    const write = apart(shown.map((index) => value(groups[index])), format);
+    const write = apart(
+      shown.map((index) => value(groups[index])),
+      format,
+    );
     return (group) => write(value(group));
   };
   const figures = [

@@ -4,7 +4,19 @@ import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import { apart, count, extent, number } from "./format.js";
 import { form, select } from "./forms.js";
-import { badge, damage, freshLink, heading, item, notice, paged, pageOf, swatch, table, tabs } from "./parts.js";
+import {
+  badge,
+  damage,
+  freshLink,
+  heading,
+  item,
+  notice,
+  paged,
+  pageOf,
+  swatch,
+  table,
+  tabs,
+} from "./parts.js";
 import { rolloutBody } from "./rollout.js";
 import { api, go, link } from "./route.js";
 import { viewOf } from "./run.js";
@@ -30,7 +42,10 @@ export async function taskPage(route) {
   const steps = new Set(visits.map((visit) => visit.step)).size;
   const options = visits.map((visit) => [visitKey(visit), visitName(visit)]);
   return [
-    heading(h("span.task", title || route.task), `Task ${route.task} · ${count(rollouts, "rollout")} at ${count(steps, "step")}`),
+    heading(
+      h("span.task", title || route.task),
+      `Task ${route.task} · ${count(rollouts, "rollout")} at ${count(steps, "step")}`,
+    ),
     damage([...new Set([...problems, ...paired.problems])]),
     rewardCurve(visits, left, route),
     form(select("Left", "a", options, visitKey(left)), select("Right", "b", options, visitKey(right))),
@@ -60,21 +75,28 @@ function rewardCurve(visits, left, route) {
       steps: own.map((visit) => visit.step),
       values: own.map((visit) => visit.mean),
       bounds: own.map(({ low, high }) => [low, high]),
-      notes: own.map(({ rollouts, failed }) => count(rollouts, "rollout") + (failed ? `, ${failed} failed` : "")),
-      open: (step) => go({ a: visitKey(left), b: visitKey({ step, split }), pair: undefined, page: undefined }),
+      notes: own.map(
+        ({ rollouts, failed }) => count(rollouts, "rollout") + (failed ? `, ${failed} failed` : ""),
+      ),
+      open: (step) =>
+        go({ a: visitKey(left), b: visitKey({ step, split }), pair: undefined, page: undefined }),
     };
   });
   const unzoom = { id: "unzoom", ...freshLink({ from: undefined, to: undefined }) };
-  const help = "The mean, with a bar from the worst rollout to the best. Click a step to put it on the right.";
+  const help =
+    "The mean, with a bar from the worst rollout to the best. Click a step to put it on the right.";
   return h(
     "section.card.chart",
     h(
       "header",
       h("div", h("h3", "Reward"), h("span.muted.small", help)),
       view.zoomed && h("a.button", unzoom, `Steps ${view.range.join("–")} ×`),
-      h("p.keys", lines.map(({ index, name }) => h("span", swatch(index), name))),
+      h(
+        "p.keys",
+        lines.map(({ index, name }) => h("span", swatch(index), name)),
+      ),
     ),
-    chart("reward", lines, view),
+    chart("reward", lines, { ...view, smooth: 0 }),
   );
 }
 
@@ -87,12 +109,14 @@ function pairTable(pairs, chosen, visits, route) {
     if (index === chosen) name.ariaCurrent = "true";
     return [
       name,
-      ...pair.sides.map((side) => (side?.failure ? badge("failed", "bad", side.failure) : reward(side?.reward))),
+      ...pair.sides.map((side) =>
+        side?.failure ? badge("failed", "bad", side.failure) : reward(side?.reward),
+      ),
       pair.sides.every(Boolean) && badge(...(pair.same_seed ? ["same", "good"] : ["different", "plain"])),
-      whereTheyPart(pair),
+      h("div.task", whereTheyPart(pair)),
     ];
   });
-  const columns = ["Pair", ...visits.map(({ step }) => `#Reward at step ${step}`), "Noise", "First difference"];
+  const columns = ["Rewards", ...visits.map(({ step }) => `#Step ${step}`), "Noise", "First difference"];
   return [table(columns, rows), paging];
 }
 
@@ -120,7 +144,11 @@ async function sideBySide(pair, visits, route) {
   const columns = sides.map((side, at) => {
     if (!side) return h("div.stack", h("h2", visitName(visits[at])), h("p.muted", "No rollout"));
     const { place, data, tokens } = side;
-    const own = h("a", { href: link({ ...place, task: undefined }) }, `group ${place.group}, rollout ${place.rollout}`);
+    const own = h(
+      "a",
+      { href: link({ ...place, task: undefined }) },
+      `group ${place.group}, rollout ${place.rollout}`,
+    );
     return h(
       "div.stack",
       h("h2", visitName(place), " · ", own, ` · reward ${reward(data.reward)}`),
@@ -138,7 +166,11 @@ async function sideBySide(pair, visits, route) {
     ),
     pair.parting &&
       !pair.same_seed &&
-      notice("These two were sampled with different noise, so they may part by chance. ", h("code", "art.evaluate"), " gives checkpoints the same noise."),
+      notice(
+        "These two were sampled with different noise, so they may part by chance. ",
+        h("code", "art.evaluate"),
+        " gives checkpoints the same noise.",
+      ),
     withTokens && tokenNotes(withTokens.tokens),
     both,
   ];

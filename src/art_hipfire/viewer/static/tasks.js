@@ -8,7 +8,11 @@ import { api, link } from "./route.js";
 
 // Each kind's label, tone and meaning.
 const KINDS = {
-  learned: ["Learned", "good", "Under half solved in the first third of its steps, and half or more in the last"],
+  learned: [
+    "Learned",
+    "good",
+    "Under half solved in the first third of its steps, and half or more in the last",
+  ],
   lost: ["Lost", "bad", "Half or more solved in the first third of its steps, and under half in the last"],
   never: ["Never solved", "warn", "No rollout solved it"],
   always: ["Always solved", "plain", "Every rollout solved it"],
@@ -36,7 +40,11 @@ export async function taskTable([run], view, route) {
   const rows = data.tasks.map((row) => [
     h(
       "div.task-name",
-      item({ ...toTask(row.task), split: data.split }, `task-${row.task}`, h("div.task", row.title || "(no user message)")),
+      item(
+        { ...toTask(row.task), split: data.split },
+        `task-${row.task}`,
+        h("div.task", row.title || "(no user message)"),
+      ),
       h("span.muted.small.code", row.task),
     ),
     badge(...KINDS[row.kind]),
@@ -47,7 +55,16 @@ export async function taskTable([run], view, route) {
     number(row.steps),
     number(row.rollouts),
   ]);
-  const columns = ["Task", "Kind", "Solved over time", "#Early", "#Late", `#Latest ${by ?? "reward"}`, "#Steps", "#Rollouts"];
+  const columns = [
+    "Task",
+    "Kind",
+    "Solved over time",
+    "#Early",
+    "#Late",
+    `#Latest ${by ?? "reward"}`,
+    "#Steps",
+    "#Rollouts",
+  ];
   return [
     form(
       input("Task", "find", find, { id: "find", placeholder: "Part of its text or id" }),
@@ -79,7 +96,12 @@ function trend(shares) {
   const pitch = Math.min(width / shares.length, 12);
   const bars = shares.map((share, index) => {
     const tall = Math.max(share * height, 1);
-    return svg(share ? "rect" : "rect.none", { x: index * pitch, y: height - tall, width: pitch - 1, height: tall });
+    return svg(share ? "rect" : "rect.none", {
+      x: index * pitch,
+      y: height - tall,
+      width: pitch - 1,
+      height: tall,
+    });
   });
   const label = shares.map((share) => percent(share)).join(", ");
   return svg("svg.trend", { width, height, role: "img", "aria-label": label }, bars);

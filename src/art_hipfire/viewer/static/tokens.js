@@ -12,7 +12,7 @@ const KINDS = {
   forced: "forced by the grammar, no loss",
   context: "context, no logprob",
 };
-const UNKNOWN = "The rollout was logged without having been through a training step, which may have come later";
+const UNKNOWN = "The rollout was logged before any training step had seen it";
 const FOLDS = { context: [4, 28], sample: [1500, 500] }; // tokens shown at each end of a long stretch
 const DARKEST = 6; // A logprob this far below 0 has the darkest shade.
 
@@ -20,7 +20,7 @@ export function tokenView(facts, tokens) {
   return [tokens.turns.length > 0 && tokenNotes(tokens), turnCards(facts, tokens)];
 }
 
-// A card for each turn. `parting` is { turn, part, index }: the first token that differs from another rollout's.
+// A card for each turn. `parting` is { turn, part, index }: the first token that differs in a pair.
 export function turnCards(facts, { turns }, parting = null) {
   if (!turns.length)
     return empty("No tokens are stored", h("p", "This rollout has no turn that the backend sampled."));
@@ -67,7 +67,11 @@ const surprise = (logprob) => `${Math.round(100 * Math.min(1, Math.abs(logprob) 
 
 function turnCard(index, facts, turn, parting) {
   const [sampledKind, outcome] =
-    turn.trained === null ? ["unknown", "with training unknown"] : turn.trained ? ["trained", "trained"] : ["sampled", "not trained"];
+    turn.trained === null
+      ? ["unknown", "with training unknown"]
+      : turn.trained
+        ? ["trained", "trained"]
+        : ["sampled", "not trained"];
   const partsAt = {
     context: parting?.part === "prompt" ? parting.index - turn.kept : -1,
     sample: parting?.part === "sample" ? parting.index : -1,
