@@ -27,7 +27,7 @@ def view(
         str | None, typer.Option(help="Whose tokenizer to use where a run's base model has moved.")
     ] = None,
 ) -> None:
-    """Show the runs under PATH in a browser: curves, groups, conversations and tokens."""
+    """Show the runs under PATH in a browser: curves, search, tasks, conversations and tokens."""
     import asyncio
 
     from art_hipfire.server.listening import Listener, bind, is_loopback

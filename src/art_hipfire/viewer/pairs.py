@@ -20,7 +20,7 @@ from hipfire_adapters.history.observation import Observation
 
 
 @dataclass(frozen=True)
-class _Attempt:
+class _PlacedRollout:
     """One rollout of the task, with its place on its step's page."""
 
     group: int
@@ -40,7 +40,7 @@ def pair_rollouts(run: Run, task: str, left: tuple[int, str], right: tuple[int, 
     """
     problems: list[str] = []
     unpaired = _attempts(run, task, *right, problems)
-    pairs: list[tuple[_Attempt | None, _Attempt | None]] = []
+    pairs: list[tuple[_PlacedRollout | None, _PlacedRollout | None]] = []
     rest = []
     for attempt in _attempts(run, task, *left, problems):
         twin = next((at for at, other in enumerate(unpaired) if _same_seed(attempt, other)), None)
@@ -68,7 +68,7 @@ def first_difference(left: Sequence[Observation], right: Sequence[Observation]) 
     return None
 
 
-def _describe(left: _Attempt | None, right: _Attempt | None) -> Json:
+def _describe(left: _PlacedRollout | None, right: _PlacedRollout | None) -> Json:
     sides = [
         side and {"group": side.group, "rollout": side.rollout} | outcome(side.member)
         for side in (left, right)
@@ -79,11 +79,11 @@ def _describe(left: _Attempt | None, right: _Attempt | None) -> Json:
     return {"sides": sides, "same_seed": _same_seed(left, right), "parting": parting}
 
 
-def _same_seed(left: _Attempt, right: _Attempt) -> bool:
+def _same_seed(left: _PlacedRollout, right: _PlacedRollout) -> bool:
     return left.seed is not None and left.seed == right.seed
 
 
-def _attempts(run: Run, task: str, step: int, split: str, problems: list[str]) -> list[_Attempt]:
+def _attempts(run: Run, task: str, step: int, split: str, problems: list[str]) -> list[_PlacedRollout]:
     attempts = []
     first_group = 0
     for path in files_by_split(run, step).get(split, ()):
@@ -92,17 +92,17 @@ def _attempts(run: Run, task: str, step: int, split: str, problems: list[str]) -
         except RunError as error:
             problems.append(note_damage(path, error))
             continue
-        attempts += [_Attempt(first_group + one.group, one.rollout, one.member) for one in own]
+        attempts += [_PlacedRollout(first_group + one.group, one.rollout, one.member) for one in own]
         first_group += groups
     return attempts
 
 
 @lru_cache(16)
-def _in_file(path: Path, _: FileStamp, task: str) -> tuple[list[_Attempt], int]:
+def _in_file(path: Path, _: FileStamp, task: str) -> tuple[list[_PlacedRollout], int]:
     """Return a file's rollouts of the task, and its number of groups."""
     groups = read_groups(path)
     attempts = [
-        _Attempt(index, place, group.members[place])
+        _PlacedRollout(index, place, group.members[place])
         for index, group in enumerate(groups)
         for place, own in enumerate(group_tasks(group))
         if own == task

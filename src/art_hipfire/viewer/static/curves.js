@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { evaluationCurve } from "./evaluations.js";
 import { alone, apart, count, number } from "./format.js";
 import { mainMetrics } from "./metrics.js";
-import { badge, empty, item, longName, paged, swatch, table } from "./parts.js";
+import { badge, empty, item, longName, paged, runLabel, table } from "./parts.js";
 import { go, note } from "./route.js";
 
 // Returns a metric's last value in view, leaving out discarded steps.
@@ -71,7 +71,7 @@ function metricTable(columns, metrics, rows) {
 export function curves(runs, view, route) {
   const metrics = shownMetrics(runs);
   const compared = runs.map((run) => [
-    [[swatch(run.index), h("span", run.name)], run.kept_step ?? run.steps.at(-1) ?? "–"],
+    [runLabel(run), run.kept_step ?? run.steps.at(-1) ?? "–"],
     metrics.map(({ key }) => latest(run, key, view.range)),
   ]);
   const [run] = runs;

@@ -13,11 +13,14 @@ export function number(value, digits = DIGITS) {
   return String(rounded).replace(/^-?\d+/, (whole) => whole.replace(/\B(?=(\d{3})+$)/g, ","));
 }
 
+// Whether a number is small and not whole. An advantage of 0.999998 is 1 but for its divisor's epsilon.
+const isFraction = (value) => Math.abs(value) < 100 && Math.abs(value - Math.round(value)) > 2e-5;
+
 // Returns `format` with as many digits as it takes for those of the values that differ to look different.
 // A small one that is nearly whole, such as 3.996, does not pass for whole either.
 export function apart(values, format = number) {
   const known = values.filter((value) => typeof value === "number");
-  const all = [...known, ...known.filter((value) => Math.abs(value) < 100).map(Math.round)];
+  const all = [...known, ...known.filter(isFraction).map(Math.round)];
   const looks = (digits) => new Set(all.map((value) => format(value, digits))).size;
   const wanted = looks(MOST_DIGITS);
   let digits = DIGITS;

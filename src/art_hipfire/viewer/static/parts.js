@@ -37,6 +37,8 @@ export function longName(text) {
   return h("span.long-name", { title: text }, h("span", characters.join("")), h("span", tail));
 }
 
+export const runLabel = ({ index, name }) => h("div.run-label", swatch(index), longName(name));
+
 // The attributes of a link that keeps any filter which is typed after the link was drawn.
 export function freshLink(changes) {
   return { href: link(changes), onclick: (event) => (event.currentTarget.href = link(changes)) };

@@ -5,7 +5,7 @@ import { fill, h } from "./dom.js";
 import { evaluations } from "./evaluations.js";
 import { ago, extent, stored } from "./format.js";
 import { mainMetrics } from "./metrics.js";
-import { damage, empty, freshLink, heading, notice, segments, swatch, table, tabs } from "./parts.js";
+import { damage, empty, freshLink, heading, notice, runLabel, segments, table, tabs } from "./parts.js";
 import { api } from "./route.js";
 import { search } from "./search.js";
 import { taskTable } from "./tasks.js";
@@ -147,7 +147,7 @@ function settings(runs) {
   });
   rows.sort((a, b) => b.differs - a.differs);
   return table(
-    ["Setting", ...runs.map((run) => [swatch(run.index), run.name])],
+    ["Setting", ...runs.map(runLabel)],
     rows.map((row) => row.cells),
   );
 }
