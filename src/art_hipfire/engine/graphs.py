@@ -69,7 +69,7 @@ def padded_rows(rows: int, mixed: bool) -> int:
     """Round a step's rows up to those of a graph. Steps with prompt tokens vary more, so they round more."""
     if rows <= (64 if mixed else 16):
         return max(16 * mixed, 1 << (rows - 1).bit_length())
-    step = (64 if rows <= 512 else 128) if mixed else (16 if rows <= 128 else 32)
+    step = (64 if rows <= 512 else 128) if mixed else (16 if rows <= 128 else 64)
     return rows + -rows % step
 
 
