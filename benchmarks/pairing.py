@@ -21,8 +21,8 @@ from statistics import fmean, variance
 from unittest.mock import patch
 
 import art_hipfire as art
+from art_hipfire.rollouts.evaluation.comparisons import compare
 from art_hipfire.rollouts.evaluation.statistics import t_quantile
-from art_hipfire.rollouts.evaluation.summaries import compare
 from art_hipfire.runs.evaluations import CheckpointResult, Estimate
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

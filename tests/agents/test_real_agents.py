@@ -63,7 +63,7 @@ def check(trajectory):
 @pytest.mark.parametrize("program", HEADINGS, indirect=True)
 async def test_with_its_own_prompt_and_tools(program, tmp_path, checkpoint, recipe):
     tokenizer = tokenizer_of("qwen3.5")
-    spellings = iter(["Hello"])
+    spellings = iter(["Hello", "Hello"])
 
     def respond(request):
         return thought("hm", next_line(program, tokenizer.decode(request.prompt), xml_call, spellings))
@@ -74,9 +74,12 @@ async def test_with_its_own_prompt_and_tools(program, tmp_path, checkpoint, reci
             tokenizer, respond=respond, context=1 << 18
         )
         rollout = recipe(model, "A command-line agent", HEADINGS[program])["rollout"]
-        (trajectory,) = await art.gather_trajectories([rollout()])
-    check(trajectory)
-    assert trajectory.reward == 1
+        trajectories = await art.gather_trajectories([rollout(), rollout()])
+    for trajectory in trajectories:
+        check(trajectory)
+        assert trajectory.reward == 1
+    first, second = (trajectory._opening() for trajectory in trajectories)
+    assert first == second, "the two rollouts would be stored as different tasks"
 
 
 @pytest.mark.parametrize("program", ["codex", "claude"], indirect=True)

@@ -4,8 +4,10 @@ import asyncio
 import random
 import shutil
 import sys
+from datetime import date
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import openai
 import pytest
@@ -102,6 +104,35 @@ async def test_a_side_request_does_not_change_a_tasks_id(model):
 
     first, second = (await evaluate(model, agent, [False, True], samples=1)).tasks
     assert second == f"{first}#2"
+
+
+async def test_a_commands_id_ignores_its_temporary_folders_and_the_date(model):
+    told = "f'{sys.argv[1]} {os.getcwd()} {os.environ[\"HOME\"]} {datetime.date.today()}'"
+    program = "import datetime, sys" + AGENT.replace('"Hi."', told)
+
+    async def agent(task, has_folder):
+        with TemporaryDirectory() as folder:
+            command = [sys.executable, "-S", "-c", program, task]
+            return await art.run_command(model, command, cwd=folder if has_folder else None)
+
+    cases = [("Paint.", True), ("Paint.", True), ("Sweep.", False), ("Sweep.", False)]
+    attempts = await art.gather_trajectories([agent(*case) for case in cases])
+    await model.log(attempts, split="commands")
+    ids = [one.task for one in art.load_run(model._folder().folder).trajectories("commands")]
+    assert ids[0] == ids[1] != ids[2] == ids[3]
+    assert str(date.today()) in str(attempts[0].messages())
+    assert str(date.today()) not in str(attempts[0]._opening())
+
+
+async def test_the_table_says_that_failures_widened_a_change(model):
+    async def fragile(model, task):
+        trajectory = await say(model, task)
+        if task == "hard" and trajectory.sampled_turns()[0].version:
+            raise OSError
+        return trajectory
+
+    evaluation = await evaluate(model, fragile, ["a", "b", "hard"], checkpoints=[0, 1])
+    assert "of 2 tasks; widened for 2 failed rollouts" in str(evaluation)
 
 
 async def test_a_request_that_names_a_step_keeps_it_but_cannot_stand_for_the_checkpoint(model):

@@ -3,13 +3,16 @@
 import asyncio
 import math
 from collections import Counter
+from datetime import date
+from decimal import Decimal
 from types import SimpleNamespace
+from uuid import UUID
 
 import pytest
 
 import art_hipfire as art
-from art_hipfire.rollouts.evaluation.sampling import task_keys
-from art_hipfire.rollouts.evaluation.summaries import compare
+from art_hipfire.rollouts.evaluation.comparisons import compare
+from art_hipfire.rollouts.evaluation.task_names import task_keys
 from art_hipfire.runs.evaluations import evaluation_files, read_evaluation
 from art_hipfire.runs.files import DamageError
 from art_hipfire.runs.trajectories import read_groups, read_tasks
@@ -99,6 +102,55 @@ async def test_a_comparison_pairs_tasks_by_id_and_lists_the_largest_changes_firs
         after.compare_with(await evaluate(model, {"a": [1]}, seed=1))
 
 
+@pytest.mark.parametrize("failure", [OSError(), math.nan])
+@pytest.mark.parametrize("good", [1, 5])
+async def test_failing_on_hard_samples_or_tasks_is_no_clear_gain(model, failure, good):
+    """The later checkpoint solves the same samples, and fails where the earlier one scored 0."""
+    script = {f"mixed {n}": [good, 0, good * (n % 2), 0] for n in range(20)} | {"hard": [0] * 4}
+    before = await evaluate(model, script)
+    after = await evaluate(model, {task: [x or failure for x in own] for task, own in script.items()})
+    gain = after.compare_with(before).metrics["reward"]
+    assert gain.mean.low <= 0 < gain.mean.value and gain.better == gain.worse == []
+    assert (gain.tasks, gain.half_failed_pairs) == (20, 54)
+    loss = before.compare_with(after).metrics["reward"]
+    assert loss.mean.value < 0 <= loss.mean.high and loss.worse == []
+
+
+async def test_a_gain_that_failures_cannot_explain_stays_clear(model):
+    script = {str(n): [0, n % 2] for n in range(20)}
+    before = await evaluate(model, script | {"broken": [OSError()] * 2})
+    later = {task: [1, 1] for task in script} | {"0": [OSError(), 1], "broken": [OSError()] * 2}
+    gain = (await evaluate(model, later)).compare_with(before).metrics["reward"]
+    assert gain.mean.low > 0.5 and len(gain.better) == 20 and gain.half_failed_pairs == 1
+
+
+async def test_failures_are_reported_without_the_table_too(model, caplog):
+    await evaluate(model, {"a": [OSError(), 1]}, verbose=False)
+    assert "1 of 2 rollouts failed (1 OSError). The means leave them out" in caplog.text
+    caplog.clear()
+    await evaluate(model, {"a": [OSError(), 1]}, verbose=False, failure_scores={"reward": 0})
+    assert "1 of 2 rollouts failed" in caplog.text and "leave them out" not in caplog.text
+
+
+async def test_tasks_that_open_alike_are_paired_by_value_in_any_order(model):
+    async def guess(model, secret):
+        return art.Trajectory(messages_and_choices=[{"role": "user", "content": "Guess."}], reward=secret)
+
+    before = await art.evaluate(model, guess, [3, 5, 8, 13], samples=1)
+    for secrets in ([13, 8, 5, 3], [8, 21, 3], [8]):
+        change = (await art.evaluate(model, guess, secrets, samples=1)).compare_with(before).metrics["reward"]
+        assert (change.tasks, change.better, change.worse) == (len(set(secrets) - {21}), [], [])
+
+
+async def test_a_rollout_that_changes_its_task_is_reported(model, caplog):
+    async def append(model, task):
+        task["messages"].append("Hi.")
+        return art.Trajectory()
+
+    await art.evaluate(model, append, [{"messages": []}])
+    assert "The tasks changed" in caplog.text
+
+
 async def test_other_weights_that_happen_to_agree_keep_an_interval(model):
     result = (await evaluate(model, {"a": [1], "b": [0], "c": [0]}))["m"]
     change = compare(result, result, ("abc", "abc")).metrics["reward"].mean
@@ -165,3 +217,9 @@ def test_a_tasks_noise_ignores_orders_and_addresses_that_change_between_processe
     tasks = [SimpleNamespace(question=text) for text in "ab"]
     assert task_keys(tasks) == task_keys(tasks[::-1])[::-1]
     assert task_keys([{1, 9}]) == task_keys([{9, 1}])
+
+
+@pytest.mark.parametrize("make", [lambda n: date(2024, 1, n), lambda n: UUID(int=n), Decimal, range])
+def test_tasks_that_differ_in_a_standard_type_keep_their_noise_in_any_order(make):
+    tasks = [{"value": make(n)} for n in (1, 2)]
+    assert task_keys(tasks) == task_keys(tasks[::-1])[::-1]

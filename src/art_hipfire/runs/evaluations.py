@@ -57,6 +57,7 @@ class Difference(BaseModel):
     tasks: int
     better: list[str]  # the tasks whose mean rose, with the largest rise first
     worse: list[str]  # the tasks whose mean fell, with the largest fall first
+    half_failed_pairs: int = 0  # pairs in which one rollout failed; the interval allows for any value of it
 
 
 class Comparison(BaseModel):
@@ -75,6 +76,7 @@ class StoredEvaluation(BaseModel):
     samples: int
     recorded_at: str
     tasks: list[str]  # their ids, in the order given
+    task_keys: list[str] = []  # digests of their values, which pair the tasks that their ids cannot
     checkpoints: list[CheckpointResult]
     comparisons: list[Comparison]
 

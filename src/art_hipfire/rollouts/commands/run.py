@@ -2,12 +2,17 @@
 
 import asyncio
 import itertools
+import json
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
+
+from pydantic import PrivateAttr
 
 from art_hipfire.common.cancellation import run_in_thread
 from art_hipfire.common.text import printable
@@ -17,6 +22,7 @@ from art_hipfire.rollouts.captured_turns import CapturedTurn
 from art_hipfire.rollouts.commands.process import CommandProcess, Limit
 from art_hipfire.rollouts.model import TrainableModel
 from art_hipfire.rollouts.trajectories import Messages, Trajectory
+from art_hipfire.runs.plain import plain
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.sampling import SamplerDeadError
 
@@ -25,6 +31,7 @@ Arguments = Sequence[str | os.PathLike[str]]
 # A list of what may pass, since no list of what is secret could be complete.
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "USER", "SHELL")
 _LOGGED_CHARACTERS = 2000  # from the end of each stream
+_RANDOM_NAME = re.compile(r"(tmp|.+[-_])[a-z0-9_]{8}")  # as `tempfile` names a folder
 _log = logging.getLogger("art_hipfire")
 
 
@@ -35,6 +42,15 @@ class CommandTrajectory(Trajectory):
     stderr: str = ""
     exit_code: int = 0  # -N if signal N ended it
     stopped_by: Limit | None = None  # the limit that it passed
+    _incidental: list[str] = PrivateAttr(default_factory=list)  # its temporary folders' names, and the date
+
+    def _opening(self) -> Sequence[Any]:
+        """Agents tell the model their folder and the date, which are no part of the task."""
+        text = json.dumps(plain(super()._opening()))
+        for incidental in self._incidental:
+            # Claude Code also spells a path with a dash for each underscore.
+            text = text.replace(incidental, "").replace(incidental.replace("_", "-"), "")
+        return json.loads(text)
 
     def _final_turn(self) -> CapturedTurn:
         """A side request, such as one for a title, may end last. Unlike the main branch, it has no tools."""
@@ -99,6 +115,7 @@ async def run_command(
             arguments = _arguments(command(url) if callable(command) else command)
             environment = _environment(url, Path(scratch.name), env or {})
             folder = os.fspath(_new_folder(Path(scratch.name), "work") if cwd is None else cwd)
+            trajectory._incidental = [*_temporary_names(scratch.name, folder), date.today().isoformat()]
             assert block.rollout
             async with process.running(arguments, folder, environment, input.encode()):
                 await _wait(process, block.rollout.clock, timeout)
@@ -122,6 +139,14 @@ def _arguments(command: Any) -> list[str]:
 def _new_folder(scratch: Path, name: str) -> str:
     (scratch / name).mkdir()
     return str(scratch / name)
+
+
+def _temporary_names(*folders: str) -> list[str]:
+    """Return the random names of the temporary folders that these are, or lie in."""
+    root = Path(gettempdir()).resolve()
+    paths = [Path(folder).resolve() for folder in folders]
+    names = [name for path in paths if path.is_relative_to(root) for name in path.relative_to(root).parts[:1]]
+    return [name for name in names if _RANDOM_NAME.fullmatch(name)]
 
 
 def _environment(url: str, scratch: Path, given: Mapping[str, str]) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """`evaluate` checks its arguments, samples each checkpoint, scores the rollouts and stores the result."""
 
+import logging
 import operator
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -12,13 +13,10 @@ from art_hipfire.common.numbers import finite_number
 from art_hipfire.rollouts import pins
 from art_hipfire.rollouts.evaluation import summaries
 from art_hipfire.rollouts.evaluation.result import Evaluation, Outcomes
-from art_hipfire.rollouts.evaluation.sampling import (
-    EvaluatedWeights,
-    RolloutFunction,
-    sample_checkpoint,
-    task_keys,
-)
+from art_hipfire.rollouts.evaluation.sampling import EvaluatedWeights, RolloutFunction, sample_checkpoint
 from art_hipfire.rollouts.evaluation.summaries import FAILURE_RATE, LENGTH
+from art_hipfire.rollouts.evaluation.table import failure_lines
+from art_hipfire.rollouts.evaluation.task_names import task_keys, unique_ids
 from art_hipfire.rollouts.model import Model, TrainableModel
 from art_hipfire.rollouts.trajectories import Trajectory
 from art_hipfire.runs.evaluations import CheckpointResult, Scores, write_evaluation
@@ -28,6 +26,7 @@ from art_hipfire.runs.tasks import task_id
 if TYPE_CHECKING:  # Importing it loads pyarrow.
     from art_hipfire.rollouts.journal import Journal
 
+_log = logging.getLogger("art_hipfire")
 _BASE = "base"
 _LATEST = "latest"
 
@@ -51,7 +50,8 @@ async def evaluate(
     `checkpoints` are steps, "latest" or "base". Each meets the same randomness, and each later one is
     compared with the first. `thresholds` has the least passing value of "reward" or a metric, which is 1 for
     those that are only ever 0 or 1. A failed rollout never passes, and enters a mean only with the value that
-    `failure_scores` gives it. `timeout` is as for `gather_trajectories`.
+    `failure_scores` gives it. Without one, it widens a change's interval.
+    `timeout` is as for `gather_trajectories`.
     """
     if isinstance(tasks, str | bytes | Mapping):
         raise TypeError(f"tasks must be a list or another iterable of tasks, not one {type(tasks).__name__}")
@@ -82,7 +82,7 @@ async def evaluate(
         first.add_note("Every rollout of the evaluation failed. This is the first one's error.")
         raise first
 
-    ids = _task_ids(list(keyed), list(outcomes.values()))
+    ids = unique_ids(map(_task_name, zip(*outcomes.values(), strict=True)), keyed)
     scores = {weights: _scores(outcomes[weights], failure_scores) for weights in evaluated}
     results = [_summarize(weights, outcomes[weights], scores, thresholds) for weights in evaluated]
     evaluation = Evaluation(
@@ -91,6 +91,7 @@ async def evaluate(
         samples=samples,
         recorded_at=datetime.now(UTC).isoformat(),
         tasks=ids,
+        task_keys=list(keyed),
         checkpoints=results,
         comparisons=[],
     )
@@ -98,6 +99,13 @@ async def evaluate(
     evaluation.comparisons = [evaluation.compare(results[0].label, later.label) for later in results[1:]]
     if verbose:
         print(evaluation)
+    elif lines := failure_lines(evaluation):
+        _log.warning("%s", " ".join(lines))
+    if task_keys(given) != list(keyed):
+        _log.warning(
+            "The tasks changed during the evaluation, so its rollouts did not all meet the same ones. "
+            "A rollout must copy what it changes, such as a task's list of messages."
+        )
     _warn_of_unknown_names({*thresholds, *failure_scores}, outcomes.values())
     with model._journal() as journal:
         _store(model, journal, evaluation)
@@ -159,19 +167,10 @@ def _finished(outcomes: Iterable[Iterable[Trajectory | Exception]]) -> list[Traj
     return [outcome for task in outcomes for outcome in task if isinstance(outcome, Trajectory)]
 
 
-def _task_ids(keys: Sequence[str], outcomes: Sequence[Outcomes]) -> list[str]:
-    """Name each task as its first finished rollout does, or else by its key. A repeated id is numbered."""
-    seen: Counter[str] = Counter()
-    ids: dict[str, None] = {}
-    for key, *attempts in zip(keys, *outcomes, strict=True):
-        names = (task_id(trajectory._opening(), trajectory.metadata) for trajectory in _finished(attempts))
-        name = next((name for name in names if name is not None), key[:16])
-        unique = name
-        while unique in ids:
-            seen[name] += 1
-            unique = f"{name}#{seen[name] + 1}"
-        ids[unique] = None
-    return list(ids)
+def _task_name(attempts: Iterable[Iterable[Trajectory | Exception]]) -> str | None:
+    """Return a task's id by the first of its finished rollouts that has one."""
+    names = (task_id(trajectory._opening(), trajectory.metadata) for trajectory in _finished(attempts))
+    return next((name for name in names if name is not None), None)
 
 
 def _measure(outcome: Trajectory | Exception, failure_scores: Mapping[str, float]) -> dict[str, float]:

@@ -4,8 +4,9 @@ from itertools import chain
 
 from pydantic import PrivateAttr
 
-from art_hipfire.rollouts.evaluation import summaries
+from art_hipfire.rollouts.evaluation import comparisons
 from art_hipfire.rollouts.evaluation.table import format_table
+from art_hipfire.rollouts.evaluation.task_names import matching_ids
 from art_hipfire.rollouts.trajectories import Trajectory
 from art_hipfire.runs.evaluations import CheckpointResult, Comparison, StoredEvaluation
 
@@ -52,7 +53,7 @@ class Evaluation(StoredEvaluation):
         old = self[before]
         new = self[after]
         same_weights = old.version == new.version
-        return summaries.compare(old, new, (self.tasks, self.tasks), same_weights=same_weights)
+        return comparisons.compare(old, new, (self.tasks, self.tasks), same_weights=same_weights)
 
     def compare_with(self, earlier: StoredEvaluation) -> Comparison:
         """Return the paired differences from another evaluation's last checkpoint to this one's last.
@@ -61,6 +62,10 @@ class Evaluation(StoredEvaluation):
         """
         if (earlier.seed, earlier.samples) != (self.seed, self.samples):
             raise ValueError("evaluations share their noise only if they have the same seed and samples")
-        if not set(earlier.tasks) & set(self.tasks):
-            raise ValueError("these evaluations have no task in common")
-        return summaries.compare(earlier.checkpoints[-1], self.checkpoints[-1], (earlier.tasks, self.tasks))
+        ids = matching_ids(earlier, self)
+        if all(task is None for task in ids):
+            raise ValueError(
+                "these evaluations have no task in common. If the tasks are the same but their opening "
+                'messages differ, give each trajectory metadata["task_id"].'
+            )
+        return comparisons.compare(earlier.checkpoints[-1], self.checkpoints[-1], (ids, self.tasks))

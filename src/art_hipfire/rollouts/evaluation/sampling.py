@@ -1,16 +1,9 @@
 """Runs the rollouts of one checkpoint, each with noise that follows its task and sample alone."""
 
-import dataclasses
-import json
 import math
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from enum import Enum
-from pathlib import PurePath
 from typing import Any
-
-from pydantic import BaseModel
 
 from art_hipfire.rollouts import capture, pins
 from art_hipfire.rollouts.evaluation.result import Outcomes
@@ -20,7 +13,6 @@ from art_hipfire.rollouts.trajectories import Trajectory
 from hipfire_adapters.common.digests import digest
 
 RolloutFunction = Callable[[Any, Any], Awaitable[Trajectory]]
-_MAX_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -31,20 +23,6 @@ class EvaluatedWeights:
     served_name: str | None = None  # what the backend calls these weights; None for a model served elsewhere
     step: int | None = None
     version: int | None = None
-
-
-def task_keys(tasks: Sequence[Any]) -> list[str]:
-    """Return a key for each task that is the same in every process and at every place in the list.
-
-    Tasks whose values cannot be told apart are numbered in order, so that no two share their noise.
-    """
-    seen: Counter[str] = Counter()
-    keys = []
-    for task in tasks:
-        content = digest(_stable_value(task))
-        seen[content] += 1
-        keys.append(digest(content, seen[content]))
-    return keys
 
 
 async def sample_checkpoint(
@@ -105,28 +83,3 @@ def _unreached_message(model: Model[Any], weights: EvaluatedWeights) -> str:
         f"{weights.label}. Ask for model.name, through model.openai_client() or through a URL that is read "
         "inside the rollout."
     )
-
-
-def _stable_value(value: Any, depth: int = 0) -> Any:
-    """Return a task's data as JSON. An object in it that is not data, such as a sandbox, counts as None.
-
-    A `repr` would not do, since it may hold an address or a set's order, which change between processes.
-    """
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Enum | PurePath | bytes):
-        return repr(value)
-    if depth == _MAX_DEPTH or isinstance(value, type):
-        return None
-    if isinstance(value, BaseModel):
-        value = dict(value)
-    elif dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    elif depth == 0 and not isinstance(value, Iterable):  # The task itself may be of any class.
-        value = getattr(value, "__dict__", None) or value
-    if isinstance(value, Mapping | set | frozenset):
-        items = value.items() if isinstance(value, Mapping) else value
-        return sorted((_stable_value(item, depth + 1) for item in items), key=json.dumps)
-    if isinstance(value, list | tuple):
-        return [_stable_value(item, depth + 1) for item in value]
-    return _stable_value(value.tolist(), depth + 1) if hasattr(value, "tolist") else None

@@ -21,8 +21,20 @@ def format_table(evaluation: StoredEvaluation) -> str:
         heading += [f"pass@{samples}", f"pass^{samples}"]
     tasks = _counted(len(evaluation.tasks), "task")
     title = f"{printable(evaluation.split)}: {tasks}, {_counted(samples, 'sample')} of each, 95% intervals"
-    failures = [_failure_line(checkpoint) for checkpoint in checkpoints if checkpoint.failures]
-    return "\n".join([title, *_aligned([[*heading, ""], *rows]), *(failures or ["No rollout failed."])])
+    failures = failure_lines(evaluation) or ["No rollout failed."]
+    return "\n".join([title, *_aligned([[*heading, ""], *rows]), *failures])
+
+
+def failure_lines(evaluation: StoredEvaluation) -> list[str]:
+    """Return a line for each checkpoint that has failed rollouts, and one if the means leave any out."""
+    failed = [checkpoint for checkpoint in evaluation.checkpoints if checkpoint.failures]
+    lines = list(map(_failure_line, failed))
+    if any("reward" not in one.metrics or one.metrics["reward"].rollouts < one.rollouts for one in failed):
+        lines.append(
+            "The means leave them out, which flatters a checkpoint that fails on hard tasks. "
+            'To count them, give failure_scores={"reward": ...}.'
+        )
+    return lines
 
 
 def _metric_rows(evaluation: StoredEvaluation, name: str) -> Iterator[list[str]]:
@@ -47,6 +59,8 @@ def _metric_rows(evaluation: StoredEvaluation, name: str) -> Iterator[list[str]]
             label = "change" if len(evaluation.comparisons) == 1 else f"change to {comparison.after}"
             tasks = _counted(difference.tasks, "task")
             remark = f"{len(difference.better)} up and {len(difference.worse)} down of {tasks}"
+            if difference.half_failed_pairs:
+                remark += f"; widened for {_counted(difference.half_failed_pairs, 'failed rollout')}"
             yield ["", label, _format_estimate(difference.mean, decimals, sign="+"), remark]
 
 
