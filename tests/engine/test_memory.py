@@ -105,3 +105,11 @@ async def test_a_loan_outlasts_a_pause_and_not_a_long_rest(lender, monkeypatch):
         while len(lender._core._runner._pools.states[-1]) > 4:
             await asyncio.sleep(0.01)
     assert (lender.stats()["borrowings"], state_slots(lender)) == (1, 3)
+
+
+async def test_a_loan_that_cannot_fit_is_not_tried(lender, device, monkeypatch):
+    if device == "cpu":
+        pytest.skip("only a GPU's free memory is known")
+    monkeypatch.setattr(type(lender._core._network), "free_bytes", lambda _: 0)
+    assert await together(lender, *CROWD[:4]) == [await cold(lender, asked) for asked in CROWD[:4]]
+    assert (lender.stats()["borrowings"], state_slots(lender)) == (0, 3)

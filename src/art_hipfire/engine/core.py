@@ -49,6 +49,7 @@ class EngineCore:
         self, network: Network, masks: GrammarMasks, settings: EngineSettings, flush: Callable[[], None]
     ) -> None:
         """`flush` hands the output that has been delivered so far to the waiting callers."""
+        self._network = network
         self._masks = masks
         self._flush = flush
         self.plan = plan_memory(network, settings)
@@ -141,10 +142,15 @@ class EngineCore:
         crowded = len(self.scheduler.running) + len(self.scheduler.waiting) > plan.own_slots
         if self.borrowing or not (crowded and plan.borrowed_states and self._may_borrow):
             return
+        # A teacher or another process may hold the memory, and a loan that cannot fit must not fill the card.
+        on_gpu = self._network.device.type == "cuda"
+        if on_gpu and self._network.free_bytes() < plan.borrowed_states * plan.state_bytes:
+            self._may_borrow = False
+            return
         self.borrowing = True
         try:
             self._runner.resize_states(plan.states + plan.borrowed_states, self.scheduler.cache.transfers)
-        except torch.OutOfMemoryError:  # something else has taken the memory since the plan was made
+        except torch.OutOfMemoryError:  # moving a pool needs room for both copies
             self.return_memory()
         else:
             self.scheduler.grow()
