@@ -160,7 +160,7 @@ async def test_a_run_with_evaluations_in_its_middle_equals_one_without(backend, 
         for _ in range(2):
             await between(model)
             jobs = (rollout(model, "red") for _ in range(3))
-            gather = art.gather_trajectory_groups([art.trajectory_group(jobs)], split="train")
+            gather = art.gather_trajectory_groups([art.trajectory_group(jobs)], split="shared")
             groups, _ = await asyncio.gather(gather, between(model))
             for reward, trajectory in enumerate(groups[0]):
                 trajectory.reward = reward
@@ -173,7 +173,7 @@ async def test_a_run_with_evaluations_in_its_middle_equals_one_without(backend, 
         pass
 
     # It has the training gather's split, task and rollout, so that any shared counter would move.
-    disturb = partial(evaluate, rollout=rollout, tasks=["red"], samples=1, split="train")
+    disturb = partial(evaluate, rollout=rollout, tasks=["red"], samples=1, split="shared")
     assert await run("plain", nothing) == await run("evaluated", disturb)
 
 

@@ -8,6 +8,7 @@ from decimal import Decimal
 from types import SimpleNamespace
 from uuid import UUID
 
+import pyarrow as pa
 import pytest
 
 import art_hipfire as art
@@ -197,6 +198,8 @@ async def test_a_threshold_for_an_unknown_metric_warns(model):
     [
         ({"tasks": []}, "no tasks"),
         ({"tasks": "one question"}, "not one str"),
+        ({"tasks": pa.table({"question": ["a"]})}, "give its rows"),
+        ({"split": "train"}, "overwrite the training curves"),
         ({"samples": 0}, "at least 1"),
         ({"checkpoints": []}, "no checkpoints"),
         ({"checkpoints": [0]}, "served elsewhere"),

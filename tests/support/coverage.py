@@ -3,6 +3,7 @@
 uv run -m tests.support.coverage
 """
 
+import itertools
 from statistics import fmean
 
 import numpy as np
@@ -48,7 +49,7 @@ def coverage(tasks, samples, *, trials, seed, rates=(0.1, 0.9)):
 
 
 if __name__ == "__main__":
-    for rates in [(0.1, 0.9), (0.01, 0.1)]:
-        for size in [(10, 4), (24, 4), (60, 1), (100, 8)]:
-            found = coverage(*size, trials=4000, seed=0, rates=rates)
-            print(rates, size, ", ".join(f"{name} {share:.1%}" for name, share in found.items()))
+    sizes = [(10, 4), (24, 4), (60, 1), (100, 8)]
+    for seed, rates, size in itertools.product(range(4), [(0.1, 0.9), (0.01, 0.1)], sizes):
+        found = coverage(*size, trials=4000, seed=seed, rates=rates)
+        print(seed, rates, size, ", ".join(f"{name} {share:.1%}" for name, share in found.items()))

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 import art_hipfire as art
 from tests.support import errand
+from tests.support.evaluation import trained
 from tests.viewer.support import chromium, serving, watched_page
 
 pytestmark = [
@@ -93,3 +94,25 @@ def test_a_backends_run_is_searched_and_its_evaluation_followed_to_a_token(train
             ids.append(int(page.locator("#tip .tip-row", has_text="id").locator("b").inner_text()))
         red = [evaluation.rollouts(step)[0][0] for step in (0, 1)]
         assert tuple(ids) == first_difference(*red)
+
+
+def test_failures_that_a_later_checkpoint_adds_are_shown_beside_its_change(checkpoint, tmp_path):
+    async def rollout(model, colour):
+        choice = await errand.ask(model, f"Paint it {colour}.")
+        trajectory = art.Trajectory(messages_and_choices=[choice], metadata={"task_id": colour})
+        if colour == "red" and trajectory.sampled_turns()[0].version:
+            raise OSError("out of paint")
+        return trajectory
+
+    async def evaluate():
+        async with errand.new_backend(tmp_path) as backend:
+            model = await trained(backend, await errand.new_model(backend, checkpoint()))
+            await art.evaluate(model, rollout, errand.COLOURS, checkpoints=[0, 1], samples=1)
+
+    asyncio.run(evaluate())
+    with serving(tmp_path) as url, chromium() as browser, watched_page(browser) as page:
+        page.goto(url)
+        page.get_by_role("link", name="Evaluations").click()
+        expect(page.locator(".evaluation")).to_contain_text("The means leave out rollouts that raised.")
+        failing = page.locator(".panel", has_text="1 task failed more often")
+        expect(failing.locator("a.task")).to_have_attribute("title", "red")

@@ -4,6 +4,7 @@ import json
 import random
 import unicodedata
 
+import pyarrow.parquet as pq
 import pytest
 
 from art_hipfire.runs.trajectories import StoredGroup, StoredTrajectory
@@ -212,3 +213,30 @@ def test_a_real_runs_choices_and_captured_turns(trained):
     (match,), _ = found(get, WEATHER, text="foggy", failed=True)
     shown = get("rollout", run=WEATHER, **{key: match[key] for key in ("step", "split", "group", "rollout")})
     assert (shown["turn_count"], shown["exception"]["message"]) == (2, "no forecast")
+
+
+@pytest.mark.parametrize("column", [".logprobs.", ".prompt_added."])
+def test_links_open_the_right_group_though_an_earlier_file_has_damaged_tokens(tmp_path, column):
+    def group(text):
+        member = StoredTrajectory(messages=[{"role": "user", "content": text}], observations=(turn(),))
+        return StoredGroup([member])
+
+    with writer(tmp_path) as run:
+        first = run.log_trajectories("train", 1, [group("wanted first"), group("other")])
+        run.log_trajectories("train", 1, [group("wanted second"), group("third"), group("fourth")])
+    chunks = pq.read_metadata(first).row_group(0)
+    (chunk,) = (x for x in map(chunks.column, range(chunks.num_columns)) if column in x.path_in_schema)
+    data = bytearray(first.read_bytes())
+    data[(chunk.dictionary_page_offset or chunk.data_page_offset) + chunk.total_compressed_size - 1] ^= 0xFF
+    first.write_bytes(data)
+
+    get = reader(tmp_path)
+    matches, _ = found(get, text="wanted")
+    assert matches[-1]["title"] == "wanted second"
+    place = {"run": RUN, "step": 1, "split": "train"}
+    for match in matches:
+        opened = get("group", **place, group=match["group"])
+        assert opened["opening"][0]["content"] == match["title"]
+    sides = {"a": 1, "a_split": "train", "b": 1, "b_split": "train"}
+    (pair,) = get("pairs", run=RUN, task=opened["task"], **sides)["pairs"]
+    assert pair["sides"][0]["group"] == matches[-1]["group"]

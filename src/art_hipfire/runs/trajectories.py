@@ -93,11 +93,16 @@ def read_groups(path: Path, *, prompts: bool = True) -> list[StoredGroup]:
     """Read a file's groups. With `prompts=False`, which is faster, every turn's `prompt_ids` is empty."""
     groups: dict[int, StoredGroup] = {}
     with _open_parquet(path) as file:
-        columns = [column.path for column in file.schema if prompts or ".prompt_" not in column.path]
-        for row in file.read(columns, use_threads=False).to_pylist():
+        for row in _read_table(file, prompts=prompts).to_pylist():
             group = groups.setdefault(row["group"], StoredGroup([], json.loads(row["group_details"])))
             group.members.append(_from_row(row))
     return list(groups.values())
+
+
+def count_groups(path: Path) -> int:
+    """Count a file's groups. This meets the same damage as `read_groups` without prompts, and is faster."""
+    with _open_parquet(path) as file:
+        return len(_read_table(file, prompts=False)["group"].unique())
 
 
 def group_tasks(group: StoredGroup) -> list[str | None]:
@@ -201,6 +206,11 @@ def _open_parquet(path: Path) -> Generator[pq.ParquetFile]:
             yield file
     except (KeyError, pa.ArrowException) as error:
         raise DamageError(f"could not read {path}: {error}") from error
+
+
+def _read_table(file: pq.ParquetFile, *, prompts: bool) -> pa.Table:
+    columns = [column.path for column in file.schema if prompts or ".prompt_" not in column.path]
+    return file.read(columns, use_threads=False)
 
 
 def _task_of_row(row: dict[str, Any]) -> str | None:

@@ -13,7 +13,7 @@ from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Run
 from art_hipfire.runs.trajectories import StoredTrajectory, group_tasks, read_groups
 from art_hipfire.viewer.conversation import Json
-from art_hipfire.viewer.damage import note_damage
+from art_hipfire.viewer.damage import first_groups, note_damage
 from art_hipfire.viewer.files import FileStamp, file_stamp
 from art_hipfire.viewer.rollouts import files_by_split, outcome
 from hipfire_adapters.history.observation import Observation
@@ -85,26 +85,22 @@ def _same_seed(left: _PlacedRollout, right: _PlacedRollout) -> bool:
 
 def _attempts(run: Run, task: str, step: int, split: str, problems: list[str]) -> list[_PlacedRollout]:
     attempts = []
-    first_group = 0
-    for path in files_by_split(run, step).get(split, ()):
+    for path, first_group in first_groups(files_by_split(run, step).get(split, ()), problems).items():
         try:
-            own, groups = _in_file(path, file_stamp(path), task)
+            own = _in_file(path, file_stamp(path), task)
         except RunError as error:
             problems.append(note_damage(path, error))
             continue
         attempts += [_PlacedRollout(first_group + one.group, one.rollout, one.member) for one in own]
-        first_group += groups
     return attempts
 
 
 @lru_cache(16)
-def _in_file(path: Path, _: FileStamp, task: str) -> tuple[list[_PlacedRollout], int]:
-    """Return a file's rollouts of the task, and its number of groups."""
-    groups = read_groups(path)
-    attempts = [
+def _in_file(path: Path, _: FileStamp, task: str) -> list[_PlacedRollout]:
+    """Return a file's rollouts of the task."""
+    return [
         _PlacedRollout(index, place, group.members[place])
-        for index, group in enumerate(groups)
+        for index, group in enumerate(read_groups(path))
         for place, own in enumerate(group_tasks(group))
         if own == task
     ]
-    return attempts, len(groups)

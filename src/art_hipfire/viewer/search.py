@@ -19,7 +19,7 @@ from art_hipfire.runs.folder import Run
 from art_hipfire.runs.trajectories import read_columns
 from art_hipfire.viewer.conversation import Json, task_title
 from art_hipfire.viewer.curves import missing_files
-from art_hipfire.viewer.damage import note_damage
+from art_hipfire.viewer.damage import first_groups, note_damage
 from art_hipfire.viewer.files import FileStamp, file_stamp, group_numbers, logged_files, total_rewards
 from art_hipfire.viewer.matching import Query, excerpt, failure_text, matching_rows
 
@@ -47,7 +47,6 @@ class SliceRequest(Query):
 class _FileMatches:
     rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     rollouts: int = 0
-    groups: int = 0
     problem: str | None = None
 
 
@@ -78,6 +77,7 @@ def search(run: Run, request: SliceRequest) -> Json:
             _add_step(result, request, step, split, {path: found[path] for path in paths})
     if done < len(steps):
         result["below"] = steps[done - 1]
+    result["problems"] = list(dict.fromkeys(result["problems"]))
     splits = sorted({split for by_split in files.values() for split in by_split})
     return result | {"splits": splits, "steps_left": len(steps) - done, "steps": len(files)}
 
@@ -93,17 +93,20 @@ def _add_step(
         request.last is not None and step > request.last
     ):
         return
-    first_group = 0
+    numbers = None
     for path, file in found.items():
         room = max(0, request.limit - len(result["matches"]))
         rows = file.rows[max(0, request.skip - result["listed"]) :][:room]
         result["listed"] += len(file.rows)
+        if not len(rows):
+            continue
+        if numbers is None:
+            numbers = first_groups(list(found), result["problems"])
         try:
-            described = _describe(path, rows, first_group, request) if len(rows) else []
+            described = _describe(path, rows, numbers[path], request) if path in numbers else []
             result["matches"] += [{"step": step, "split": split} | match for match in described]
         except RunError as error:
             result["problems"].append(note_damage(path, error))
-        first_group += file.groups
 
 
 def _describe(path: Path, rows: np.ndarray, first_group: int, query: Query) -> list[Json]:
@@ -150,7 +153,7 @@ def _scan_files(paths: list[Path], query: Query) -> dict[Path, _FileMatches]:
     size = 0
     for path in paths:
         try:
-            tables[path] = read_columns(path, ["group", *query.columns()])
+            tables[path] = read_columns(path, query.columns())
             size += tables[path].nbytes
         except RunError as error:
             found[path] = _FileMatches(problem=note_damage(path, error))
@@ -166,5 +169,5 @@ def _scan_tables(tables: dict[Path, pa.Table], query: Query) -> Iterator[tuple[P
     start = 0
     for path, table in tables.items():
         own = rows[(rows >= start) & (rows < start + len(table))] - start
-        yield path, _FileMatches(own, len(table), len(table["group"].unique()))
+        yield path, _FileMatches(own, len(table))
         start += len(table)

@@ -55,6 +55,8 @@ async def evaluate(
     """
     if isinstance(tasks, str | bytes | Mapping):
         raise TypeError(f"tasks must be a list or another iterable of tasks, not one {type(tasks).__name__}")
+    if hasattr(tasks, "columns"):  # A data frame or an Arrow table would yield its columns.
+        raise TypeError('tasks is a table: give its rows, as from to_dict("records") or to_pylist()')
     given = list(tasks)
     if not given:
         raise ValueError("there are no tasks to evaluate")
@@ -62,6 +64,8 @@ async def evaluate(
     seed = operator.index(seed)
     if samples < 1:
         raise ValueError(f"samples must be at least 1, not {samples}")
+    if split == "train":
+        raise ValueError('split="train" would overwrite the training curves: use a name like "train-eval"')
     safe_name(split, "split")
     safe_name(_base_split(split), "split")
     thresholds = _checked_numbers(thresholds, "thresholds")

@@ -59,7 +59,7 @@ def _metric_rows(evaluation: StoredEvaluation, name: str) -> Iterator[list[str]]
             label = "change" if len(evaluation.comparisons) == 1 else f"change to {comparison.after}"
             tasks = _counted(difference.tasks, "task")
             remark = f"{len(difference.better)} up and {len(difference.worse)} down of {tasks}"
-            if difference.half_failed_pairs:
+            if difference.half_failed_pairs and difference.mean.low is not None:
                 remark += f"; widened for {_counted(difference.half_failed_pairs, 'failed rollout')}"
             yield ["", label, _format_estimate(difference.mean, decimals, sign="+"), remark]
 

@@ -287,7 +287,7 @@ function points({ steps, values, bounds, notes }, { range, smooth }) {
 function padded([low, high]) {
   if (low > high) return [0, 1];
   if (high - low > 1e-9 * Math.abs(high)) return [low, high];
-  if (high === 0) return [0, 1];
+  if (high === 0 || high === 1) return [0, 1]; // A share gets no axis beyond 100%.
   const margin = Math.abs(high) / 2;
   return [high - margin, high + margin];
 }

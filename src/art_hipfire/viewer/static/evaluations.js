@@ -91,6 +91,11 @@ function evaluation({ split, seed, samples, tasks, checkpoints, comparisons, rec
     ),
     table(columns, rows),
     h("div.badges", checkpoints.map(failures)),
+    checkpoints.some(leavesOutFailures) &&
+      h(
+        "p.muted",
+        "The means leave out rollouts that raised. A change's interval allows for any score that they might have had.",
+      ),
     comparisons.map((comparison) => movers(comparison, checkpoints)),
   );
 }
@@ -145,20 +150,22 @@ function change(found, name) {
   );
 }
 
+function leavesOutFailures({ rollouts, failures, metrics }) {
+  return Object.keys(failures).length > 0 && (metrics.reward?.rollouts ?? 0) < rollouts;
+}
+
 function failures({ label, rollouts, failures }) {
   return Object.entries(failures).map(([type, failed]) =>
     badge(`${label}: ${number(failed)} of ${count(rollouts, "rollout")} raised ${type}`, "bad"),
   );
 }
 
-// The tasks whose reward moved most, each with a link to its two steps side by side.
+// The tasks whose reward moved most and those that failed more often. Each links to its two steps.
 function movers({ before, after, metrics }, checkpoints) {
-  if (!metrics.reward) return null;
   const [a, b] = [before, after].map((label) =>
     visitKey(checkpoints.find((one) => one.label === label).logged),
   );
-  const list = (side, tone) => {
-    const { count: total, tasks } = metrics.reward[side];
+  const list = ({ count: total, tasks }, verb, tone) => {
     const links = tasks.map(({ task, title }) =>
       h("a.task", { href: link({ ...toTask(task), a, b }), title: task }, title || task),
     );
@@ -166,7 +173,7 @@ function movers({ before, after, metrics }, checkpoints) {
       "section.card.panel",
       h(
         total ? `h3.${tone}` : "h3",
-        `${count(total, "task")} got ${side}`,
+        `${count(total, "task")} ${verb}`,
         h("span.muted", ` from ${before} to ${after}`),
       ),
       links,
@@ -174,5 +181,11 @@ function movers({ before, after, metrics }, checkpoints) {
         h("p.muted.small", `and ${number(total - tasks.length)} more, which moved less`),
     );
   };
-  return h("div.panels", list("better", "good"), list("worse", "bad"));
+  const failing = metrics.exception_rate.better; // "better" lists the tasks whose value rose.
+  return h(
+    "div.panels",
+    metrics.reward && list(metrics.reward.better, "got better", "good"),
+    metrics.reward && list(metrics.reward.worse, "got worse", "bad"),
+    failing.count > 0 && list(failing, "failed more often", "bad"),
+  );
 }
