@@ -48,9 +48,6 @@ def refusal(folder, **options):
     return str(caught.value)
 
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
-
-
 @pytest.mark.parametrize(
     ("name", "fields", "cause"),
     [
@@ -60,10 +57,6 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ("qwen3", {"rope_parameters": YARN | {"rope_theta": 1e6}}, "yarn"),
-        ("qwen3", {"rope_parameters": None, "rope_theta": 1e6, "rope_scaling": YARN}, "yarn"),
-        ("qwen3", {"rope_scaling": YARN}, "yarn"),
-        ("llama", {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         (
             "qwen2.5",

@@ -6,6 +6,7 @@ from typing import Any
 
 from art_hipfire.models.families.base import Family
 from art_hipfire.models.families.registry import find_family
+from art_hipfire.models.families.rope import max_positions
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.specs import AttentionSpec, DeltaNetSpec, LayerSpec, require_valid
 from hipfire_kernels.packed import Q8_GROUP
@@ -56,9 +57,9 @@ class DecoderConfig:
             config = cls(
                 family=family,
                 vocab=text_config.vocab_size,
-                context=_context(text_config),
                 hidden=text_config.hidden_size,
                 layers=family.read_layers(text_config),
+                context=_context(text_config),
                 tied=bool(raw.get("tie_word_embeddings", text_config.tie_word_embeddings)),
                 wrapped=bool(raw.get("text_config")),
             )
@@ -123,5 +124,5 @@ def _text_config(family: Family, raw: dict[str, Any]) -> Any:
 def _context(text_config: Any) -> int:
     """Dual chunk attention, as in Qwen2.5-1M, equals ordinary attention only within its first chunk."""
     if chunks := getattr(text_config, "dual_chunk_attention_config", None):
-        return min(text_config.max_position_embeddings, chunks["chunk_size"] - chunks["local_size"])
-    return text_config.max_position_embeddings
+        return min(max_positions(text_config), chunks["chunk_size"] - chunks["local_size"])
+    return max_positions(text_config)

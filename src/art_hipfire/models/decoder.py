@@ -237,7 +237,9 @@ class Network:
         angles = {}
         for rope, frequencies in self._frequencies.items():
             radians = positions[:, None] * frequencies
-            angles[rope] = (radians.cos(), radians.sin())
+            cos, sin = radians.cos(), radians.sin()
+            factor = rope.attention_factor
+            angles[rope] = (cos, sin) if factor == 1 else (cos * factor, sin * factor)
         for layer in self.layers:
             x = run_layer(layer, x, angles, past, loras)
         return self.norm(x)

@@ -30,7 +30,8 @@ class NormSpec:
 class RopeSpec:
     """Rotary position embeddings on the first dimensions of each head."""
 
-    frequencies: tuple[float, ...]  # One for each pair of rotated dimensions.
+    frequencies: tuple[float, ...]  # One for each pair of rotated dimensions. A pair with 0 stays as it is.
+    attention_factor: float = 1.0  # Multiplies the rotated dimensions of queries and of keys.
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class AttentionSpec:
             0 < rotated <= self.head_dim, f"RoPE cannot rotate {rotated} of a head's {self.head_dim} dims"
         )
         require_valid(
-            all(0 < frequency < math.inf for frequency in self.rope.frequencies),
+            all(0 <= frequency < math.inf for frequency in self.rope.frequencies)
+            and 0 < self.rope.attention_factor < math.inf,
             "RoPE's parameters must be positive numbers",
         )
 

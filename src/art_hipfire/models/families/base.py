@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from art_hipfire.models.families.rope import read_rope
+from art_hipfire.models.families.rope import max_positions, read_rope
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.specs import AttentionSpec, LayerSpec, MlpSpec, NormSpec
 
@@ -48,7 +48,7 @@ def read_layer_types(text_config: Any, supported: tuple[str, ...] = ("full_atten
 def refuse_sliding_window(text_config: Any) -> None:
     """Raises ModelError if the config has a window that is shorter than the context."""
     window = getattr(text_config, "sliding_window", None)
-    if window and window < text_config.max_position_embeddings:
+    if window and window < max_positions(text_config):
         raise ModelError(f"unsupported sliding_window {window}: attention reads the whole context")
 
 
@@ -68,7 +68,7 @@ def read_attention(
         heads=heads,
         kv_heads=text_config.num_key_value_heads,
         head_dim=head_dim,
-        rope=read_rope(text_config.rope_parameters, head_dim, partial=partial_rope),
+        rope=read_rope(text_config, head_dim, partial=partial_rope),
         qkv_bias=qkv_bias,
         output_bias=output_bias,
         qk_norm=qk_norm,
