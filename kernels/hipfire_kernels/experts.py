@@ -14,16 +14,22 @@ from hipfire_kernels.packed import QuantizedWeight, unrotate
 class ExpertWeights:
     """Frozen experts, each down(swiglu(up(x))), and their router, whose last row gates a shared expert."""
 
-    router: Tensor  # [experts + 1, hidden]
+    router: Tensor  # [experts + 1, hidden]; without a shared expert, the last row must be zeros
     up: Tensor | QuantizedWeight  # [experts, 2 * width, hidden]
     down: Tensor | QuantizedWeight  # [experts, hidden, width]
     top: int  # how many experts a row uses
+    normalize: bool = True  # whether the softmax is over a row's top experts, or else over all
 
     def forward(
-        self, backend: KernelBackend, x: Tensor, shared: Tensor, residual: Tensor
+        self, backend: KernelBackend, x: Tensor, shared: Tensor | None, residual: Tensor
     ) -> tuple[Tensor | None, ...]:
         """Return the output, followed by the tensors that `backward` takes after the inputs."""
-        weights, routes = backend.route(backend.logits(x, self.router), self.top)
+        logits = backend.logits(x, self.router)
+        weights, routes = backend.route(logits, self.top)
+        if not self.normalize:
+            weights[:, :-1] = _all_probs(logits).gather(1, routes.chosen.long())
+        if shared is None:
+            shared = self.router[-1].expand_as(x)  # zeros, which cost no kernel to make
         gate_up = _expert_linear(backend, x, self.up, routes)
         routed = _expert_linear(backend, backend.swiglu(gate_up), self.down, routes)
         return backend.combine(routed, weights, shared, residual), gate_up, weights, *routes
@@ -33,12 +39,12 @@ class ExpertWeights:
         backend: KernelBackend,
         grad: Tensor,
         x: Tensor,
-        shared: Tensor,
+        shared: Tensor | None,
         residual: Tensor,
         gate_up: Tensor,
         weights: Tensor,
         *route_fields: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Return the gradients of x, of the shared expert's output and of the residual."""
         probs, gate = weights.split([self.top, 1], 1)
         routes = ExpertRoutes(*route_fields)
@@ -49,9 +55,20 @@ class ExpertWeights:
         dgate_up = backend.swiglu_backward(dhidden.mul_(probs.reshape(-1, 1)), gate_up)
         dx = _expert_input_gradient(backend, dgate_up, self.up, routes).unflatten(0, probs.shape).sum(1)
         dlogits = probs.new_zeros(len(x), len(self.router))
-        dlogits.scatter_(1, routes.chosen.long(), probs * (dprobs - (probs * dprobs).sum(1, keepdim=True)))
-        dlogits[:, -1:] = (grad * shared).sum(1, keepdim=True, dtype=torch.float32) * gate * (1 - gate)
-        return dx.addmm_(dlogits.to(x.dtype), self.router), (grad * gate).to(x.dtype), grad
+        mean = (probs * dprobs).sum(1, keepdim=True)
+        if not self.normalize:  # the experts that were not chosen are in the softmax's denominator too
+            dlogits[:, :-1] = _all_probs(backend.logits(x, self.router)) * -mean
+        dlogits.scatter_(1, routes.chosen.long(), probs * (dprobs - mean))
+        dshared = None
+        if shared is not None:
+            dlogits[:, -1:] = (grad * shared).sum(1, keepdim=True, dtype=torch.float32) * gate * (1 - gate)
+            dshared = (grad * gate).to(x.dtype)
+        return dx.addmm_(dlogits.to(x.dtype), self.router), dshared, grad
+
+
+def _all_probs(logits: Tensor) -> Tensor:
+    """The softmax over all routed experts. torch reduces each row on its own, whatever the batch."""
+    return logits[:, :-1].softmax(1)
 
 
 def _expert_linear(

@@ -179,11 +179,11 @@ def logits(x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora | None 
     return _backend(x.device).logits(x, weight, lora)
 
 
-def experts(x: Tensor, mixture: ExpertWeights, shared: Tensor, residual: Tensor) -> Tensor:
+def experts(x: Tensor, mixture: ExpertWeights, shared: Tensor | None, residual: Tensor) -> Tensor:
     """Compute residual + sigmoid(the router's last logit) * shared + the outputs of each row's top experts.
 
-    The top experts are weighted by the softmax of their logits. A tie goes to the expert with the lower
-    index.
+    The top experts are weighted by the softmax of their logits, or of all logits unless `mixture.normalize`.
+    A tie goes to the expert with the lower index.
     """
     backend = _backend(x.device)
     return _apply(partial(mixture.forward, backend), partial(mixture.backward, backend), x, shared, residual)

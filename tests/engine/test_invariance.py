@@ -128,11 +128,12 @@ def trainer_disagreements(scorer, done, counts):
 
 async def examine(folder, device, dtype, seed, size):
     network, rng = network_of(folder, device, dtype), random.Random(seed)
+    last = "down_proj" if any(layer.mlp for layer in network.layers) else "o_proj"
     adapters = [
         None,
         random_adapter(network, 1, version=1),
         random_adapter(network, 2, version=1),  # another adapter may have the same version number
-        random_adapter(network, 3, version=2, rank=20, target_modules=("v_proj", "down_proj", "lm_head")),
+        random_adapter(network, 3, version=2, rank=20, target_modules=("v_proj", last, "lm_head")),
     ]
     workload = Workload(seed, size, adapters, tokenizer_of(folder).eos_token_id)
     cramped = {

@@ -15,11 +15,13 @@ both_forms = pytest.mark.parametrize("forms", [gpu, cpu], ids=["triton", "torch"
 EXPERTS, TOP, ROWS = (3, 2, 27) if INTERPRETED else (21, 4, 1100)
 
 
-def dense_mixture(x, shared, residual, router, up, down):
+def dense_mixture(x, shared, residual, router, up, down, normalize=True):
     """Every expert on every row, and then a choice among the results."""
     logits = x @ router.T
     odds, chosen = logits[:, :-1].softmax(1).topk(TOP)
-    weights = torch.zeros(len(x), EXPERTS).scatter(1, chosen, odds / odds.sum(1, keepdim=True))
+    weights = torch.zeros(len(x), EXPERTS).scatter(
+        1, chosen, odds / odds.sum(1, keepdim=True) if normalize else odds
+    )
     gate, wide = (x @ up.mT).chunk(2, -1)
     routed = (weights.T[..., None] * (F.silu(gate) * wide @ down.mT)).sum(0)
     return residual + logits[:, -1:].sigmoid() * shared + routed
@@ -68,6 +70,26 @@ def test_mixture(forms, kind, dtype):
         assert torch.equal(mixture.backward(forms, grad, *inputs, *kept)[0], gradients[0])
     for n in (1,) if INTERPRETED else (1, 3, 17, 300):
         same(mixture.forward(forms, *(t[-n:] for t in inputs))[0], out[-n:])
+
+
+@both_forms
+@pytest.mark.parametrize("normalize", [True, False])
+def test_mixture_without_a_shared_expert(forms, normalize):
+    torch.manual_seed(0)
+    device, dtype = DEVICE if forms is gpu else HOST, torch.float32
+    x, residual, grad = torch.randn(3, 6, 80).to(device)
+    router = F.pad(torch.randn(EXPERTS, 80) / 9, (0, 0, 0, 1)).to(device)
+    up, down = (random_experts(*shape, "plain", dtype, device) for shape in ((96, 80), (80, 48)))
+    mixture = ExpertWeights(router, up, down, TOP, normalize)
+
+    out, *kept = mixture.forward(forms, x, None, residual)
+    leaf = x.cpu().clone().requires_grad_()
+    wanted = dense_mixture(leaf, 0, residual.cpu(), router.cpu(), up.cpu(), down.cpu(), normalize)
+    close(out, wanted.detach(), dtype)
+    dx, dshared, _ = mixture.backward(forms, grad, x, None, residual, *kept)
+    close(dx, torch.autograd.grad(wanted, leaf, grad.cpu())[0], dtype)
+    assert dshared is None
+    same(mixture.forward(forms, x[-1:], None, residual[-1:])[0], out[-1:])
 
 
 @both_forms

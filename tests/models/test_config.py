@@ -12,7 +12,8 @@ from art_hipfire.models.formats.source import ModelError
 # Another value for each field that transformers' text models read.
 OTHER_VALUES = {
     "attention_bias": True,
-    "head_dim": 64,
+    "decoder_sparse_step": 2,
+    "head_dim": 96,
     "hidden_act": "gelu",
     "hidden_size": 1024,
     "intermediate_size": 1024,
@@ -24,7 +25,9 @@ OTHER_VALUES = {
     "linear_value_head_dim": 64,
     "max_position_embeddings": 512,
     "mlp_bias": True,
+    "mlp_only_layers": [1],
     "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
     "num_attention_heads": 64,
     "num_experts": 16,
     "num_experts_per_tok": 2,
@@ -49,10 +52,12 @@ def fields_read(model_class):
     return set(re.findall(r'config(?:\.|, ")([a-z]\w+)', text))
 
 
-@pytest.mark.parametrize("name", ["Llama", "Qwen2", "Qwen3", "Qwen3_5", "Qwen3_5Moe"])
+@pytest.mark.parametrize("name", ["Llama", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3_5Moe"])
 def test_no_field_that_transformers_reads_is_ignored(name):
     model_class = getattr(transformers, f"{name}ForCausalLM")
     raw = {"model_type": model_class.config_class.model_type, "num_hidden_layers": 4}
+    if name == "Qwen3Moe":
+        raw["mlp_only_layers"] = [0]  # Only a dense layer reads intermediate_size.
     usual = DecoderConfig.parse(raw)
     fields = fields_read(model_class) - NO_ARITHMETIC
     assert {"hidden_act", "rms_norm_eps"} <= fields <= OTHER_VALUES.keys()
@@ -74,6 +79,7 @@ def test_no_field_that_transformers_reads_is_ignored(name):
         ("qwen3_5_moe", "norm_topk_prob", False),
         ("qwen3_5_moe", "mlp_only_layers", [0]),
         ("qwen3_5_moe", "decoder_sparse_step", 2),
+        ("qwen3_moe", "attn_output_gate", True),
         ("qwen3", "attn_output_gate", True),
         ("qwen3", "is_causal", False),
         ("qwen3", "per_layer_config", {"0": {"rms_norm_eps": 0.1}}),

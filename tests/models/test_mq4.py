@@ -121,7 +121,7 @@ def test_a_file_with_every_type_and_awq_scales(quantized, name, tmp_path):
     wanted = scored(unpacked(file, tmp_path))
     second.write(file, architecture, metadata, {"model.visual.x": second.Stored(99, (3,), b"abc")} | tensors)
     layers = load_network(str(file), device="cpu").layers
-    assert [type(layer.up.weight) for layer in layers[:2]] == [StackedWeights, QuantizedWeight]
+    assert [type(layer.mlp.up.weight) for layer in layers[:2]] == [StackedWeights, QuantizedWeight]
     assert errors(scored(file), wanted).max() < 2e-4
 
 
@@ -163,8 +163,8 @@ def test_odd_text_in_a_file_is_refused(quantized, tmp_path, fields, message):
 
 def test_other_widths_fall_back_to_q8_and_then_to_none(checkpoint):
     layer = load_network(checkpoint("llama"), device="cpu", weights="mq4").layers[0]
-    assert isinstance(layer.up.weight, QuantizedWeight) and not layer.up.weight.rotated  # 96 inputs
-    assert isinstance(layer.down.weight, torch.Tensor)  # 112
+    assert isinstance(layer.mlp.up.weight, QuantizedWeight) and not layer.mlp.up.weight.rotated  # 96 inputs
+    assert isinstance(layer.mlp.down.weight, torch.Tensor)  # 112
     with pytest.raises(ModelError, match="unsupported weights 'int4'"):
         load_network(checkpoint("llama"), weights="int4")
 

@@ -66,6 +66,12 @@ _EXPERTS = {
     "moe_intermediate_size": 48,
     "shared_expert_intermediate_size": 80,
 }
+_QWEN3_EXPERTS = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "norm_topk_prob": True,
+}
 _TIED = {"tie_word_embeddings": True}
 
 # name: (tokenizer family, transformers' model class, its configuration)
@@ -83,6 +89,7 @@ _RECIPES = {
     "llama3-rope-tied": ("llama3.1", "LlamaForCausalLM", _LLAMA3_ROPE | _TIED),
     "qwen3.5-moe": ("qwen3.5", "Qwen3_5MoeForCausalLM", _HYBRID | _EXPERTS),
     "qwen3.5-moe-published": ("qwen3.5", "Qwen3_5MoeForCausalLM", _PUBLISHED | _EXPERTS),
+    "qwen3-moe": ("qwen3", "Qwen3MoeForCausalLM", _ROPE | _QWEN3_EXPERTS),
 }
 ARCHITECTURES = tuple(_RECIPES)
 

@@ -107,7 +107,8 @@ def sglang_layout(tensors: dict[str, Tensor], config: DecoderConfig) -> dict[str
     """
     tensors = dict(tensors)
     for number, layer in enumerate(config.layers):
-        for fused in (layer.mixer.input_projections, layer.dense_mlp.input_projections):
+        for part in filter(None, (layer.mixer, layer.dense_mlp)):
+            fused = part.input_projections
             _fill_with_zeros(
                 tensors, {config.tensor_name(role, number): rows for role, rows in fused.items()}
             )

@@ -29,6 +29,7 @@ _SIZE_FIELDS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "shared_expert_intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "num_experts", "moe_intermediate_size"),
     *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    "num_local_experts",  # transformers' other name for num_experts
 )
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from art_hipfire.models.config import DecoderConfig
-from art_hipfire.models.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, NormSpec, RopeSpec
+from art_hipfire.models.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, NormSpec, RopeSpec
 from hipfire_kernels import ops
 from hipfire_kernels.experts import ExpertWeights
 from hipfire_kernels.layout import PackedLora
@@ -165,17 +165,31 @@ class DeltaNet:
 def _routed_experts(spec: ExpertsSpec, source: WeightSource) -> ExpertWeights:
     """The routed experts and their router. They are not `Projection`s, so they take no adapter."""
     hidden = source.config.hidden
-    router = [source.get("router", spec.count, hidden), source.get("shared_expert_gate", 1, hidden)]
+    router = source.get("router", spec.count, hidden)
+    shared_gate = source.get("shared_expert_gate", 1, hidden) if spec.shared else router.new_zeros(1, hidden)
     return ExpertWeights(
-        router=torch.cat(router),
+        router=torch.cat([router, shared_gate]),
         up=source.get("experts_gate_up", spec.count, 2 * spec.intermediate, hidden, suffix=""),
         down=source.get("experts_down", spec.count, hidden, spec.intermediate, suffix=""),
         top=spec.top_k,
+        normalize=spec.normalize_top_k,
     )
 
 
+class Mlp:
+    """A SwiGLU MLP that every token runs through."""
+
+    def __init__(self, spec: MlpSpec, source: WeightSource) -> None:
+        hidden = source.config.hidden
+        self.up = Projection(source, hidden, spec.input_projections, spec.bias)
+        self.down = Projection(source, spec.intermediate, {"mlp_down": hidden}, spec.bias)
+
+    def __call__(self, x: Tensor, loras: Loras, residual: Tensor | None = None) -> Tensor:
+        return self.down(ops.swiglu(self.up(x, loras), self.down.weight), loras, residual)
+
+
 class Layer:
-    """One decoder layer. If it has `experts`, then `up` and `down` are the shared expert."""
+    """One decoder layer. It has an `mlp`, or `experts`, or both, and then the `mlp` is the shared expert."""
 
     def __init__(self, config: DecoderConfig, load: TensorLoader, number: int) -> None:
         spec = config.layers[number]
@@ -189,18 +203,20 @@ class Layer:
         )
         self.mlp_norm = RmsNorm(spec.norm, source, "mlp_norm", config.hidden)
         self.experts = _routed_experts(spec.mlp, source) if isinstance(spec.mlp, ExpertsSpec) else None
-        mlp = spec.dense_mlp
-        self.up = Projection(source, config.hidden, mlp.input_projections, mlp.bias)
-        self.down = Projection(source, mlp.intermediate, {"mlp_down": config.hidden}, mlp.bias)
+        self.mlp = Mlp(spec.dense_mlp, source) if spec.dense_mlp else None
+        self.projections = [self.mixer.in_proj, self.mixer.out_proj]
+        if self.mlp:
+            self.projections += [self.mlp.up, self.mlp.down]
 
     def __call__(self, x: Tensor, angles: RopeAngles, past: Past, loras: Loras) -> Tensor:
         normed = self.mixer_norm(x, next_weight=self.mixer.in_proj.weight)
         x = self.mixer.out_proj(self.mixer(normed, angles, past, loras), loras, residual=x)
-        normed = self.mlp_norm(x, next_weight=self.up.weight)
-        inner = ops.swiglu(self.up(normed, loras), self.down.weight)
+        normed = self.mlp_norm(x, next_weight=self.mlp.up.weight if self.mlp else None)
         if self.experts:
-            return ops.experts(normed, self.experts, self.down(inner, loras), residual=x)
-        return self.down(inner, loras, residual=x)
+            shared = self.mlp(normed, loras) if self.mlp else None
+            return ops.experts(normed, self.experts, shared, residual=x)
+        assert self.mlp
+        return self.mlp(normed, loras, residual=x)
 
 
 class Network:
@@ -216,11 +232,7 @@ class Network:
         self.head = LmHead(source.name("head"), head_weight)
         self.device = self.embedding.device
         self.dtype = self.embedding.dtype
-        self.projections = [
-            projection
-            for layer in self.layers
-            for projection in (layer.mixer.in_proj, layer.mixer.out_proj, layer.up, layer.down)
-        ]
+        self.projections = [projection for layer in self.layers for projection in layer.projections]
         ropes = {attention.rope for attention in config.attention_layers}
         self._frequencies = {rope: torch.tensor(rope.frequencies, device=self.device) for rope in ropes}
 
@@ -267,9 +279,9 @@ class Network:
     def product_bytes(self) -> int:
         """The part of `activation_bytes` that is slow to recompute, without the layer's input."""
         widths = sum(
-            len(layer.mixer.in_proj.weight) + sum(layer.mixer.out_proj.weight.shape) + len(layer.up.weight)
-            for layer in self.layers
+            len(layer.mixer.in_proj.weight) + sum(layer.mixer.out_proj.weight.shape) for layer in self.layers
         )
+        widths += sum(len(layer.mlp.up.weight) for layer in self.layers if layer.mlp)
         for experts in self._expert_specs():
             widths += experts.top_k * 2 * experts.intermediate + self.config.hidden
         return int(1.12 * widths * self.dtype.itemsize / len(self.layers))

@@ -82,7 +82,7 @@ def load_network(
     # Read the config first, so that an unsupported model fails before its weights are downloaded.
     config = read_config(model).with_kv(kv)
     if torch_device.type == "cuda":
-        _check_gpu_head_sizes(config)
+        check_gpu_head_sizes(config)
     with ExitStack() as files:
         checkpoint = TensorReader(model, files, network_dtype, torch_device)
 
@@ -104,7 +104,7 @@ def read_config(model: str) -> DecoderConfig:
         return DecoderConfig.parse(read_json(resolve(model, weights=False) / "config.json"))
     contents = read_model_file(path)
     config = DecoderConfig.parse(contents.metadata["config"])
-    expected = config.family.hipfire_id
+    expected = hipfire_id(config)
     # The config selects the family here, so Qwen2 and Qwen3 files that carry Llama's id are safe to load.
     accepted = (expected, LLAMA.hipfire_id) if config.family in (QWEN2, QWEN3) else (expected,)
     if contents.architecture not in accepted:
@@ -113,6 +113,17 @@ def read_config(model: str) -> DecoderConfig:
             f"its architecture is {contents.architecture}, but its config is that of {expected}"
         )
     return config
+
+
+def hipfire_id(config: DecoderConfig) -> int:
+    """The architecture id for a model file. Raises ModelError if the format has none for this family."""
+    family = config.family
+    if family.hipfire_id is None:
+        raise ModelError(
+            f"hipfire's model file has no architecture id for {family.model_type}: "
+            "use the Hub name or the folder with --weights mq4, which packs the weights as they load"
+        )
+    return family.hipfire_id
 
 
 def with_stored_head(config: DecoderConfig, checkpoint: TensorReader, model: str) -> DecoderConfig:
@@ -134,7 +145,8 @@ def with_stored_head(config: DecoderConfig, checkpoint: TensorReader, model: str
     raise ModelError(f"{model} ties its embeddings, but stores an {head_name} that differs")
 
 
-def _check_gpu_head_sizes(config: DecoderConfig) -> None:
+def check_gpu_head_sizes(config: DecoderConfig) -> None:
+    """Raises ModelError unless the GPU kernels support the size of every head."""
     sizes = [attention.head_dim for attention in dict.fromkeys(config.attention_layers)]
     for delta_net in dict.fromkeys(config.delta_net_layers):
         sizes += [delta_net.key_dim, delta_net.value_dim]

@@ -20,6 +20,7 @@ from hipfire_kernels.layout import PackedLora
 
 ALL_LINEAR = "all-linear"  # Among `target_modules`, it selects every projection in the layers.
 _MAX_RANK = 128
+_MLP_KINDS = ("gate_proj", "up_proj", "down_proj")
 _KEYS = itertools.count(1)
 
 
@@ -31,6 +32,7 @@ class LoraSpec:
     alpha: float = 16
     target_modules: tuple[str, ...] | None = None  # None selects every projection, but not the LM head.
     wrapped: bool = False  # The base is inside a multimodal wrapper. `Lora.create` and `Lora.load` set this.
+    mixed_mlps: bool = False  # Only some of the base's layers have experts. The same two set this.
 
     def __post_init__(self) -> None:
         if not isinstance(self.rank, int) or not 1 <= self.rank <= _MAX_RANK:
@@ -70,13 +72,13 @@ class Lora:
             raise ModelError("target_modules is empty, so there is nothing to train")
         if config.target_modules:  # PEFT does not read ALL_LINEAR inside a list.
             config = replace(config, target_modules=targets)
-        return cls(replace(config, wrapped=network.config.wrapped), tensors)
+        return cls(_for_network(config, network), tensors)
 
     @classmethod
     def load(cls, folder: str | Path, network: Network, version: int = 0) -> "Lora":
         """Reads a PEFT folder. Raises ModelError unless each of its text model's tensors fits `network`."""
         stored = PeftAdapter.read(Path(folder))
-        config = LoraSpec(stored.rank, stored.alpha, wrapped=network.config.wrapped)
+        config = _for_network(LoraSpec(stored.rank, stored.alpha), network)
         path = Path(folder) / TENSORS_FILE
         rank = config.rank
         unbound = dict(stored.tensors)
@@ -102,7 +104,11 @@ class Lora:
         """Writes a PEFT folder that names `base_model` as its base."""
         config = self.config
         stored = PeftAdapter(config.rank, config.alpha, self.tensors)
-        stored.write(Path(folder), base_model, wrapped=config.wrapped, target_modules=config.target_modules)
+        targets = config.target_modules or stored.kinds
+        if config.mixed_mlps:
+            # PEFT takes a bare "up_proj" to mean the routed experts too, and would give them new adapters.
+            targets = [f"mlp.{target}" if target in _MLP_KINDS else target for target in targets]
+        stored.write(Path(folder), base_model, wrapped=config.wrapped, target_modules=targets)
 
     def trainable(self) -> "Lora":
         """A copy whose tensors require gradients."""
@@ -169,6 +175,12 @@ def projection_kinds(network: Network) -> list[str]:
     return sorted(
         {name.rpartition(".")[2] for projection in network.projections for name in projection.names}
     )
+
+
+def _for_network(config: LoraSpec, network: Network) -> LoraSpec:
+    """`config` with the facts about the base that `Lora.save` needs."""
+    mixed_mlps = len({layer.experts is None for layer in network.layers}) > 1
+    return replace(config, wrapped=network.config.wrapped, mixed_mlps=mixed_mlps)
 
 
 def _factors(packed: PackedLora) -> tuple[Tensor, Tensor]:

@@ -116,12 +116,13 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """`count` routed SwiGLU experts, of which a token uses `top_k`, beside one gated shared expert."""
+    """`count` routed SwiGLU experts, of which a token uses `top_k`."""
 
     count: int
     top_k: int
     intermediate: int
-    shared: MlpSpec
+    shared: MlpSpec | None = None  # A gated expert that every token uses.
+    normalize_top_k: bool = True  # The softmax is over a token's own experts, and not over all of them.
 
     def __post_init__(self) -> None:
         require_valid(
@@ -139,6 +140,6 @@ class LayerSpec:
     norm: NormSpec
 
     @property
-    def dense_mlp(self) -> MlpSpec:
-        """The MLP that every token runs through. In a layer with experts, it is the shared expert."""
+    def dense_mlp(self) -> MlpSpec | None:
+        """The MLP that every token runs through. In a layer with experts, it is the shared expert, if any."""
         return self.mlp.shared if isinstance(self.mlp, ExpertsSpec) else self.mlp

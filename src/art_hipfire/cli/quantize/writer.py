@@ -15,7 +15,7 @@ from art_hipfire.models.formats import quantized_blocks
 from art_hipfire.models.formats.checkpoint import TensorReader
 from art_hipfire.models.formats.model_file import ModelFileContents, TensorEntry, TensorType
 from art_hipfire.models.formats.source import ModelError, model_file, read_json, resolve
-from art_hipfire.models.loading import pick_device, read_config, with_stored_head
+from art_hipfire.models.loading import hipfire_id, pick_device, read_config, with_stored_head
 from art_hipfire.models.quantizing_loader import is_routed_experts, quantize_weight
 from art_hipfire.models.tokenizer import load_tokenizer
 from art_hipfire.runs.files import staged
@@ -35,6 +35,7 @@ def write_model_file(model: str, target: Path, device: str | None = None) -> lis
         raise FileExistsError(f"{target} already exists")
     torch_device = pick_device(device)
     config = read_config(model)
+    architecture = hipfire_id(config)
     metadata = _metadata(model)
     with ExitStack() as files, staged(target) as stage, stage.open("wb") as out:
         checkpoint = TensorReader(model, files, torch.float32, torch_device)
@@ -55,7 +56,7 @@ def write_model_file(model: str, target: Path, device: str | None = None) -> lis
                 entries.append(_write_tensor(out, key, weight[expert] if is_routed_experts(name) else weight))
         checkpoint.check_all_read()
         out.seek(0)
-        out.write(ModelFileContents(config.family.hipfire_id, metadata, entries).encode())
+        out.write(ModelFileContents(architecture, metadata, entries).encode())
     return entries
 
 

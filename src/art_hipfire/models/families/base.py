@@ -23,7 +23,7 @@ class Family:
         read_layers: Builds the layers from a `text_config`, or raises ModelError.
         tensor_names: For each role, the name of a module, or of a parameter that belongs to no module of its
             own. `{layer}` stands for the layer's number.
-        hipfire_id: The architecture id in the header of hipfire's model file.
+        hipfire_id: The architecture id in the header of hipfire's model file, or None if it has none.
         fixed_fields: Fields that would change the arithmetic and that `read_layers` does not read, each
             with the values that mean what the decoder computes. They extend `config.FIXED_FIELDS`.
     """
@@ -33,7 +33,7 @@ class Family:
     aliases: tuple[str, ...] = ()
     read_layers: Callable[[Any], tuple[LayerSpec, ...]]
     tensor_names: Mapping[str, str]
-    hipfire_id: int
+    hipfire_id: int | None
     fixed_fields: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
 
 

@@ -6,9 +6,10 @@ from art_hipfire.models.families.qwen2 import QWEN2
 from art_hipfire.models.families.qwen3 import QWEN3
 from art_hipfire.models.families.qwen3_5 import QWEN3_5
 from art_hipfire.models.families.qwen3_5_moe import QWEN3_5_MOE
+from art_hipfire.models.families.qwen3_moe import QWEN3_MOE
 from art_hipfire.models.formats.source import ModelError
 
-FAMILIES = (QWEN3_5, QWEN3_5_MOE, QWEN3, QWEN2, LLAMA)
+FAMILIES = (QWEN3_5, QWEN3_5_MOE, QWEN3, QWEN3_MOE, QWEN2, LLAMA)
 
 
 def find_family(model_type: object) -> Family:

@@ -62,6 +62,11 @@ class PeftAdapter:
             _log.warning("%s: %d tensors are not the text model's, and are skipped", folder, skipped)
         return cls(rank, alpha, tensors)
 
+    @property
+    def kinds(self) -> set[str]:
+        """The last part of each adapted module's name, such as "q_proj"."""
+        return {name.rsplit(".", 3)[1] for name in self.tensors}
+
     def write(
         self,
         folder: Path,
@@ -77,9 +82,8 @@ class PeftAdapter:
         `PeftModel.from_pretrained` translates in neither direction. Each tensor is therefore stored under
         both names, and every loader finds its own.
         """
-        kinds = {name.rsplit(".", 3)[1] for name in self.tensors}
         # PEFT matches a target against the end of a module's name, so this form suits both classes.
-        targets = {plain_name(target).removeprefix("model.") for target in target_modules or kinds}
+        targets = {plain_name(target).removeprefix("model.") for target in target_modules or self.kinds}
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
