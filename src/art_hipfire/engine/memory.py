@@ -80,16 +80,13 @@ class MemoryPlan:
 
 def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
     """Size the pools for `network`. Raises ValueError if the requested context does not fit."""
-    config = network.config
     gpu = network.device.type == "cuda"
-    if settings.context and settings.context > config.context:
-        raise ValueError(f"context {settings.context} exceeds the model's {config.context}")
-    context = settings.context or min(config.context, _DEFAULT_CONTEXT)
-    chunk = settings.chunk or (8192 if gpu else 1024)
+    context = wanted_context(network, settings)
+    chunk = _chunk(network, settings)
     token_bytes = _token_bytes(network)
     state_bytes = _state_bytes(network)
-    budget = _budget(network, max(context, network.tree_tokens()) if settings.training else 0, chunk)
-    lendable = _budget(network, 0, chunk) - budget
+    budget = _budget(network, max(context, network.tree_tokens()) if settings.training else 0, settings)
+    lendable = _budget(network, 0, settings) - budget
     row_bytes = _graph_row_bytes(network)
     graph_rows = min(max(budget // 32 // row_bytes // 64, 1) * 64, _MOST_GRAPH_ROWS)
     budget -= graph_rows * row_bytes * gpu
@@ -141,6 +138,28 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
     )
 
 
+def wanted_context(network: Network, settings: EngineSettings) -> int:
+    """Return the context that the plan has if memory allows. Raises ValueError if the model's is shorter."""
+    longest = network.config.context
+    if settings.context and settings.context > longest:
+        raise ValueError(f"context {settings.context} exceeds the model's {longest}")
+    return settings.context or min(longest, _DEFAULT_CONTEXT)
+
+
+def sequence_bytes(network: Network, tokens: int) -> int:
+    """Return what one running sequence of this length takes in the pools."""
+    return tokens * _token_bytes(network) + _state_bytes(network)
+
+
+def sampling_bytes(network: Network, settings: EngineSettings) -> int:
+    """Return an estimate of what the largest step of sampling takes beside the weights and the pools."""
+    return _chunk(network, settings) * network.activation_bytes() + (1 << 30)
+
+
+def _chunk(network: Network, settings: EngineSettings) -> int:
+    return settings.chunk or (8192 if network.device.type == "cuda" else 1024)
+
+
 def _default_slots(states: int, kv_tokens: int, gpu: bool) -> int:
     """Return as many slots as memory can keep busy. They leave a fifth of any states to snapshots."""
     slots = min(max(kv_tokens // _TOKENS_PER_SLOT, _FEWEST_SLOTS), _MOST_SLOTS) if gpu else _FEWEST_SLOTS
@@ -181,12 +200,12 @@ def _host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 << 30
 
 
-def _budget(network: Network, trained_tokens: int, chunk: int) -> int:
+def _budget(network: Network, trained_tokens: int, settings: EngineSettings) -> int:
     """Return the bytes that the pools may take, leaving room for a step of sampling or of training."""
     if network.device.type == "cpu":
         # Pages are only committed when they are first written.
         return _host_bytes() // 4
-    reserve = max(network.training_bytes(trained_tokens), chunk * network.activation_bytes() + (1 << 30))
+    reserve = max(network.training_bytes(trained_tokens), sampling_bytes(network, settings))
     free = network.free_bytes()
     # Leave the trainer half of the free memory, which it turns into speed.
     return int(max(min(free - reserve, free * (0.5 if trained_tokens else 0.9)), 0.25 * free))

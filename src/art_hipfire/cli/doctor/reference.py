@@ -1,0 +1,86 @@
+"""transformers' own model on the CPU, which computes in float32 without holding every weight in float32."""
+
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+
+from art_hipfire.cli.doctor.outline import Outline
+from art_hipfire.models.decoder import Network
+from art_hipfire.models.formats.checkpoint import TensorReader
+from art_hipfire.models.formats.source import read_json, resolve
+from art_hipfire.models.quantizing_loader import quantize_weight
+from hipfire_kernels.packed import QuantizedWeight
+
+_CPU = torch.device("cpu")
+
+
+class NoReferenceError(Exception):
+    """transformers could not load or run the model, which says nothing about our logits."""
+
+
+def reference_bytes(outline: Outline) -> int:
+    """The host memory for a `Reference`: its weights, and room to convert the largest module to float32."""
+    config = outline.config
+    largest = max(config.vocab * config.hidden, outline.parameters // len(config.layers))
+    return outline.parameters * outline.dtype.itemsize + 3 * 4 * largest + (1 << 30)
+
+
+class Reference:
+    """Holds a checkpoint in the dtype of `network`, and converts each layer only while that layer runs."""
+
+    def __init__(self, model: str, network: Network) -> None:
+        self._name = model
+        self._network = network
+        folder = resolve(model)
+        options: dict[str, Any] = {"dtype": network.dtype, "experts_implementation": "eager"}
+        if read_json(folder / "config.json").get("quantization_config"):
+            options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
+        with _as_no_reference():
+            self._model: Any = AutoModelForCausalLM.from_pretrained(folder, **options)
+        self._names = {parameter: name for name, parameter in self._model.named_parameters()}
+
+    @torch.no_grad()
+    def logits(self, tokens: Sequence[int], dtype: torch.dtype, *, mq4: bool) -> Tensor:
+        """[tokens, vocab], computed in `dtype`. With `mq4`, on the values that `weights="mq4"` rounds to."""
+        decoder = self._model.model
+        held: dict[nn.Parameter, Tensor] = {}
+        with _as_no_reference(), ExitStack() as stack:
+            checkpoint = TensorReader(self._name, stack, self._network.dtype, _CPU) if mq4 else None
+
+            def convert(module: nn.Module, *_: Any) -> None:
+                for parameter in module.parameters():
+                    held[parameter] = parameter.data
+                    values = self._rounded(parameter, checkpoint) if checkpoint else parameter.data
+                    parameter.data = values.to(dtype)
+
+            def restore(*_: Any) -> None:
+                while held:
+                    parameter, values = held.popitem()
+                    parameter.data = values
+
+            for module in (decoder.embed_tokens, *decoder.layers, decoder.norm, self._model.lm_head):
+                stack.enter_context(module.register_forward_pre_hook(convert))
+                stack.enter_context(module.register_forward_hook(restore))
+            return self._model(torch.tensor([tokens]), use_cache=False).logits[0].float()
+
+    def _rounded(self, parameter: nn.Parameter, checkpoint: TensorReader) -> Tensor:
+        """Quantises the stored values, as the loader does. The parameter's may have been rounded already."""
+        name = self._names[parameter]
+        stored = checkpoint.get(name, tuple(parameter.shape))
+        weight = quantize_weight(name, stored, self._network.dtype, self._network.device)
+        if not isinstance(weight, QuantizedWeight):
+            return parameter.data
+        return replace(weight, codes=weight.codes.cpu(), scales=weight.scales.cpu()).dense()
+
+
+@contextmanager
+def _as_no_reference() -> Generator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers and the optional kernels that it finds raise many types.
+        raise NoReferenceError(f"{type(error).__name__}: {error}") from error
