@@ -23,7 +23,7 @@ from art_hipfire.engine.memory import plan_memory
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.formats.source import ModelError, end_tokens, model_file, text_files
 from art_hipfire.models.loading import (
-    _check_gpu_head_sizes,
+    check_gpu_head_sizes,
     load_network,
     pick_device,
     pick_dtype,
@@ -89,7 +89,7 @@ def _show_support(model: str, options: LoadOptions) -> Outline:
     try:
         config = read_config(model)
         if device.type == "cuda":
-            _check_gpu_head_sizes(config)
+            check_gpu_head_sizes(config)
     except ModelError:
         show("supported", "no")
         with suppress(ValueError):  # The template still counts in front of another sampler.
