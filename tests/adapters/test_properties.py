@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from hipfire_adapters.history.certificate_policy import POLICY, Policy, decide
 from tests.support.dialogue import (
     FAMILIES,
+    LATER_QWENS,
     LLAMAS,
     QWENS,
     Dialogue,
@@ -29,6 +30,10 @@ from tests.support.scripted import llama_call
 seeded = settings(max_examples=120, derandomize=True, database=None, deadline=None)
 dialogue = cache(Dialogue)
 sessions = map(str, itertools.count())
+
+# These share Qwen3.5's parser, so only their histories are checked outside the exhaustive tests.
+LATER = [pytest.param(family, marks=pytest.mark.slow) for family in LATER_QWENS]
+RARE = [pytest.param(family, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for family in LATER_QWENS]
 
 ASK = [user("Go.")]
 WORD = "w#"  # numbered as the sample is put together, so that every span can be traced
@@ -119,7 +124,7 @@ def said(choice):
     return without(choice["message"], "tool_calls"), calls, choice["finish_reason"]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *LLAMAS])
+@pytest.mark.parametrize("family", [*FAMILIES, *LLAMAS, *RARE])
 @seeded
 @given(data=st.data(), chunk=st.integers(1, 9), stop=st.sampled_from([None, None, "w2w", "\n<", "🙂"]))
 def test_streamed_parsing_equals_whole_parsing_at_any_split(family, data, chunk, stop):
@@ -186,7 +191,7 @@ requests = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("family", [*QWENS, *LLAMAS])
+@pytest.mark.parametrize("family", [*QWENS, *LLAMAS, *LATER])
 @seeded
 @given(data=st.data(), edit=st.sampled_from(["none", "silent", *EDITS]), body=requests)
 def test_a_splice_never_changes_what_the_visible_messages_say(family, data, edit, body):

@@ -14,7 +14,18 @@ from hipfire_adapters.history.certificate_policy import (
 )
 from hipfire_adapters.history.observation import Certificate
 from hipfire_adapters.history.prefix_store import PrefixStore
-from tests.support.dialogue import FAMILIES, TOOLS, Dialogue, answered, calls_of, extends, history, join, user
+from tests.support.dialogue import (
+    FAMILIES,
+    LATER_QWENS,
+    TOOLS,
+    Dialogue,
+    answered,
+    calls_of,
+    extends,
+    history,
+    join,
+    user,
+)
 
 ASK = [user("Count K2, then wipe 77.")]
 SERIAL = {"parallel_tool_calls": False}
@@ -54,7 +65,7 @@ def two_calls(d):
 
 
 @streamed_or_whole
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *LATER_QWENS])
 async def test_a_hidden_call_is_observed_and_never_shown_again(family, stream):
     d = Dialogue(family)
     client, thinks = Client(d, stream), bool(d.think())

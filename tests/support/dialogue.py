@@ -12,6 +12,7 @@ from tests.support.tokenizer import make_tokenizer
 
 QWENS = ("qwen3.5", "qwen3", "qwen2.5")
 FAMILIES = (*QWENS, "smollm2")
+LATER_QWENS = ("qwen3.6", "qwen3.8")
 LLAMAS = ("llama3.1", "llama3.2")
 LLAMA_DATE = {"date_string": "26 Jul 2024"}  # What is served in place of today's date.
 

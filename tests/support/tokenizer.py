@@ -11,6 +11,7 @@ TEMPLATES = {
     "qwen3.5": "qwen3_5_think",
     "qwen3.5-nothink": "qwen3_5_nothink",
     "qwen3.6": "qwen3_6",
+    "qwen3.8": "qwen3_8",
     "qwen3": "qwen3",
     "qwen2.5": "qwen2_5",
     "llama3": "llama3",
