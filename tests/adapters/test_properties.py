@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 
 from hipfire_adapters.history.certificate_policy import POLICY, Policy, decide
 from tests.support.dialogue import (
+    CHANNELLED,
     FAMILIES,
     LATER_QWENS,
     LLAMAS,
+    NEXT_MESSAGE,
     QWENS,
     Dialogue,
     answered,
@@ -25,14 +27,14 @@ from tests.support.dialogue import (
     user,
     without,
 )
-from tests.support.scripted import llama_call
+from tests.support.scripted import gemma_call, harmony_call, llama_call
 
 seeded = settings(max_examples=120, derandomize=True, database=None, deadline=None)
 dialogue = cache(Dialogue)
 sessions = map(str, itertools.count())
 
-# These share Qwen3.5's parser, so only their histories are checked outside the exhaustive tests.
-LATER = [pytest.param(family, marks=pytest.mark.slow) for family in LATER_QWENS]
+SLOW = [pytest.param(family, marks=pytest.mark.slow) for family in CHANNELLED]
+# These share Qwen3.5's parser and renderer.
 RARE = [pytest.param(family, marks=[pytest.mark.slow, pytest.mark.exhaustive]) for family in LATER_QWENS]
 
 ASK = [user("Go.")]
@@ -92,8 +94,40 @@ def tagged_samples(draw, family):
 
 
 @st.composite
+def harmony_samples(draw):
+    """Messages of every kind in any order, some of them broken."""
+    call = harmony_call("stock", sku=WORD)
+    whole = [
+        call,
+        harmony_call("ping"),
+        ' to=functions.stock<|channel|>commentary json<|message|>{"sku":"w#"}',
+    ]
+    whole += [f"<|channel|>{channel}<|message|>{WORD}" for channel in ("analysis", "commentary", "final")]
+    twice = harmony_call("stock", sku=WORD, SKU=WORD).replace("SKU", "sku")
+    odd = [harmony_call("absent"), twice, call[:-2], call.replace("json", WORD), "<|channel|>w#<|message|>w#"]
+    scraps = [*SCRAPS[:10], " to", "<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"]
+    broken = st.lists(st.sampled_from(whole + odd + scraps), max_size=3).map("".join)
+    messages = draw(st.lists(st.sampled_from(whole) | st.sampled_from(odd) | broken, max_size=3))
+    thought = dialogue("gpt-oss").think(WORD) if draw(st.integers(0, 4)) else ""
+    return thought + NEXT_MESSAGE.join(messages) + draw(st.sampled_from(["<|call|>", "<|return|>"]))
+
+
+@st.composite
+def gemma_samples(draw):
+    call = gemma_call("stock", sku=WORD)
+    whole = [call, gemma_call("ping"), gemma_call("stock", sku={"a": [WORD, 1, None]})]
+    twice = gemma_call("stock", sku=WORD, SKU=WORD).replace("SKU", "sku")
+    odd = [gemma_call("absent"), twice, call[:-18], call.replace('<|"|>', "", 1), call.replace("}", "}w#")]
+    scraps = [*SCRAPS[:10], "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|turn>"]
+    parts = st.lists(st.sampled_from(whole) | st.sampled_from(scraps + odd), max_size=4).map("".join)
+    thought = dialogue("gemma4").think(draw(st.just(WORD) | parts)) if draw(st.integers(0, 4)) else ""
+    return thought + draw(parts) + draw(st.sampled_from(["<|tool_response>", "<turn|>"]))
+
+
+@st.composite
 def samples(draw, family):
-    text = draw(llama_samples() if family in LLAMAS else tagged_samples(family))
+    own = {"gpt-oss": harmony_samples(), "gemma4": gemma_samples()} | dict.fromkeys(LLAMAS, llama_samples())
+    text = draw(own.get(family, tagged_samples(family)))
     numbers = itertools.count()
     return re.sub(WORD, lambda _: f"w{next(numbers)}w", text)
 
@@ -124,7 +158,7 @@ def said(choice):
     return without(choice["message"], "tool_calls"), calls, choice["finish_reason"]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *LLAMAS, *RARE])
+@pytest.mark.parametrize("family", [*FAMILIES, *LLAMAS, *SLOW, *RARE])
 @seeded
 @given(data=st.data(), chunk=st.integers(1, 9), stop=st.sampled_from([None, None, "w2w", "\n<", "🙂"]))
 def test_streamed_parsing_equals_whole_parsing_at_any_split(family, data, chunk, stop):
@@ -163,6 +197,15 @@ EDITS = {
 }
 
 
+def traced_by_field(d, message):
+    """What a prompt should say where the stock template drops or moves a part of the message."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    texts = [d.tokenizer.decode(d.stock_ids(ASK)), message["reasoning_content"], message["content"] or ""]
+    texts += [call["name"] + call["arguments"] for call in calls]
+    texts += [call["name"] for call in calls]  # Each result names its tool.
+    return TRACE.findall(" ".join(texts))
+
+
 def check_splice(d, ids, edit, body):
     """The next prompt says, span for span, what transformers writes for the visible message."""
 
@@ -178,8 +221,10 @@ def check_splice(d, ids, edit, body):
     if not restored.get("tool_calls"):  # Llama's template refuses an empty list.
         restored = without(restored, "tool_calls")
     served = TRACE.findall(d.prompt(second))
-    expected = TRACE.findall(d.tokenizer.decode(d.stock_ids([*ASK, restored])))
-    assert served == expected
+    if d.family in CHANNELLED:
+        assert served == traced_by_field(d, restored)
+    else:
+        assert served == TRACE.findall(d.tokenizer.decode(d.stock_ids([*ASK, restored])))
     if edit in ("none", "silent") and first["hipfire"]["certificate"]["complete"]:
         assert extends(second, first)
     assert history(second)[0] != "appended" or extends(second, first)
@@ -191,7 +236,7 @@ requests = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("family", [*QWENS, *LLAMAS, *LATER])
+@pytest.mark.parametrize("family", [*QWENS, *LLAMAS, *SLOW, *RARE])
 @seeded
 @given(data=st.data(), edit=st.sampled_from(["none", "silent", *EDITS]), body=requests)
 def test_a_splice_never_changes_what_the_visible_messages_say(family, data, edit, body):
@@ -202,6 +247,11 @@ def test_a_splice_never_changes_what_the_visible_messages_say(family, data, edit
 # Llama makes one call at a time, so serial projection has nothing to hide there.
 BLIND_SPOTS = [(family, {"parallel_tool_calls": None}) for family in QWENS]
 BLIND_SPOTS += [(family, {"lossy": False}) for family in (*QWENS, *LLAMAS)]
+BLIND_SPOTS += [
+    pytest.param(family, blind, marks=pytest.mark.slow)
+    for family in CHANNELLED
+    for blind in ({"parallel_tool_calls": None}, {"lossy": False})
+]
 
 
 @pytest.mark.parametrize(("family", "blind"), BLIND_SPOTS, ids=str)

@@ -15,6 +15,7 @@ from hipfire_adapters.history.certificate_policy import (
 from hipfire_adapters.history.observation import Certificate
 from hipfire_adapters.history.prefix_store import PrefixStore
 from tests.support.dialogue import (
+    CHANNELLED,
     FAMILIES,
     LATER_QWENS,
     TOOLS,
@@ -56,7 +57,7 @@ class Client:
         return join(chunks), chunks[-1]["usage"]
 
     async def ask(self, messages, sample=None, **body):
-        return (await self.send(messages, sample or self.d.think() + "Done.", **body))[0][0]
+        return (await self.send(messages, sample or self.d.think() + self.d.answer(), **body))[0][0]
 
 
 def two_calls(d):
@@ -89,6 +90,44 @@ async def test_a_hidden_call_is_observed_and_never_shown_again(family, stream):
 
     third = await client.ask([*ASK, *answered(first["message"]), second["message"], user("More.")], **SERIAL)
     assert extends(third, second) and d.call("wipe", id=77) not in d.prompt(third)
+
+
+@streamed_or_whole
+@pytest.mark.parametrize(
+    ("family", "closer", "written"),
+    [
+        ("gpt-oss", "<|end|>", 'json<|message|>{"sku": "K2"}<|call|><|start|>functions.stock'),
+        ("gemma4", "<channel|>", '{sku:<|"|>K2<|"|>}<tool_call|><|tool_response>response:stock'),
+    ],
+    ids=CHANNELLED,
+)
+async def test_a_hidden_call_is_never_shown_again_after_a_channel_of_reasoning(
+    family, closer, written, stream
+):
+    d = Dialogue(family)
+    client = Client(d, stream)
+    body = SERIAL | {"extra_body": {"chat_template_kwargs": {"enable_thinking": True}}}
+    sample = d.sampler.bytewise(
+        d.think("harbour") + d.calls(d.call("stock", sku="K2"), d.call("wipe", id=77))
+    )
+    first = await client.ask(ASK, sample, **body)
+    assert calls_of(first) == [("stock", {"sku": "K2"})] and first["finish_reason"] == "tool_calls"
+    expected = {"complete": False, "reasoning": True, "reason": "serial_tool_projection"}
+    assert first["hipfire"]["certificate"] == expected
+    assert first["token_ids"] == sample and d.observation(first).hidden_calls == 1
+    closer_id = d.tokenizer.convert_tokens_to_ids(closer)
+    assert d.sampler.requests[0].diverges_after == (closer_id,)
+
+    messages = [*ASK, *answered(first["message"])]
+    # After a result, Gemma's prompt has opened the thought.
+    second = await client.ask(messages, d.think().removeprefix("<|channel>thought\n") + d.answer(), **body)
+    assert history(second) == ("rebuilt", "serial_tool_projection")
+    assert written in d.prompt(second) and "77" not in d.prompt(second).removeprefix(d.prompt(first))
+    kept = first["prompt_token_ids"] + sample[: sample.index(closer_id) + 1]
+    assert second["prompt_token_ids"][: len(kept)] == kept
+
+    third = await client.ask([*messages, second["message"], user("More.")], **body)
+    assert extends(third, second)
 
 
 @streamed_or_whole

@@ -16,7 +16,7 @@ from tests.support.tokenizer import TEMPLATES, chat_template, make_tokenizer, te
 SYSTEM = {"role": "system", "content": "Be brief."}
 ASK = [user("What colour is the café?")]
 CONTROL_TOKEN = re.compile(
-    r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|</?(?:think|tool_call|tool_response)>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
+    r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|</?(?:think|tool_call|tool_response)>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
 )
 THINK_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 # A template that has no `enable_thinking`, and knows the reasoning effort "none".
@@ -34,7 +34,7 @@ def tokenizer_with(source):
     """A tokenizer that has the template, and an added token for each control token that it spells."""
     tokenizer = make_tokenizer("smollm2")
     tokenizer.chat_template = source
-    found = sorted(set(CONTROL_TOKEN.findall(json.dumps(source, ensure_ascii=False))))
+    found = sorted(set(CONTROL_TOKEN.findall(str(source))))
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in found])
     tokenizer.bos_token = "<|endoftext|>"
     return tokenizer
@@ -82,7 +82,10 @@ async def check_first_prompts(d):
         opened = (expected or "").rstrip().endswith("<think>")
         try:
             choice = await d.ask(
-                messages, "</think>Teal" if opened else "Teal", tools=tools, chat_template_kwargs=args
+                messages,
+                "</think>Teal" if opened else d.answer("Teal"),
+                tools=tools,
+                chat_template_kwargs=args,
             )
         except TurnError as error:
             assert (
@@ -101,6 +104,10 @@ async def check_written_examples(d):
     messages = [user("Sky?"), {"role": "assistant", "content": "Blue"}, *ASK]
     if expected := outside_prompt(d.tokenizer, messages):
         prompt = d.prompt(await d.ask(messages, "Teal", tools=None))
+        if d.dialect == "harmony":
+            expected = expected.replace("Blue<|end|>", "Blue<|return|>")
+        if d.dialect == "gemma4" and expected.endswith("<channel|>"):
+            expected = expected.replace("Blue", "<|channel>thought\n<channel|>Blue")
         assert prompt in (expected, expected.replace("Blue", "<think>\n\n</think>\n\nBlue"))
         args = {"preserve_thinking": False}
         stock = await d.ask(messages, "Teal", tools=None, chat_template_kwargs=args)
@@ -318,7 +325,8 @@ async def test_a_stop_string_ends_an_answer_that_had_no_reasoning():
         ("qwen3_8", "max", "xhigh"),
         ("mistral_medium_3_5", "low", "high"),
         ("mistral_medium_3_5", "none", "none"),
-        ("gptoss", "minimal", "minimal"),
+        ("gptoss", "minimal", "low"),
+        ("gptoss", "xhigh", "high"),
     ],
 )
 async def test_a_reasoning_effort_becomes_the_nearest_level_that_the_template_knows(name, asked, given):

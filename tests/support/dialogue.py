@@ -7,13 +7,15 @@ from hipfire_adapters.common.records import Caller
 from hipfire_adapters.pipeline.pipeline import Pipeline
 from hipfire_adapters.protocols import chat
 from hipfire_adapters.settings import Settings
-from tests.support.scripted import ScriptedSampler, json_call, llama_call, xml_call
+from tests.support.scripted import ScriptedSampler, gemma_call, harmony_call, json_call, llama_call, xml_call
 from tests.support.tokenizer import make_tokenizer
 
 QWENS = ("qwen3.5", "qwen3", "qwen2.5")
 FAMILIES = (*QWENS, "smollm2")
 LATER_QWENS = ("qwen3.6", "qwen3.8")
 LLAMAS = ("llama3.1", "llama3.2")
+CHANNELLED = ("gpt-oss", "gemma4")  # These reason on a channel, and end calls with a token of their own.
+NEXT_MESSAGE = "<|end|><|start|>assistant"  # Between two of Harmony's messages.
 LLAMA_DATE = {"date_string": "26 Jul 2024"}  # What is served in place of today's date.
 
 shared_tokenizer = cache(make_tokenizer)
@@ -80,12 +82,28 @@ class Dialogue:
         self.pipeline = Pipeline(
             self.tokenizer, self.sampler, settings=Settings(**(settings or {})), **pipeline
         )
-        self.call = {"xml": xml_call, "llama": llama_call}.get(self.pipeline.describe()["dialect"], json_call)
+        self.dialect = self.pipeline.describe()["dialect"]
+        spellings = {"xml": xml_call, "llama": llama_call, "harmony": harmony_call, "gemma4": gemma_call}
+        self.call = spellings.get(self.dialect, json_call)
+
+    def calls(self, *calls):
+        """The rest of a sample that makes these calls."""
+        if self.dialect == "harmony":
+            return NEXT_MESSAGE.join(calls) + "<|call|>"
+        return "".join(calls) + "<|tool_response>" if self.dialect == "gemma4" else "\n".join(calls)
+
+    def answer(self, text="Done."):
+        """The rest of a sample that gives this answer."""
+        return f"<|channel|>final<|message|>{text}" if self.dialect == "harmony" else text
 
     def think(self, thought="Let me see."):
         """The start of a sample, as this family writes its reasoning, if it has any."""
         if not self.pipeline.describe()["reasoning"]:
             return ""
+        if self.dialect == "harmony":
+            return f"<|channel|>analysis<|message|>{thought}{NEXT_MESSAGE}"
+        if self.dialect == "gemma4":
+            return f"<|channel>thought\n{thought}\n<channel|>"
         return ("<think>\n" if self.family == "qwen3" else "") + f"{thought}\n</think>\n\n"
 
     def request(self, messages, *, session=None, tenant="", retry=False, **body):
@@ -103,7 +121,7 @@ class Dialogue:
 
     async def ask(self, messages, sample=None, **body):
         """The one choice of a reply."""
-        sample = self.think() + "Done." if sample is None else sample
+        sample = self.think() + self.answer() if sample is None else sample
         return (await self.send(messages, sample, **body))["choices"][0]
 
     def stream(self, messages, *samples, **body):
@@ -123,6 +141,8 @@ class Dialogue:
         messages = json.loads(json.dumps(messages))
         for message in messages:
             message["content"] = message["content"] or ""
+            if self.dialect == "harmony" and message.get("reasoning_content"):
+                message["thinking"] = message["reasoning_content"]
             for call in message.get("tool_calls", ()):
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         if self.family in LLAMAS:

@@ -140,3 +140,22 @@ def llama_call(name, **values):
 def json_call(name, **values):
     """A call as Qwen3, Qwen2.5 and the built-in template write it."""
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': values}, ensure_ascii=False)}\n</tool_call>"
+
+
+def harmony_call(name, **values):
+    """A call as gpt-oss samples it, from its channel on, and without the token that ends it."""
+    arguments = json.dumps(values, ensure_ascii=False)
+    return f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}"
+
+
+def gemma_call(name, **values):
+    """A call as Gemma 4 writes it."""
+    return f"<|tool_call>call:{name}{_gemma_value(values)}<tool_call|>"
+
+
+def _gemma_value(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_gemma_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_gemma_value, value)) + "]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""Small trained byte-level tokenizers that carry the real Qwen and Llama chat templates."""
+"""Small trained byte-level tokenizers that carry models' real chat templates."""
 
 import importlib.util
 from functools import cache
@@ -18,6 +18,8 @@ TEMPLATES = {
     "llama3.1": "llama3_1",
     "llama3.2": "llama3_2",
     "smollm2": "smollm2",
+    "gpt-oss": "gptoss",
+    "gemma4": "gemma4_v10",
 }
 
 # Per family: special tokens (the first pads, the last ends a turn), and added tokens that are not special.
@@ -31,6 +33,10 @@ _LLAMA = (
     "<|eom_id|>",
     "<|eot_id|>",
 )
+_HARMONY = "<|endoftext|> <|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>"
+_GEMMA = """<pad> <bos> <|turn> <|think|> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|>
+<|tool_response> <tool_response|> <|"|> <turn|>"""
+_SPECIAL = {"llama": _LLAMA, "gpt-oss": _HARMONY.split(), "gemma4": _GEMMA.split()}
 _CALLS = ("<tool_call>", "</tool_call>")
 _TAGS = (*_CALLS, "<tool_response>", "</tool_response>", "<think>", "</think>")
 
@@ -102,8 +108,7 @@ def _trained():
 
 def make_tokenizer(family="qwen3.5"):
     """A new tokenizer with the family's template and added tokens. Every family has the same ordinary ids."""
-    llama = family.startswith("llama")
-    special = _LLAMA if llama else _CHATML
+    special = next((tokens for name, tokens in _SPECIAL.items() if family.startswith(name)), _CHATML)
     added = _CALLS if family == "qwen2.5" else _TAGS if family.startswith("qwen") else ()
     backend = Tokenizer.from_str(_trained())
     if family.startswith("qwen"):
@@ -112,7 +117,7 @@ def make_tokenizer(family="qwen3.5"):
     backend.add_tokens([AddedToken(text, normalized=False, special=False) for text in added])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        bos_token="<|begin_of_text|>" if llama else None,
+        bos_token=next((token for token in special if token in ("<|begin_of_text|>", "<bos>")), None),
         eos_token=special[-1],
         pad_token=special[0],
         chat_template=chat_template(family),

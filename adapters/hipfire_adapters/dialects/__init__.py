@@ -1,5 +1,5 @@
 """Chat formats: how messages are rendered, and how samples are parsed and constrained.
 
 `dialect.py` defines the interface, and `registry.py` picks the dialect that fits a tokenizer's template.
-`qwen/` and `llama.py` hold the formats. The other modules are the machinery that the formats share.
+`qwen/`, `gemma/`, `llama.py` and `harmony.py` hold the formats. The other modules are what they share.
 """

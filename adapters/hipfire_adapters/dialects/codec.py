@@ -73,10 +73,15 @@ class Codec:
         # Whether the text between two added tokens is encoded the same way wherever it stands.
         reads_neighbours = any(token.lstrip or token.rstrip or token.single_word for token in added.values())
         self.piecewise = byte_level and not reads_neighbours
+        self._reads_neighbours = reads_neighbours
         self._bytes = _TokenBytes(backend, byte_level)
         self._bytes.update({id: text.encode() for text, id in self.added.items()})
         self._pieces: Memo[Piece] = Memo(lambda piece: _TOKEN_BYTES * len(piece.ids))
         self._segments: Memo[list[int]] = Memo(lambda ids: _TOKEN_BYTES * len(ids))
+
+    def allow_sentencepiece(self) -> None:
+        """Treat a SentencePiece vocabulary as `piecewise` too, unless it puts a space before a text."""
+        self.piecewise = not self._reads_neighbours and self.decode(self._spell("a b")) == "a b"
 
     @cached_property
     def fingerprint(self) -> str:

@@ -32,6 +32,7 @@ class Dialect:
     name: str = "plain"  # Stored prefix entries are valid under one name only.
     has_tools: ClassVar[bool] = False
     writes_text_with_calls: ClassVar[bool] = True  # False if the template drops the text of such a message.
+    end_of_calls: ClassVar[str] = ""  # The end token of a turn with calls, if such a turn has its own.
     think_tags: ClassVar[tuple[TagPair, ...]] = (
         ("[THINK]", "[/THINK]"),  # Mistral
         ("<seed:think>", "</seed:think>"),  # Seed
@@ -49,7 +50,7 @@ class Dialect:
         self.splices = renderer.renders_in_parts(with_tools=self.has_tools)
 
         added = self.codec.added
-        end_tokens = (renderer.end_token, *other_end_tokens)
+        end_tokens = (renderer.end_token, self.end_of_calls, *other_end_tokens)
         self.end_ids = tuple(added[token] for token in end_tokens if token in added)
         # The added tokens in the tags, which are read by id. A tag may be an added token and then a word.
         tags = (renderer.think.start, renderer.think.end, *call_tags)
@@ -71,6 +72,19 @@ class Dialect:
         assert allowed.response_schema is not None, "without tools, only a response schema needs a grammar"
         return ["action: answer", *answer_rules(allowed.response_schema)]
 
+    def turn_rules(
+        self, allowed: AllowedActions, thinking: Thinking, budget: int | None, is_free: bool
+    ) -> list[str]:
+        """All of a turn's rules. If the turn `is_free`, only the `budget` has to be enforced."""
+        think = self.renderer.think
+        thought = None
+        if budget is not None:
+            if is_free:
+                return budget_rules(self.codec, think, thinking, budget)
+            thought = thought_rule(self.codec, think, budget, only_text=True)
+        start = start_rules(think, thinking, allowed.free_text, self.tag_ids, thought)
+        return [*start, *self.action_rules(allowed)]
+
     def grammar(
         self,
         turn: Turn,
@@ -91,26 +105,20 @@ class Dialect:
         is_free = not constrains_calls and turn.response_schema is None and turn.response_regex is None
         if is_free and budget is None:
             return None
-        think = self.renderer.think
         thinking = self.renderer.thinking(frame)
 
         def write() -> str:
-            thought = None
-            if budget is not None:
-                if is_free:
-                    return join_rules(budget_rules(self.codec, think, thinking, budget))
-                thought = thought_rule(self.codec, think, budget, only_text=True)
-            allowed = AllowedActions.of(turn)
-            start = start_rules(think, thinking, allowed.free_text, self.tag_ids, thought)
-            return join_rules([*start, *self.action_rules(allowed)])
+            return join_rules(self.turn_rules(AllowedActions.of(turn), thinking, budget, is_free))
 
         serial = turn.parallel_tool_calls is False
         answer = (json.dumps(turn.response_schema), turn.response_regex)
         key = (frame.tools, strict, turn.tool_choice, serial, thinking, answer, budget, is_free)
         return self._grammars.get(key, write)
 
-    def ends_turn(self, ids: Sequence[int]) -> bool:
-        """Whether a sample's last token is one with which this format ends a turn."""
+    def ends_turn(self, ids: Sequence[int], has_calls: bool) -> bool:
+        """Whether a sample's last token is one with which this format ends a turn of its kind."""
+        if ids and self.end_of_calls:
+            return ids[-1] == self.codec.added[self.end_of_calls if has_calls else self.renderer.end_token]
         return bool(ids) and ids[-1] in self.end_ids
 
     def is_same_turn(self, sampled: str, rendered: str, message: Message) -> bool:

@@ -3,6 +3,7 @@
 A parser accounts for every span of the sample, or sets a flag to say that it did not.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -16,7 +17,7 @@ DeltaKind = Literal["reasoning", "content"]
 Delta = tuple[DeltaKind, str]
 
 MAX_CLOSERS_TRIED = 16  # A JSON string may quote a call's closing tag, so the first one need not end it.
-_LOSSY_FLAGS = frozenset({"duplicate_key", "dropped_text", "text_after_call"})
+_LOSSY_FLAGS = frozenset({"duplicate_key", "dropped_text", "text_after_call", "late_reasoning"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,8 +116,13 @@ class TagParser:
         stop: Sequence[str],
         calls: TaggedCalls | None = None,
         tools: Mapping[str, Tool] | None = None,
+        quote: str = "",
     ) -> None:
+        """`quote` is a tag that may stand inside a call, where the call's format sees it as a mark."""
         self._text = MarkedText(codec, tag_ids, stop)
+        self._other_mark = SURROGATE
+        if quote:
+            self._other_mark = re.compile(f"(?!{self._text.mark(quote)}){SURROGATE.pattern}")
         self._detokenizer = self._text.detokenizer
         self._stop_strings = self._text.stop_strings
         self._think_start = self._text.mark(think.start)
@@ -307,7 +313,7 @@ class TagParser:
         """The call whose body begins at `start` if there is one, and the position at which to read on."""
         assert self._format is not None
         # No call holds another tag's token, so the body ends at the next mark at the latest.
-        mark = SURROGATE.search(self._held, start) if self._text.has_marks else None
+        mark = self._other_mark.search(self._held, start) if self._text.has_marks else None
         limit = mark.end() if mark else len(self._held)
         end = start
         for _ in range(MAX_CLOSERS_TRIED if self._format.quotes_tags else 1):

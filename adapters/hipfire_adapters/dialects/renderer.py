@@ -29,8 +29,8 @@ _EARLIER_ANSWER = Message("assistant", "probe-earlier")
 _SYSTEM = Message("system", "probe-system")
 _THOUGHT = "probe-thought"
 _TOOL = Tool("probe", "probe-tool", {"type": "object", "properties": {"on": {"type": "boolean"}}})
-_CALL = Message("assistant", calls=(ToolCall("probe1234", "probe", '{"on": true}'),))
-_RESULT = Message("tool", "probe-result", call_id="probe1234")
+CALL = Message("assistant", calls=(ToolCall("probe1234", "probe", '{"on": true}'),))
+RESULT = Message("tool", "probe-result", call_id="probe1234")
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,12 +73,12 @@ class ChatRenderer:
     """One tokenizer's chat template, and what probing has found out about it."""
 
     def __init__(
-        self, tokenizer: Any, codec: Codec, think_tags: Sequence[TagPair], prelude: str = ""
+        self, tokenizer: Any, codec: Codec, think_tags: Sequence[TagPair], source: str | None = None
     ) -> None:
-        """`think_tags` are the reasoning tags to look for. `prelude` is Jinja to run before the template."""
+        """`think_tags` are the reasoning tags to look for. `source` is Jinja to run as the template."""
         self.codec = codec
         self.stock_source = template_source(tokenizer)
-        self.template = Template(prelude + self.stock_source, tokenizer.special_tokens_map)
+        self.template = Template(source or self.stock_source, tokenizer.special_tokens_map)
         self._tokenizer = tokenizer
         self._think_tags = think_tags
         self._texts: Memo[str] = Memo(len)
@@ -113,7 +113,7 @@ class ChatRenderer:
 
         A dialect adapts a template in Jinja, so that an exported model carries the template that served it.
         """
-        return ChatRenderer(self._tokenizer, self.codec, self._think_tags, prelude)
+        return ChatRenderer(self._tokenizer, self.codec, self._think_tags, prelude + self.stock_source)
 
     def render(self, messages: Sequence[Message], frame: Frame, add_generation_prompt: bool = True) -> str:
         """The template's text for a whole conversation. Control tokens in the client's text are guarded."""
@@ -174,8 +174,8 @@ class ChatRenderer:
         action = text.partition(ANSWER.content)[2].removesuffix(self.after_end_token)
         return self.think.after_end + action.lstrip()
 
-    def render_gap(self, messages: tuple[Message, ...], frame: Frame) -> RenderedGap:
-        """Render the messages between two assistant turns."""
+    def render_gap(self, messages: tuple[Message, ...], frame: Frame, turn: Message) -> RenderedGap:
+        """Render the messages between the assistant's `turn` and its next. Most templates ignore `turn`."""
 
         def after_turn(add_generation_prompt: bool) -> str:
             text = self._with_stand_in([ANSWER, *messages], frame, add_generation_prompt)
@@ -235,8 +235,8 @@ class ChatRenderer:
 
         It is "" if the template refuses the conversation, or leaves the call's result out.
         """
-        text = self.probe(QUESTION, _CALL, _RESULT, tools=[_TOOL])
-        return text if _RESULT.content in text else ""
+        text = self.probe(QUESTION, CALL, RESULT, tools=[_TOOL])
+        return text if RESULT.content in text else ""
 
     def lists_tools(self) -> bool:
         """Whether the template tells the model about a request's tools."""
@@ -255,11 +255,11 @@ class ChatRenderer:
         frame = Frame.of([_TOOL] if with_tools else [], {})
         first = (_SYSTEM, QUESTION)
         # Many templates drop a turn's reasoning once a user has spoken, so only the call has reasoning.
-        turn = replace(_CALL, reasoning=_THOUGHT) if with_tools else ANSWER
-        following = (_RESULT, _RESULT) if with_tools else (QUESTION,)
+        turn = replace(CALL, reasoning=_THOUGHT) if with_tools else ANSWER
+        following = (RESULT, RESULT) if with_tools else (QUESTION,)
         try:
             head = self.render_head(first, frame)
-            gap = self.render_gap(following, head.frame)
+            gap = self.render_gap(following, head.frame, turn)
             parts = [
                 head.text,
                 self.render_turn(turn, head.frame),

@@ -42,7 +42,7 @@ def demonstrations(dialect: Dialect, turn: Turn, frame: Frame) -> list[Demonstra
         target = encode(_target_text(renderer, message, frame, thinking, generation_prompt, rendered))
         pairs.append((prompt, target))
         prompt += target
-        text, frame = renderer.render_gap(following, frame)
+        text, frame = renderer.render_gap(following, frame, message)
     return pairs
 
 

@@ -244,7 +244,7 @@ class Splicer:
         else:
             self._reason = found or self._reason_for_miss()
             piece = self._encode(self._renderer.render_turn(echo, self._frame))
-        self._last_text, self._frame = self._renderer.render_gap(following, self._frame)
+        self._last_text, self._frame = self._renderer.render_gap(following, self._frame, echo)
         gap = self._encode(self._last_text)
         self._pieces += [piece, gap]
         self._position += 1 + len(following)

@@ -43,7 +43,7 @@ def record_choice(
         has_tools=bool(turn.tools),
         has_calls=bool(parsed.calls),
         lossy=parsed.lossy,
-        end_of_turn=dialect.ends_turn(draft.ids),
+        end_of_turn=dialect.ends_turn(draft.ids, bool(calls)),
         reasoning_closed=parsed.reasoning_closed,
     )
     try:
@@ -96,7 +96,7 @@ def _prefix_entry(
     opening = prompt.pieces[-1].ids
     certificate = observation.certificate
     ids = opening + observation.ids
-    if not dialect.ends_turn(observation.ids):
+    if not dialect.ends_turn(observation.ids, bool(message.calls)):
         ids += dialect.end_ids[:1]
     return PrefixEntry(
         id=observation.id,

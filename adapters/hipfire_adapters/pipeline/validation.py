@@ -159,7 +159,7 @@ def _check_tools(turn: Turn, dialect: Dialect) -> None:
     if not dialect.has_tools and _uses_tools(turn):
         raise TurnError(
             "Tools are not supported with this model's chat template. They are with templates that write "
-            "calls as Qwen's or Llama 3.1's do, and with ChatML templates that have no tools.",
+            "calls as Qwen, Llama 3.1, gpt-oss or Gemma 4 do, and with ChatML templates that have no tools.",
             code="unsupported_tools",
             param="tools",
         )

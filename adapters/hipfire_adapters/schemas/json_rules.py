@@ -11,17 +11,20 @@ from hipfire_adapters.schemas.members import ObjectMember, any_order
 from hipfire_adapters.schemas.numbers import NumberShape
 from hipfire_adapters.schemas.schema import type_of
 from hipfire_adapters.schemas.shapes import AllowedValues, ArrayShape, ObjectShape
+from hipfire_adapters.schemas.strings import StringShape
 from hipfire_adapters.schemas.values import write_json
 
-_COMMA = '", "'
 _EXACT_FLOATS = 2**53
 
 
 class JsonRules:
     """Adds the rules for JSON values to `rules`.
 
-    With `keep_required_order`, required keys keep their order.
+    With `keep_required_order`, required keys keep their order. A notation that differs from JSON in its
+    punctuation overrides `_comma`, `_scalars`, `_key` and `_other_key`.
     """
+
+    _comma = '", "'
 
     def __init__(self, rules: lark.LarkRules, keep_required_order: bool = False) -> None:
         self._rules = rules
@@ -51,13 +54,22 @@ class JsonRules:
             self._unwritten.append(value)
         return self._names[value]
 
-    def _options(self, value: AllowedValues) -> list[str]:
+    def _scalars(self, value: AllowedValues) -> list[str]:
         scalars = [lark.literal(text) for constant in value.constants for text in spellings(constant)]
         scalars += [
             self._rules.terminal(rf'"\"" ({shape.terminal(in_json=True)}) "\""') for shape in value.strings
         ]
         scalars += [self.number(shape) for shape in value.numbers if shape.is_terminal]
-        options = [self._rules.terminal(*scalars)] if scalars else []
+        return [self._rules.terminal(*scalars)] if scalars else []
+
+    def _key(self, key: str) -> str:
+        return lark.literal(f"{write_json(key)}: ")
+
+    def _other_key(self, key: StringShape) -> str:
+        return rf'"\"" ({key.terminal(in_json=True)}) "\": "'
+
+    def _options(self, value: AllowedValues) -> list[str]:
+        options = self._scalars(value)
         options += [
             self._rules.rule(shape.multiples_rule()) for shape in value.numbers if not shape.is_terminal
         ]
@@ -76,22 +88,20 @@ class JsonRules:
             rest = self._name(shape.rest)
             items = items or [rest]
             most = None if shape.max_items is None else shape.max_items - len(items)
-            tail = f'{lark.repeat(f"{_COMMA} {rest}", max(shape.min_items - len(items), 0), most)} "]"'
+            tail = f'{lark.repeat(f"{self._comma} {rest}", max(shape.min_items - len(items), 0), most)} "]"'
         for index in reversed(range(len(items))):
-            longer = f"{_COMMA if index else ''} {items[index]} {tail}"
+            longer = f"{self._comma if index else ''} {items[index]} {tail}"
             tail = self._rules.rule(longer, '"]"') if index >= shape.min_items else self._rules.rule(longer)
         return f'"[" {tail}'
 
     def _object(self, shape: ObjectShape) -> str:
         declared = {
-            key: ObjectMember(lark.literal(f"{write_json(key)}: "), self._name(value))
-            for key, value in shape.properties.items()
+            key: ObjectMember(self._key(key), self._name(value)) for key, value in shape.properties.items()
         }
-        others = [
-            ObjectMember(rf'"\"" ({key.terminal(in_json=True)}) "\": "', self._name(value))
-            for key, value in shape.others
-        ]
-        members = any_order(self._rules, shape, declared, others, _COMMA, '"}"', self._keep_required_order)
+        others = [ObjectMember(self._other_key(key), self._name(value)) for key, value in shape.others]
+        members = any_order(
+            self._rules, shape, declared, others, self._comma, '"}"', self._keep_required_order
+        )
         return f'"{{" {members}'
 
 
