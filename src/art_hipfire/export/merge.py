@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from art_hipfire.common.cancellation import check_cancelled
 from art_hipfire.models.config import DecoderConfig
+from art_hipfire.models.formats import fp8
 from art_hipfire.models.formats.checkpoint import plain_name
 from art_hipfire.models.formats.peft_files import PeftAdapter
 from art_hipfire.models.formats.source import SHARD_INDEX_FILE, ModelError, read_json, shard_names
@@ -25,7 +26,7 @@ def write_merged(source: Path, adapter: PeftAdapter, folder: Path, dtype: torch.
 
     The shards and names stay the base's, so whatever loads the base loads the result.
     Without `dtype`, each tensor also keeps its type. A tied LM head that has an adapter becomes a weight of
-    its own, beside the embeddings.
+    its own, beside the embeddings. Weights in FP8 become `dtype`, or bfloat16, and lose their scales.
     """
     raw_config = read_json(source / "config.json")
     config = DecoderConfig.parse(raw_config)
@@ -35,18 +36,23 @@ def write_merged(source: Path, adapter: PeftAdapter, folder: Path, dtype: torch.
     moved: dict[str, str] = {}  # new entries of the shard index
     unmerged = dict(adapter.tensors)
     total_bytes = 0
-    for shard in sorted(Path(name).name for name in shard_names(source)):
-        try:
-            tensors = load_file(source / shard)
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"cannot read the weights in {source / shard}: {error}") from error
+    shards = sorted(Path(name).name for name in shard_names(source))
+    scales: dict[str, Tensor] = {}  # A weight's scales may be in another shard than the weight.
+    for shard in shards if config.fp8_block else ():
+        scales |= _read_shard(source / shard, fp8.SCALE_SUFFIX)
+    for shard in shards:
+        tensors = {key: x for key, x in _read_shard(source / shard).items() if key not in scales}
         if unties:
             tensors.pop(head, None)  # a second copy of the embeddings, which may be in any shard
             for key in [key for key in tensors if plain_name(key) == embedding]:
                 tensors[head] = tensors[key]
                 moved[head] = shard
-        for key, weight in tensors.items():
+        for key, stored in tensors.items():
             check_cancelled()
+            weight = stored
+            if config.fp8_block and stored.dtype == fp8.FP8_DTYPE:
+                exact = fp8.dequantize(key, stored, scales.get(key + fp8.SCALE_SUFFIX), config.fp8_block)
+                weight = exact.to(dtype or torch.bfloat16)
             module = plain_name(key).removesuffix(".weight")
             stored_as = _stored_dtype(weight, dtype)
             if f"{module}.lora_A.weight" in unmerged:
@@ -63,11 +69,13 @@ def write_merged(source: Path, adapter: PeftAdapter, folder: Path, dtype: torch.
     if (source / SHARD_INDEX_FILE).exists():
         index = read_json(source / SHARD_INDEX_FILE)
         index["metadata"] = (index.get("metadata") or {}) | {"total_size": total_bytes}
-        index["weight_map"] |= moved
+        index["weight_map"] = {key: x for key, x in index["weight_map"].items() if key not in scales} | moved
         write_json(folder / SHARD_INDEX_FILE, index)
     if unties:
         for part in (raw_config, raw_config.get("text_config") or {}):
             part["tie_word_embeddings"] = False
+    if unties or config.fp8_block:
+        fp8.drop_quantization_config(raw_config)
         write_json(folder / "config.json", raw_config)
 
 
@@ -90,6 +98,16 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int) -> Tenso
     chance_of_other = error / (other.float() - nearest.float())
     draws = torch.rand(values.shape, generator=torch.Generator().manual_seed(seed))
     return torch.where(draws < chance_of_other, other, nearest)
+
+
+def _read_shard(path: Path, suffix: str = "") -> dict[str, Tensor]:
+    """The shard's tensors whose names end with `suffix`."""
+    try:
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            return {key: file.get_tensor(key) for key in keys if key.endswith(suffix)}
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read the weights in {path}: {error}") from error
 
 
 def _merged(

@@ -7,6 +7,7 @@ from typing import Any
 from art_hipfire.models.families.base import Family
 from art_hipfire.models.families.registry import find_family
 from art_hipfire.models.families.rope import max_positions
+from art_hipfire.models.formats import fp8
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.specs import AttentionSpec, DeltaNetSpec, LayerSpec, require_valid
 from hipfire_kernels.packed import Q8_GROUP
@@ -44,12 +45,14 @@ class DecoderConfig:
     layers: tuple[LayerSpec, ...]
     tied: bool  # The LM head is the embedding matrix.
     wrapped: bool  # The text model lies inside a multimodal wrapper, as in the published Qwen3.5.
+    fp8_block: fp8.Block | None = None  # Set if the checkpoint stores matrices in FP8.
     kv_q8: bool = False  # Keys and values are rounded to Q8, in the cache and in training alike.
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> "DecoderConfig":
         """Reads the contents of config.json. Raises ModelError if the decoder would compute it wrongly."""
         family = find_family(raw.get("model_type"))
+        fp8_block = fp8.read_block(raw)
         for fields in (raw, raw.get("text_config")):
             if isinstance(fields, dict):
                 _check_fixed_fields(family, fields)
@@ -63,6 +66,7 @@ class DecoderConfig:
                 context=_context(text_config),
                 tied=bool(raw.get("tie_word_embeddings", text_config.tie_word_embeddings)),
                 wrapped=bool(raw.get("text_config")),
+                fp8_block=fp8_block,
             )
         except (ArithmeticError, AttributeError, KeyError, RuntimeError, TypeError) as error:
             raise ModelError(f"invalid config.json: {error!r}") from error
@@ -96,8 +100,6 @@ class DecoderConfig:
 
 
 def _check_fixed_fields(family: Family, fields: dict[str, Any]) -> None:
-    if fields.get("quantization_config"):
-        raise ModelError("unsupported quantization_config: load the unquantised checkpoint")
     for name, supported in {**FIXED_FIELDS, **family.fixed_fields}.items():
         value = fields.get(name)
         if value is not None and value not in supported:

@@ -84,7 +84,7 @@ def load_network(
     if torch_device.type == "cuda":
         check_gpu_head_sizes(config)
     with ExitStack() as files:
-        checkpoint = TensorReader(model, files, network_dtype, torch_device)
+        checkpoint = TensorReader(model, files, network_dtype, torch_device, config.fp8_block)
 
         def load(name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor | QuantizedWeight:
             weight = checkpoint.get(name, shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
-from art_hipfire.models.formats import quantized_blocks
+from art_hipfire.models.formats import fp8, quantized_blocks
 from art_hipfire.models.formats.checkpoint import TensorReader
 from art_hipfire.models.formats.model_file import ModelFileContents, TensorEntry, TensorType
 from art_hipfire.models.formats.source import ModelError, model_file, read_json, resolve
@@ -38,7 +38,7 @@ def write_model_file(model: str, target: Path, device: str | None = None) -> lis
     architecture = hipfire_id(config)
     metadata = _metadata(model)
     with ExitStack() as files, staged(target) as stage, stage.open("wb") as out:
-        checkpoint = TensorReader(model, files, torch.float32, torch_device)
+        checkpoint = TensorReader(model, files, torch.float32, torch_device, config.fp8_block)
         shapes = _tensor_shapes(with_stored_head(config, checkpoint, model))
         wrapped = any(key != name for name, key in checkpoint.keys.items())
         stored_shapes = {name: _stored_shapes(name, shape, wrapped) for name, shape in shapes.items()}
@@ -94,6 +94,7 @@ def _metadata(model: str) -> dict[str, Any]:
     tokenizer = load_tokenizer(model)
     paths = [folder / f"{name}.json" for name in ("config", "generation_config", "tokenizer_config")]
     configs = {path.stem: read_json(path) for path in paths if path.exists()}
+    fp8.drop_quantization_config(configs["config"])
     # A folder may keep the special tokens and the template in separate files, which the model file lacks.
     tokenizer_config = configs.get("tokenizer_config", {}) | tokenizer.special_tokens_map
     if tokenizer.chat_template:

@@ -5,11 +5,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from art_hipfire.models.formats import fp8
 from art_hipfire.models.formats.quantized_blocks import read_tensor
 from art_hipfire.models.formats.source import (
     NON_TEXT_PREFIXES,
@@ -41,9 +43,20 @@ class TensorReader:
     `keys` maps each tensor's plain name to its name in the checkpoint.
     """
 
-    def __init__(self, model: str, files: ExitStack, dtype: torch.dtype, device: torch.device) -> None:
-        """`files` keeps the files open. Packed tensors are read onto `device`, for activations of `dtype`."""
+    def __init__(
+        self,
+        model: str,
+        files: ExitStack,
+        dtype: torch.dtype,
+        device: torch.device,
+        fp8_block: fp8.Block | None = None,
+    ) -> None:
+        """`files` keeps the files open. Packed tensors are read onto `device`, for activations of `dtype`.
+
+        With an `fp8_block`, tensors in FP8 are returned in float32.
+        """
         self._model = model
+        self._fp8_block = fp8_block
         path = model_file(model)
         readers = _model_file(path, files, dtype, device) if path else _safetensors(resolve(model), files)
         # Some checkpoints store RoPE's frequencies, which follow from the config.
@@ -61,10 +74,13 @@ class TensorReader:
                 raise ModelError(f"{self._model} lacks the tensor {name}")
             return _join_experts([self.get(*part) for part in parts.items()], shape)
         key = self.keys[name]
-        self._unread.discard(key)
-        tensor = self._readers[key]()
+        tensor = self._read(key)
         if tensor.shape != shape:
             raise ModelError(f"{key} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        if self._fp8_block and isinstance(tensor, Tensor) and tensor.dtype == fp8.FP8_DTYPE:
+            scales_key = key + fp8.SCALE_SUFFIX
+            scales = cast(Tensor, self._read(scales_key)) if scales_key in self._readers else None
+            tensor = fp8.dequantize(key, tensor, scales, self._fp8_block)
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise ModelError(f"{key} has the unsupported type {tensor.dtype}")
         sidecar = f"{name.removesuffix('.weight')}.awq_scale.weight"
@@ -77,6 +93,10 @@ class TensorReader:
                 f"{self._model} has {len(self._unread)} tensors that the network does not use, "
                 f"such as {min(self._unread)}"
             )
+
+    def _read(self, key: str) -> Stored:
+        self._unread.discard(key)
+        return self._readers[key]()
 
     def _with_awq(self, weight: Stored, sidecar: str) -> Stored:
         """Applies AWQ's input scales. MQ4 keeps them apart, to scale its inputs before rotation."""
