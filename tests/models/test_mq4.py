@@ -12,6 +12,7 @@ import torch
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
+from art_hipfire.models.formats import quantized_blocks
 from art_hipfire.models.formats.source import ModelError, end_tokens
 from art_hipfire.models.loading import load_network
 from art_hipfire.models.masks import GrammarMasks
@@ -123,6 +124,24 @@ def test_a_file_with_every_type_and_awq_scales(quantized, name, tmp_path):
     layers = load_network(str(file), device="cpu").layers
     assert [type(layer.mlp.up.weight) for layer in layers[:2]] == [StackedWeights, QuantizedWeight]
     assert errors(scored(file), wanted).max() < 2e-4
+
+
+def test_six_bit_tensors_are_unpacked_and_the_others_stay_packed(quantized, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(quantized_blocks, "_CHUNK", 3 << 13)  # A tensor is then read in several parts.
+    architecture, metadata, tensors = second.read(quantized(MODELS[1])[1])
+    for key, stored in list(tensors.items()):
+        if key.endswith(("lm_head.weight", "0.linear_attn.in_proj_qkv.weight")) or f"{LAYER}.mlp.exp" in key:
+            tensors[key] = second.encode(second.decode(stored), 15 if "down_proj" in key else 47)
+    tensors["lm_head.awq_scale.weight"] = second.encode(np.linspace(0.5, 2, 256), 1)
+    file = second.write(tmp_path / "other.mq4", architecture, metadata, tensors)
+    assert errors(scored(file, device), scored(unpacked(file, tmp_path))).max() < 2e-4
+    layers = load_network(str(file), device="cpu").layers
+    assert [type(layer.experts.up) for layer in layers[:2]] == [torch.Tensor, QuantizedWeight]
+
+    head = tensors["lm_head.weight"]
+    tensors["lm_head.weight"] = second.Stored(47, head.shape, b"\xff\xff" + head.data[2:])
+    with pytest.raises(ModelError, match=r"lm_head\.weight has a scale that is not"):
+        load_network(str(second.write(file, architecture, metadata, tensors)), device="cpu")
 
 
 @pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"])

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 PLAIN = {1: "<f2", 2: "<f4"}
+# type: (bits in a code, whether each half of a group has its own float16 scale and minimum)
+ROTATED = {13: (4, False), 44: (4, True), 15: (6, False), 47: (6, True)}
 
 
 def signs(seed):
@@ -35,7 +37,7 @@ class Stored:
 
     @property
     def group(self):
-        return {3: 32, 13: 256, 44: 256}.get(self.type, 0)
+        return 256 if self.type in ROTATED else 32 if self.type == 3 else 0
 
 
 def encode(array, kind):
@@ -48,11 +50,18 @@ def encode(array, kind):
         body = np.rint(groups / header).clip(-127, 127).astype(np.int8)
     else:
         rotated = (_butterflies(flat.reshape(-1, 256) * signs(42)) * signs(1042)).astype(np.float32)
-        spans, number = (rotated.reshape(-1, 2, 128), "<f2") if kind == 44 else (rotated[:, None], "<f4")
+        bits, halves = ROTATED[kind]
+        top = 2**bits - 1
+        spans, number = (rotated.reshape(-1, 2, 128), "<f2") if halves else (rotated[:, None], "<f4")
         low = spans.min(2, keepdims=True)
-        scale, low = ((spans.max(2, keepdims=True) - low) / np.float32(15)).astype(number), low.astype(number)
-        q = np.rint((spans - low) / scale).clip(0, 15).astype(np.uint8).reshape(-1, 256)
-        header, body = np.concatenate([scale, low], 2).reshape(len(q), -1), q[:, 0::2] + 16 * q[:, 1::2]
+        scale, low = (
+            ((spans.max(2, keepdims=True) - low) / np.float32(top)).astype(number),
+            low.astype(number),
+        )
+        q = np.rint((spans - low) / scale).clip(0, top).astype(np.uint8).reshape(-1, 256)
+        header = np.concatenate([scale, low], 2).reshape(len(q), -1)
+        stream = np.unpackbits(q[..., None], 2, bits, "little").reshape(len(q), -1)
+        body = np.packbits(stream, 1, "little")
     return Stored(kind, array.shape, np.hstack([header.view(np.uint8), body.view(np.uint8)]).tobytes())
 
 
@@ -66,9 +75,11 @@ def decode(stored):
         blocks = np.frombuffer(stored.data, [("scale", "<f2", (1,)), ("q", "i1", (32,))])
         flat = blocks["q"] * blocks["scale"].astype(np.float64)
     else:
-        header = ("<f2", (2, 2)) if stored.type == 44 else ("<f4", (1, 2))
-        blocks = np.frombuffer(stored.data, [("header", *header), ("q", "u1", (128,))])
-        q, header = np.dstack([blocks["q"] % 16, blocks["q"] // 16]), blocks["header"].astype(np.float64)
+        bits, halves = ROTATED[stored.type]
+        header = ("<f2", (2, 2)) if halves else ("<f4", (1, 2))
+        blocks = np.frombuffer(stored.data, [("header", *header), ("q", "u1", (32 * bits,))])
+        stream = np.unpackbits(blocks["q"], 1, bitorder="little").reshape(-1, bits)
+        q, header = np.packbits(stream, 1, "little"), blocks["header"].astype(np.float64)
         rotated = q.reshape(*header.shape[:2], -1) * header[..., :1] + header[..., 1:]
         flat = _butterflies(rotated.reshape(-1, 256) * signs(1042)) * signs(42)
     return flat.astype(np.float32).reshape(stored.shape)

@@ -27,8 +27,10 @@ class TensorType(IntEnum):
     F32 = 2
     Q8 = 3
     MQ4_F32 = 13  # A block has one scale and one minimum, in float32.
+    MQ6_F32 = 15  # Like MQ4_F32, with 6 bits a value.
     BF16 = 16
     MQ4 = 44  # Each half of a block has its own scale and minimum, in float16.
+    MQ6 = 47  # Like MQ4, with 6 bits a value.
 
     @property
     def block(self) -> tuple[int, int]:
@@ -48,6 +50,8 @@ _BLOCKS = {
     TensorType.Q8: (32, 34),
     TensorType.MQ4_F32: (256, 136),
     TensorType.MQ4: (256, 136),
+    TensorType.MQ6_F32: (256, 200),
+    TensorType.MQ6: (256, 200),
 }
 
 
@@ -185,8 +189,8 @@ def _checked_type(name: str, code: int, shape: tuple[int, ...], group: int, size
         raise ValueError(f"{name!r} has {len(shape)} axes, and a tensor may have {_MAX_AXES}")
     kind = TensorType(code)
     values = kind.block[0]
-    # MQ4 has a scale for each half of a block, so its group size may be stated either way.
-    group_sizes = (values, values // 2) if kind == TensorType.MQ4 else (values,)
+    # MQ4 and MQ6 have a scale for each half of a block, so their group size may be stated either way.
+    group_sizes = (values, values // 2) if kind in (TensorType.MQ4, TensorType.MQ6) else (values,)
     if values > 1 and group not in group_sizes:
         raise ValueError(f"{name!r} has a group size of {group}, and type {code} has {values}")
     if size != kind.size(shape) or not size:

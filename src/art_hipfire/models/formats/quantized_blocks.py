@@ -10,9 +10,10 @@ from torch import Tensor
 
 from art_hipfire.models.formats.model_file import TensorEntry, TensorType
 from art_hipfire.models.formats.source import ModelError
-from hipfire_kernels.packed import QuantizedWeight, pack_nibbles
+from hipfire_kernels.packed import QuantizedWeight, pack_nibbles, unrotate
 
 _PLAIN = {TensorType.F16: torch.float16, TensorType.F32: torch.float32, TensorType.BF16: torch.bfloat16}
+_MQ6_SCALES = {TensorType.MQ6: torch.float16, TensorType.MQ6_F32: torch.float32}
 _CHUNK = 1 << 23  # How many values are converted at once, which bounds the temporary memory.
 
 
@@ -45,7 +46,7 @@ def _blocks(weight: Tensor | QuantizedWeight) -> Tensor:
 def read_tensor(
     file: BinaryIO, entry: TensorEntry, dtype: torch.dtype, device: torch.device
 ) -> Tensor | QuantizedWeight:
-    """Reads one tensor. A quantised matrix stays packed on `device`, for activations of `dtype`."""
+    """Reads one tensor. An MQ4 or Q8 matrix stays packed on `device`, for activations of `dtype`."""
     _verify_checksum(file, entry)
     file.seek(entry.offset)
     if entry.type in _PLAIN:
@@ -53,6 +54,8 @@ def read_tensor(
         if not plain.isfinite().all():
             raise ModelError(f"{entry.name} has a value that is not finite")
         return plain
+    if entry.type in _MQ6_SCALES:
+        return _read_mq6(file, entry)
     values, size = entry.type.block
     q8 = entry.type == TensorType.Q8
     count = entry.type.size(entry.shape) // size
@@ -74,6 +77,24 @@ def read_tensor(
             .view(entry.shape)
         )
     return QuantizedWeight(codes.view(*entry.shape[:-1], -1), scales.view(*entry.shape[:-1], -1), dtype)
+
+
+def _read_mq6(file: BinaryIO, entry: TensorEntry) -> Tensor:
+    """The ordinary float32 weight, since no kernel reads 6 bits."""
+    values, size = entry.type.block
+    weight = torch.empty(entry.type.size(entry.shape) // size, values)
+    for part in weight.split(_CHUNK // values):
+        header, body = _read(file, len(part) * size).view(-1, size).tensor_split([8], dim=1)
+        scales = header.contiguous().view(_MQ6_SCALES[entry.type])
+        if not scales.half().isfinite().all():
+            raise ModelError(f"{entry.name} has a scale that is not a finite float16")
+        # Three bytes hold four codes, the first in the lowest bits.
+        low, middle, high = body.unflatten(1, (-1, 3)).unbind(2)
+        codes = torch.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], 2) & 63
+        scale, minimum = scales.float().view(len(part), -1, 1, 2).unbind(3)
+        rotated = codes.view(len(part), scale.shape[1], -1) * scale + minimum
+        part.copy_(unrotate(rotated.flatten(1), None))
+    return weight.flatten()[: math.prod(entry.shape)].view(entry.shape)
 
 
 def _verify_checksum(file: BinaryIO, entry: TensorEntry) -> None:
