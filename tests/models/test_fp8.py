@@ -15,6 +15,7 @@ from art_hipfire.export.merge import write_merged
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.formats.peft_files import PeftAdapter
 from art_hipfire.models.formats.source import ModelError
+from tests.cli.test_doctor import doctor, host_has
 from tests.models.test_loading import refusal
 from tests.support.networks import (
     DTYPES,
@@ -103,6 +104,13 @@ def test_transformers_reads_the_same_model_under_our_adapter(pairs, tmp_path):
         _load_in_transformers(tmp_path, packed, torch.float32, torch.device("cpu")), TOKENS
     )
     torch.testing.assert_close(logits(packed, adapter=adapter), theirs, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_doctor_compares_it_with_transformers_under_mq4(pairs, monkeypatch):
+    host_has(monkeypatch, 8)
+    result = doctor(str(pairs["qwen3-moe"][0]), "--device", "cpu", "--dtype", "float32", "--weights", "mq4")
+    assert result.exit_code == 0 and "agree with transformers" in result.output, result.output
 
 
 def test_a_model_file_holds_what_mq4_loads(pairs, tmp_path):

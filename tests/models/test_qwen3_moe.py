@@ -15,6 +15,7 @@ from art_hipfire.models.formats.peft_files import PeftAdapter
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.lora import Lora
 from art_hipfire.models.specs import MlpSpec
+from art_hipfire.train import activations
 from hipfire_kernels.packed import QuantizedWeight
 from tests.engine.test_invariance import Size, assert_invariant
 from tests.models.test_lora import assert_peft_agrees
@@ -67,6 +68,16 @@ def test_dense_layers_and_unnormalised_routing_agree_with_peft(mixed, device, tm
     values, gradients = tree_backward(scorer_of(mixed, device), episodes, adapter)
     torch.testing.assert_close(values, expected, rtol=0, atol=1e-4)
     assert_gradients_agree(gradients, exact)
+
+
+def test_recomputation_changes_no_bit(mixed, device, monkeypatch):
+    network = network_of(mixed, device)
+    episodes, adapter = forest(tokenizer_of(mixed).eos_token_id)[3:6], random_adapter(network)
+    results = []
+    for per_token in (0, 3 * network.product_bytes(), 3 * network.activation_bytes()):
+        monkeypatch.setattr(activations, "_budget", lambda _, tree, n=per_token: n * len(tree.positions))
+        results.append(tree_backward(scorer_of(mixed, device), episodes, adapter))
+    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
 
 
 def test_peft_does_not_take_a_dense_layers_target_for_the_experts(mixed, tmp_path):

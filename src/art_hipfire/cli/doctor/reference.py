@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from art_hipfire.cli.doctor.outline import Outline
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.formats.checkpoint import TensorReader
-from art_hipfire.models.formats.source import read_json, resolve
+from art_hipfire.models.formats.source import resolve
 from art_hipfire.models.quantizing_loader import quantize_weight
 from hipfire_kernels.packed import QuantizedWeight
 
@@ -38,7 +38,7 @@ class Reference:
         self._network = network
         folder = resolve(model)
         options: dict[str, Any] = {"dtype": network.dtype, "experts_implementation": "eager"}
-        if read_json(folder / "config.json").get("quantization_config"):
+        if network.config.fp8_block:
             options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
         with _as_no_reference():
             self._model: Any = AutoModelForCausalLM.from_pretrained(folder, **options)
@@ -50,7 +50,8 @@ class Reference:
         decoder = self._model.model
         held: dict[nn.Parameter, Tensor] = {}
         with _as_no_reference(), ExitStack() as stack:
-            checkpoint = TensorReader(self._name, stack, self._network.dtype, _CPU) if mq4 else None
+            block = self._network.config.fp8_block
+            checkpoint = TensorReader(self._name, stack, self._network.dtype, _CPU, block) if mq4 else None
 
             def convert(module: nn.Module, *_: Any) -> None:
                 for parameter in module.parameters():
