@@ -165,7 +165,7 @@ async def test_what_was_given_survives_json_the_disk_and_the_viewer(new):
     assert (shown["reward"], shown["advantage"]) == (7, 3.25)
     assert [(turn["reward"], turn["advantage"]) for turn in shown["turns"]] == [(1, 3.5), (2, 3)]
     assert stored.members[2].advantage == 0  # its mean, and yet it was trained
-    assert all(turn["trained"] for turn in tokens.read(run, stored.members[2], None)["turns"])
+    assert all(turn["trained"] for turn in tokens.read(run, 1, stored.members[2], None)["turns"])
 
 
 @pytest.mark.parametrize(

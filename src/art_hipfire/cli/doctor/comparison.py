@@ -33,7 +33,7 @@ Answer: They pay 3 * 20 = 60 euros, and the ferry to the island leaves at 7:40.
 
 
 @dataclass(frozen=True)
-class Comparison:
+class LogitsComparison:
     """How far our logits are from transformers' in float32, by `relative_error`."""
 
     tokens: int
@@ -56,7 +56,7 @@ class Comparison:
         return line
 
 
-def compare_logits(model: str, network: Network, tokenizer: Any, *, mq4: bool) -> Comparison:
+def compare_logits(model: str, network: Network, tokenizer: Any, *, mq4: bool) -> LogitsComparison:
     """Runs a fixed text through both sides. Raises NoReferenceError if transformers cannot run the model.
 
     Quantisation moves logits as far as many a fault does. So with `mq4`, transformers gets the same
@@ -74,7 +74,7 @@ def compare_logits(model: str, network: Network, tokenizer: Any, *, mq4: bool) -
     else:
         bound = _FLOAT32_EXPERTS_BOUND if any(layer.experts for layer in network.layers) else _FLOAT32_BOUND
     kl = _kl_divergence(reference.logits(tokens, torch.float32, mq4=False), ours) if mq4 else None
-    return Comparison(len(tokens), relative_error(ours, exact), bound, kl)
+    return LogitsComparison(len(tokens), relative_error(ours, exact), bound, kl)
 
 
 def relative_error(logits: Tensor, exact: Tensor) -> float:
