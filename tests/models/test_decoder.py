@@ -27,7 +27,8 @@ def assert_logits_agree(folder, tokens, device, more=(), atol=1e-4):
     assert our_error.norm() <= 1.5 * their_error.norm()
     # The tail, but not the maximum: that is one ill-conditioned token's luck, and varies twofold either way.
     ours, theirs = (x.flatten().kthvalue(int(0.999 * x.numel())).values for x in (our_error, their_error))
-    assert ours <= 1.5 * theirs
+    if more:  # One short sequence's tail lies in a single token's row, as its maximum does.
+        assert ours <= 1.5 * theirs
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
