@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from art_hipfire.cli.doctor.reference import NoReferenceError, Reference
 from art_hipfire.cli.export.check import _load_in_transformers
 from art_hipfire.cli.quantize.writer import write_model_file
 from art_hipfire.export.merge import write_merged
@@ -111,6 +112,18 @@ def test_doctor_compares_it_with_transformers_under_mq4(pairs, monkeypatch):
     host_has(monkeypatch, 8)
     result = doctor(str(pairs["qwen3-moe"][0]), "--device", "cpu", "--dtype", "float32", "--weights", "mq4")
     assert result.exit_code == 0 and "agree with transformers" in result.output, result.output
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "reason"),
+    [("qwen3.5-moe-published", (16, 16), "_proj_scale_inv"), ("qwen3-moe", (32, 32), "short block")],
+)
+def test_scales_that_transformers_misreads_give_doctor_no_reference(
+    checkpoint, name, block, reason, tmp_path
+):
+    packed = str(write_pair(Path(checkpoint(name)), tmp_path, block)[0])
+    with pytest.raises(NoReferenceError, match=reason):
+        Reference(packed, network_of(packed, "cpu"))
 
 
 def test_a_model_file_holds_what_mq4_loads(pairs, tmp_path):

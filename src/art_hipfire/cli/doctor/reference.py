@@ -1,6 +1,6 @@
 """transformers' own model on the CPU, which computes in float32 without holding every weight in float32."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
 from art_hipfire.cli.doctor.outline import Outline
 from art_hipfire.models.decoder import Network
+from art_hipfire.models.formats import fp8
 from art_hipfire.models.formats.checkpoint import TensorReader
 from art_hipfire.models.formats.source import resolve
 from art_hipfire.models.quantizing_loader import quantize_weight
@@ -41,7 +42,10 @@ class Reference:
         if network.config.fp8_block:
             options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
         with _as_no_reference():
-            self._model: Any = AutoModelForCausalLM.from_pretrained(folder, **options)
+            loaded: Any = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+        self._model, report = loaded
+        if network.config.fp8_block:
+            _check_scales(self._model, report["unexpected_keys"], network.config.fp8_block)
         self._names = {parameter: name for name, parameter in self._model.named_parameters()}
 
     @torch.no_grad()
@@ -77,6 +81,17 @@ class Reference:
         if not isinstance(weight, QuantizedWeight):
             return parameter.data
         return replace(weight, codes=weight.codes.cpu(), scales=weight.scales.cpu()).dense()
+
+
+def _check_scales(model: nn.Module, unread: Iterable[str], block: fp8.Block) -> None:
+    """Raises NoReferenceError where transformers converts FP8 wrongly, which it does without an error."""
+    if scales := [key for key in unread if key.endswith(fp8.SCALE_SUFFIX)]:
+        raise NoReferenceError(f"FP8 scales that it does not read, such as {min(scales)}")
+    for name, weight in model.named_parameters():
+        # It ignores the stated block size, and divides a matrix evenly among its scales.
+        sides = zip(weight.shape[-2:], block, strict=False)
+        if "proj" in name and weight.ndim > 1 and any(size > step and size % step for size, step in sides):
+            raise NoReferenceError(f"the short block of FP8 at the edge of {name}")
 
 
 @contextmanager
