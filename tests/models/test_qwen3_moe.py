@@ -30,7 +30,11 @@ from tests.support.networks import (
     scorer_of,
     tokenizer_of,
 )
-from tests.train.test_logprob_model import assert_gradients_agree, flat_backward, forest, tree_backward
+from tests.train.test_logprob_model import (
+    assert_tree_agrees_with_peft,
+    forest,
+    tree_backward,
+)
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +65,7 @@ def test_what_cannot_be_computed_is_refused_by_name(fields, cause):
 
 
 def test_dense_layers_and_unnormalised_routing_agree_with_peft(mixed, device, tmp_path):
-    episodes = forest(tokenizer_of(mixed).eos_token_id)
-    adapter = random_adapter(network_of(mixed, device))
-    adapter.save(tmp_path, mixed)
-    expected, exact = flat_backward(reference_of(mixed, adapter_folder=tmp_path), episodes)
-    values, gradients = tree_backward(scorer_of(mixed, device), episodes, adapter)
-    torch.testing.assert_close(values, expected, rtol=0, atol=1e-4)
-    assert_gradients_agree(gradients, exact)
+    assert_tree_agrees_with_peft(mixed, device, tmp_path)
 
 
 def test_recomputation_changes_no_bit(mixed, device, monkeypatch):

@@ -110,7 +110,10 @@ def episodes(checkpoint):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_tree_gradients_agree_with_flat_autograd(checkpoint, name, device, tmp_path):
-    folder = checkpoint(name)
+    assert_tree_agrees_with_peft(checkpoint(name), device, tmp_path)
+
+
+def assert_tree_agrees_with_peft(folder, device, tmp_path):
     episodes = forest(tokenizer_of(folder).eos_token_id)
     adapter = random_adapter(network_of(folder, device))
     adapter.save(tmp_path, folder)

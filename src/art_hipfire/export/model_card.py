@@ -60,7 +60,7 @@ def model_card(
         tags=["art-hipfire"] if merged else ["art-hipfire", "lora"],
     )
     summary = f"`{base}` with a LoRA adapter merged in" if merged else f"A LoRA adapter for `{base}`"
-    modules = sorted({name.rsplit(".", 3)[1] for name in adapter.tensors})
+    modules = sorted(adapter.kinds)
     facts = {
         "Base revision": revision,
         "Step": str(step),

@@ -167,8 +167,12 @@ class Run:
 
     def logged_steps(self) -> set[int]:
         """Return the steps that have trajectories in any split."""
-        places = map(step_and_part, self.folder.glob("trajectories/*/*.parquet"))
-        return {place[0] for place in places if place}
+        return {step for step, _ in self.trajectory_places().values()}
+
+    def trajectory_places(self) -> dict[Path, tuple[int, int]]:
+        """Map every file of trajectories to its step and part."""
+        files = self.folder.glob("trajectories/*/*.parquet")
+        return {file: place for file in files if (place := step_and_part(file))}
 
     def history(self, damaged: list[str] | None = None) -> list[Row]:
         """Read the logged rows in order.

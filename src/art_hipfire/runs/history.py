@@ -10,6 +10,7 @@ from typing import Any
 from art_hipfire.runs.files import DamageError, RunError, check_version, writing
 
 Row = dict[str, Any]
+NOT_METRICS = ("step", "recorded_at", "format_version")  # A row's other keys name its metrics.
 
 
 def read_lines(path: Path, last_bytes: int | None = None) -> list[bytes]:

@@ -140,8 +140,7 @@ def note_last_step(run: Run, step: int) -> None:
 
 def logged_files(run: Run) -> dict[Path, int]:
     """Map each file of trajectories, and each evaluation's, to its step."""
-    places = {file: step_and_part(file) for file in run.folder.glob("trajectories/*/*.parquet")}
-    return {file: place[0] for file, place in places.items() if place} | evaluation_files(run)
+    return {file: step for file, (step, _) in run.trajectory_places().items()} | evaluation_files(run)
 
 
 def move_logs(run: Run, is_chosen: Callable[[int], bool], target: Path) -> None:

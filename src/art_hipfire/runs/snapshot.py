@@ -16,7 +16,7 @@ import pyarrow as pa
 from art_hipfire.runs import tables
 from art_hipfire.runs.evaluations import StoredEvaluation, evaluation_files, read_evaluation
 from art_hipfire.runs.files import RunError
-from art_hipfire.runs.folder import Run, step_and_part
+from art_hipfire.runs.folder import Run
 from art_hipfire.runs.history import Row, row_stamp, splits_with_rollouts
 from art_hipfire.runs.trajectories import StoredTrajectory, group_tasks, read_groups
 
@@ -203,11 +203,9 @@ def _calls(rows: Sequence[Row]) -> Counter[tuple[int, str]]:
 
 def _logged_files(run: Run, rows: Sequence[Row], last_row_time: int) -> list[_LoggedFile]:
     """List the trajectory files, except those of a call to `log` whose row is not in `rows` yet."""
-    places = {path: step_and_part(path) for path in run.folder.glob("trajectories/*/*.parquet")}
     present = [
-        _LoggedFile(place[0], unquote(path.parent.name), place[1], path)
-        for path, place in places.items()
-        if place
+        _LoggedFile(step, unquote(path.parent.name), part, path)
+        for path, (step, part) in run.trajectory_places().items()
     ]
     unmatched_rows = _calls(rows)
     files = []

@@ -9,11 +9,10 @@ import pyarrow as pa
 
 from art_hipfire.common.numbers import finite_number
 from art_hipfire.runs.evaluations import Estimate, StoredEvaluation
-from art_hipfire.runs.history import Row
+from art_hipfire.runs.history import NOT_METRICS, Row
 from art_hipfire.runs.trajectories import read_columns, read_tasks, read_turn_lengths
 
 _METRIC_PREFIX = "metrics/"
-_NOT_METRICS = ("step", "recorded_at", "format_version")
 _JSON_TEXT = (
     "messages",
     "tools",
@@ -73,7 +72,7 @@ def history_table(rows: Sequence[Row]) -> pa.Table:
     by_step: dict[int, Row] = {}
     for row in sorted(rows, key=lambda row: row["step"]):
         by_step.setdefault(row["step"], {}).update(row)
-    metrics = dict.fromkeys(key for row in rows for key in row if key not in _NOT_METRICS)
+    metrics = dict.fromkeys(key for row in rows for key in row if key not in NOT_METRICS)
     merged = by_step.values()
     columns = {name: _numbers([row.get(name) for row in merged]) for name in metrics}
     return pa.table({"step": pa.array(list(by_step), pa.int64())} | columns)

@@ -11,7 +11,7 @@ from typing import Any
 from art_hipfire.common.numbers import finite_number
 from art_hipfire.runs.files import RunError
 from art_hipfire.runs.folder import Run
-from art_hipfire.runs.history import splits_with_rollouts
+from art_hipfire.runs.history import NOT_METRICS, splits_with_rollouts
 from art_hipfire.runs.trajectories import read_columns
 from art_hipfire.viewer.catalog import last_kept_step, run_stamp, without_superseded
 from art_hipfire.viewer.damage import note_damage, read_description
@@ -24,7 +24,6 @@ from art_hipfire.viewer.files import (
     total_rewards,
 )
 
-_NOT_METRICS = ("step", "recorded_at", "format_version")
 # A step with no tokens to measure them over stores these as null, which is no sign of a fault.
 _MAY_BE_UNMEASURED = ("prefix_tree/compression_ratio", "sampled/cached_share")
 Metrics = dict[str, float | None]  # None stands for a value that was not finite.
@@ -52,7 +51,7 @@ def _read_history(run: Run, _: tuple[FileStamp, ...]) -> MetricHistory:
     previous_step_time = _timestamp(read_description(run)[0].get("created_at"))
     rows = run.history(damaged)
     for row in without_superseded(rows):
-        metrics = {key: finite_number(value) for key, value in row.items() if key not in _NOT_METRICS}
+        metrics = {key: finite_number(value) for key, value in row.items() if key not in NOT_METRICS}
         if metrics.get("parity/tokens") == 0:  # Format version 1 stores a gap over no tokens as 0.
             metrics.pop("parity/logprob_gap_max", None)
         for key in _MAY_BE_UNMEASURED:
