@@ -3,11 +3,14 @@
 import itertools
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 from art_hipfire.rollouts.evaluation import statistics
+from art_hipfire.rollouts.evaluation.comparisons import compare
 from art_hipfire.rollouts.evaluation.summaries import summarize
-from tests.support.coverage import coverage
+from art_hipfire.runs.evaluations import CheckpointResult
+from tests.support.coverage import coverage, reward_estimate
 
 
 def summary_of(scores, threshold=1):
@@ -58,3 +61,35 @@ def test_one_task_or_no_spread_gives_no_interval():
 def test_intervals_cover_the_truth(tasks, samples):
     found = coverage(tasks, samples, trials=1500, seed=0)
     assert all(0.93 <= share <= 0.97 for share in found.values()), found
+
+
+@pytest.mark.parametrize(("tasks", "rate"), [(24, 0.9), (100, 0.97)])
+@pytest.mark.parametrize("partial_credit", [0, 3])
+def test_intervals_cover_rewards_near_their_ceiling(tasks, rate, partial_credit):
+    """Student's interval covers about 90% of these."""
+    rng = np.random.default_rng(1)
+    shape = (2000, tasks, 4)
+    solved = rng.random(shape) < rng.beta(4 * rate, 4 * (1 - rate), (*shape[:2], 1))
+    trials = np.where(solved, 4, partial_credit * rng.random(shape)).tolist()
+    truth = 4 * rate + partial_credit / 2 * (1 - rate)
+    estimates = [one for one in map(reward_estimate, trials) if one.low is not None]
+    assert 0.93 <= fmean(one.low <= truth <= one.high for one in estimates) <= 0.97
+
+
+@pytest.mark.parametrize(("tasks", "rate", "gain"), [(24, 0.9, 0.8), (100, 0.97, 0.8)])
+def test_intervals_cover_a_rewards_change_near_its_ceiling(tasks, rate, gain):
+    rng = np.random.default_rng(1)
+    chance = rng.beta(4 * rate, 4 * (1 - rate), (1000, tasks, 1))
+    noise = rng.random((1000, tasks, 4))
+    before, after = ((4.0 * (noise < own)).tolist() for own in (chance, chance + (1 - chance) * gain))
+    ids = list(map(str, range(tasks)))
+
+    def result(scores):
+        scores = {"reward": scores, "exception_rate": [[0] * 4] * tasks}
+        return CheckpointResult.model_construct(label="", scores=scores)
+
+    comparisons = (
+        compare(result(old), result(new), (ids, ids)) for old, new in zip(before, after, strict=True)
+    )
+    estimates = [mean for one in comparisons if (mean := one.metrics["reward"].mean).low is not None]
+    assert 0.93 <= fmean(one.low <= 4 * (1 - rate) * gain <= one.high for one in estimates) <= 0.97

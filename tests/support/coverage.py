@@ -9,6 +9,12 @@ from statistics import fmean
 import numpy as np
 
 from art_hipfire.rollouts.evaluation import statistics
+from art_hipfire.rollouts.evaluation.summaries import summarize
+
+
+def reward_estimate(scores):
+    """The interval of a mean. A paired change has the same one, over its pairs' differences."""
+    return summarize(scores, rate=False, threshold=None, failed=[]).mean
 
 
 def coverage(tasks, samples, *, trials, seed, rates=(0.1, 0.9)):
@@ -37,8 +43,8 @@ def coverage(tasks, samples, *, trials, seed, rates=(0.1, 0.9)):
 
     rollouts = tasks * samples
     return {
-        "reward": covered(statistics.mean_estimate, rewards.mean(2), 3 * rate),
-        "reward's change": covered(statistics.mean_estimate, (later_rewards - rewards).mean(2), 3 * change),
+        "reward": covered(reward_estimate, rewards, 3 * rate),
+        "reward's change": covered(reward_estimate, later_rewards - rewards, 3 * change),
         "rate": covered(statistics.rate_estimate, before.mean(2), rate, rollouts),
         "rate's change": covered(
             statistics.rate_change_estimate, after.mean(2) - before.mean(2), change, samples

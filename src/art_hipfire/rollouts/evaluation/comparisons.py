@@ -66,10 +66,13 @@ def _difference(tasks: Mapping[str, list[_Pair]], *, rate: bool, same_weights: b
         return None
     pairs = [pair for task in tasks.values() for pair in task]
     samples = len(pairs) // len(tasks)
+    rises = [pair.new - pair.old for pair in pairs if pair.old is not None and pair.new is not None]
 
     def estimate(by_task: Mapping[str, float]) -> Estimate:
         values = list(by_task.values())
-        return statistics.rate_change_estimate(values, samples) if rate else statistics.mean_estimate(values)
+        if rate:
+            return statistics.rate_change_estimate(values, samples)
+        return statistics.bounded_mean_estimate(values, min(rises + values), max(rises + values))
 
     def changes_if(old: float, new: float) -> dict[str, float]:
         return _changes((task, [pair.filled(old, new) for pair in own]) for task, own in tasks.items())

@@ -20,6 +20,24 @@ def mean_estimate(values: Sequence[float]) -> Estimate:
     return Estimate(value=mean, low=mean - margin, high=mean + margin)
 
 
+def bounded_mean_estimate(values: Sequence[float], lowest: float, highest: float) -> Estimate:
+    """Return the mean with an interval that allows for skew, given the extremes of the rollouts' values.
+
+    Student's interval is too narrow near either extreme, where a lucky sample also has a small spread. So it
+    is stretched over Wilson's interval on the range between them, with the variance of these tasks.
+    """
+    plain = mean_estimate(values)
+    mean = plain.value
+    if plain.high is None or not lowest < mean < highest:
+        return plain
+    margin = plain.high - mean
+    weight = margin / (mean - lowest) * (margin / (highest - mean))
+    half_range = highest / 2 - lowest / 2
+    centre = (mean + weight * (lowest + half_range)) / (1 + weight)
+    reach = math.hypot(margin, weight * half_range) / (1 + weight)
+    return Estimate(value=mean, low=min(mean - margin, centre - reach), high=max(plain.high, centre + reach))
+
+
 def rate_estimate(shares: Sequence[float], rollouts: int) -> Estimate:
     """Return the mean of shares from 0 to 1 with Wilson's interval, which keeps its width near both ends.
 

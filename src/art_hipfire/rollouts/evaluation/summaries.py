@@ -22,9 +22,12 @@ def summarize(scores: Scores, *, rate: bool, threshold: float | None, failed: Sc
     A rollout without a value is not in the mean. Neither it nor a failed one passes.
     """
     means = [mean for mean in map(task_mean, scores) if mean is not None]
-    rollouts = sum(value is not None for task in scores for value in task)
-    mean = statistics.rate_estimate(means, rollouts) if rate else statistics.mean_estimate(means)
-    summary = MetricSummary(mean=mean, tasks=len(means), rollouts=rollouts, threshold=threshold)
+    known = [value for task in scores for value in task if value is not None]
+    if rate:
+        mean = statistics.rate_estimate(means, len(known))
+    else:
+        mean = statistics.bounded_mean_estimate(means, min(known), max(known))
+    summary = MetricSummary(mean=mean, tasks=len(means), rollouts=len(known), threshold=threshold)
     if threshold is not None:
         samples = len(scores[0])
         passes = [
