@@ -9,6 +9,7 @@ import math
 import sys
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, replace
@@ -22,7 +23,7 @@ from art_hipfire.common.locks import LoopLock
 from art_hipfire.common.train_settings import LoRAConfig, TrainResult, TrainSettings, TrainSFTConfig
 from art_hipfire.rl.distillation.teacher import LogRatios, RegisteredModel
 from art_hipfire.rl.learner import Learner
-from art_hipfire.rl.speed import sampling_speed, training_speed
+from art_hipfire.rl.speed import sampling_speed, speculation_figures, training_speed
 from art_hipfire.rl.training_run import TrainingRun
 from art_hipfire.rollouts.groups import TrajectoryGroup
 from art_hipfire.rollouts.journal import Journal
@@ -67,6 +68,7 @@ class Backend(ABC, Generic[R]):
         self._seed = seed
         self._pipeline_settings = Settings(store=store).with_limits(limits or {})
         self._runs: dict[Run, _OpenRun] = {}
+        self._counts_at_last_step: dict[Run, Counter[str]] = {}  # of the runtime that samples for each run
         # These three are by base model.
         self._runtimes: dict[str, R] = {}
         self._services: dict[str, Service] = {}
@@ -134,8 +136,12 @@ class Backend(ABC, Generic[R]):
         self._resolve(groups)
         checked = TrainSettings(**settings)
         teacher = await self._teacher(model, checked.teacher)
+        registered = self._registered()[model.name]
+        counts = await registered.runtime.current_counts()
+        new_counts = counts - self._counts_at_last_step[registered.run]
         result = await training.rl_step(groups, checked, position, teacher)
-        result.metrics.update(sampling_speed(groups))
+        self._counts_at_last_step[registered.run] = counts
+        result.metrics.update(sampling_speed(groups) | speculation_figures(new_counts))
         return _announce(result, start, verbose)
 
     async def close(self) -> None:
@@ -290,6 +296,7 @@ class Backend(ABC, Generic[R]):
         await service.pipeline.connect()
         for name in (base.name, base.given):
             runtime.resolver.fixed.setdefault(name, None)
+        self._counts_at_last_step[run] = await runtime.current_counts()
         learner = self._create_learner(runtime, model.name, run)
         training = TrainingRun(model.name, self._seed, journal, learner, service)
         await training.start(identity, stored, model._description())

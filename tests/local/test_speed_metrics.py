@@ -6,6 +6,7 @@ import time
 import pytest
 
 import art_hipfire as art
+from art_hipfire.engine import EngineSettings
 from art_hipfire.pipeline_trainer import PipelineTrainer
 from tests.support.errand import remark, remarks
 
@@ -42,6 +43,31 @@ async def test_what_was_not_measured_is_absent(backend, model):
     metrics = (await backend.train(model, groups + await remarks(model, [1, 1]))).metrics
     assert metrics["sampled/tokens"] and metrics["time/step_trainer_s"]
     assert not metrics.keys() & {*SAMPLING, "throughput/step_trainer_tok_per_s"}
+
+
+async def test_acceptance_covers_the_drafts_since_the_previous_step(backend, model, monkeypatch):
+    (runtime,) = backend._runtimes.values()
+    await backend.train(model, [])
+    counts = runtime.stats()
+    monkeypatch.setattr(runtime, "stats", lambda: counts)
+    for drafted, accepted in ((8, 6), (10, 0)):
+        counts["drafted_tokens"] += drafted
+        counts["accepted_drafts"] += accepted
+        metrics = (await backend.train(model, [])).metrics
+        assert metrics["throughput/drafted_tokens"] == drafted
+        assert metrics["throughput/draft_acceptance"] == accepted / drafted
+    assert not any("draft" in key for key in (await backend.train(model, [])).metrics)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"speculate": "on"}, {"speculate": False}, {"speculate": "off", "draft_depth": 2}]
+    + [{"draft_depth": depth} for depth in (0, 8, 2.0, True)],
+    ids=str,
+)
+def test_bad_speculation_settings_are_refused(settings):
+    with pytest.raises(ValueError, match=list(settings)[-1]):
+        EngineSettings(**settings)
 
 
 async def test_a_pipelines_rows_have_them_too(backend, model):

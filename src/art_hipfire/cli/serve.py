@@ -49,6 +49,13 @@ def serve(
     spill_gib: Annotated[
         float | None, typer.Option(min=0, help="Host memory for idle conversations. Up to 8 with a GPU.")
     ] = None,
+    speculate: Annotated[
+        Literal["auto", "off", "ngram", "mtp"] | None,
+        typer.Option(help="What drafts tokens ahead, which changes no reply. By default, auto."),
+    ] = None,
+    draft_depth: Annotated[
+        int | None, typer.Option(min=1, max=7, help="Tokens drafted in a step. By default, as many as pay.")
+    ] = None,
     adapter: Annotated[
         list[str] | None,
         typer.Option(metavar="[NAME=]FOLDER", help="Also serve a PEFT adapter, as model NAME. Repeatable."),
@@ -93,6 +100,8 @@ def serve(
         "weights": weights,
         "slots": slots,
         "spill_gib": spill_gib,
+        "speculate": speculate,
+        "draft_depth": draft_depth,
     }
     _check_sampler(sampler, sampler_url, **embedded, tinker=tinker or None, workers=workers)
     if workers and tinker:

@@ -46,6 +46,8 @@ class ClusterBackend(OwnWeightsBackend["ClusterRuntime"]):
         slots: int | None = None,
         context: int | None = None,
         spill_gib: float | None = None,
+        speculate: str | None = None,
+        draft_depth: int | None = None,
         limits: Mapping[str, int] | None = None,
     ) -> None:
         require_ray()
@@ -67,6 +69,8 @@ class ClusterBackend(OwnWeightsBackend["ClusterRuntime"]):
             slots=slots,
             context=context,
             spill_gib=spill_gib,
+            speculate=speculate,
+            draft_depth=draft_depth,
         )
 
     async def _open_runtime(self, base_model: str, hints: dict[str, Any]) -> "ClusterRuntime":

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import math
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from art_hipfire.cluster.retrying_request import RetryingRequest
 from art_hipfire.cluster.router import Router
 from art_hipfire.cluster.weights import ADAPTER, LoraObjects, new_id, read
 from art_hipfire.cluster.worker import WorkerInfo, WorkerSpec
-from art_hipfire.cluster.worker_pool import WorkerHandle, WorkerPool
+from art_hipfire.cluster.worker_pool import WorkerHandle, WorkerLostError, WorkerPool
 from art_hipfire.common.locks import LoopLock
 from art_hipfire.engine import EngineSettings
 from art_hipfire.models.formats.source import end_tokens
@@ -51,6 +52,7 @@ class ClusterRuntime(BaseRuntime[LoraObjects]):
         self.updating = LoopLock()
         self._settings = settings
         self._ring: tuple[str, Sequence[WorkerHandle]] = ("", ())
+        self._counts: dict[WorkerHandle, dict[str, int]] = {}  # the last that each engine gave, even if lost
 
     @classmethod
     async def open(
@@ -134,6 +136,16 @@ class ClusterRuntime(BaseRuntime[LoraObjects]):
         """The sums of the engines' counters, and the pool's own."""
         health = {"workers": len(self.pool.members), "dead": self.pool.dead is not None}
         return self.pool.stats("engine") | self.pool.counts | health
+
+    async def current_counts(self) -> Counter[str]:
+        """Asks the workers, since `stats` is as old as their last heartbeat and leaves out those lost."""
+
+        async def ask(worker: WorkerHandle) -> None:
+            with suppress(WorkerLostError), worker.calling() as actor:
+                self._counts[worker] = (await actor.health_check.remote())["engine"]
+
+        await asyncio.gather(*map(ask, self.pool.members))
+        return sum(map(Counter, self._counts.values()), Counter())
 
     def close(self) -> None:
         """Ends the workers."""

@@ -36,6 +36,8 @@ _COUNTERS = (
     "prompt_tokens",
     "cached_tokens",
     "sampled_tokens",
+    "drafted_tokens",
+    "accepted_drafts",
     "finished",
     "aborted",
     "failed",

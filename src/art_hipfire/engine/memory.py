@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, fields
+from typing import Literal, get_args
 
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops
@@ -16,6 +17,9 @@ _MOST_CONTEXTS = 128  # that the KV pool holds by default
 _MOST_GRAPH_ROWS = 1024  # a longer step takes the device longer than it takes the host to launch
 _DEFAULT_SPILL_BYTES = 8 << 30
 SPANS_PER_ROW = 16  # partial results of attention that the largest graph has room for
+MAX_DRAFT_DEPTH = 7
+
+Speculate = Literal["auto", "off", "ngram", "mtp"]
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,17 @@ class EngineSettings:
     graphs: bool = True  # CUDA graphs for short steps
     overlap: bool | None = None  # start a step before the last one's tokens reach the host; on for GPUs
     training: bool = True  # leave room for the trainer
+    speculate: Speculate = "auto"  # what drafts the tokens that a step verifies
+    draft_depth: int | None = None  # tokens drafted for a sequence in a step; None lets measurements choose
 
     def __post_init__(self) -> None:
+        if self.speculate not in get_args(Speculate):
+            raise ValueError(f"speculate must be 'auto', 'off', 'ngram' or 'mtp', not {self.speculate!r}")
+        depth = self.draft_depth
+        if depth is not None and not (type(depth) is int and 1 <= depth <= MAX_DRAFT_DEPTH):
+            raise ValueError(f"draft_depth must be an integer from 1 to {MAX_DRAFT_DEPTH}, not {depth!r}")
+        if depth is not None and self.speculate == "off":
+            raise ValueError("draft_depth cannot be honoured with speculate 'off'")
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type not in (int, int | None) or value is None:

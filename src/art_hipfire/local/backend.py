@@ -21,6 +21,8 @@ class LocalBackend(OwnWeightsBackend["Runtime"]):
     `kv="q8"` rounds keys and values to 8 bits, and `weights="mq4"` packs weights into 4. Sampling and
     training see the same rounded values.
     `spill_gib` is the host memory that keeps conversations which the device has no room for.
+    `speculate` ("auto", "off", "ngram" or "mtp") picks what drafts tokens ahead, and `draft_depth` fixes how
+    many. They change the speed, and no sample.
     With `sampler` ("vllm" or "sglang") and `sampler_url`, that server samples and this process only trains.
     `store` is the URL of a Redis or Valkey server, through which other processes can continue its turns.
     `limits` changes the bounds on requests and on what the server keeps, such as `max_tools`.
@@ -38,6 +40,8 @@ class LocalBackend(OwnWeightsBackend["Runtime"]):
         slots: int | None = None,
         context: int | None = None,
         spill_gib: float | None = None,
+        speculate: str | None = None,
+        draft_depth: int | None = None,
         sampler: str | None = None,
         sampler_url: str | None = None,
         store: str | None = None,
@@ -58,6 +62,8 @@ class LocalBackend(OwnWeightsBackend["Runtime"]):
             slots=slots,
             context=context,
             spill_gib=spill_gib,
+            speculate=speculate,
+            draft_depth=draft_depth,
         )
 
     async def _open_runtime(self, base_model: str, hints: dict[str, Any]) -> "Runtime":

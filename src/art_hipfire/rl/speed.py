@@ -28,6 +28,15 @@ def sampling_speed(groups: Iterable[TrajectoryGroup]) -> dict[str, float]:
     )
 
 
+def speculation_figures(counts: Mapping[str, int]) -> dict[str, float]:
+    """The drafted tokens among an engine's `counts`, and the share accepted. Empty if there were none."""
+    drafted = counts.get("drafted_tokens")
+    if not drafted:
+        return {}
+    acceptance = counts.get("accepted_drafts", 0) / drafted
+    return {"throughput/drafted_tokens": float(drafted), "throughput/draft_acceptance": acceptance}
+
+
 def training_speed(metrics: Mapping[str, float], seconds: float) -> dict[str, float]:
     """The update's time, under our name and ART's, and the tokens a second if it computed any."""
     speed = {"time/train_seconds": seconds, "time/step_trainer_s": seconds}

@@ -1,5 +1,6 @@
 """What every runtime offers, wherever its weights are. This module does not import torch."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -61,6 +62,10 @@ class BaseRuntime(Generic[L]):
     def stats(self) -> dict[str, int]:
         """Counters for /metrics. If `dead` is among them and true, /health fails."""
         return {}
+
+    async def current_counts(self) -> Counter[str]:
+        """The counters of `stats` at this moment, in a form in which totals such as tokens never fall."""
+        return Counter(self.stats())
 
     def close(self) -> None:
         """Frees the model's memory, and fails every request that still waits. It needs no event loop."""
