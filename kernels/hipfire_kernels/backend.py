@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from hipfire_kernels.layout import ExpertRoutes, PackedLora, Segments, Tree
+from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, ExpertRoutes, PackedLora, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight, Weight
 from hipfire_kernels.q8 import Q8Pool
 
@@ -85,18 +85,39 @@ class KernelBackend(Protocol):
         """Quantise each row's key and value into its page of the pool."""
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, segments: Segments, for_backward: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        table: Tensor,
+        segments: Segments,
+        options: AttentionOptions = PLAIN_ATTENTION,
+        for_backward: bool = False,
     ) -> tuple[Tensor, ...]:
         """Attend causally, where `table[sequence, position]` is a token's row of k and v.
 
         Returns the output. With `for_backward`, the `saved` tensors of `attention_backward` follow it.
         """
 
-    def attention_q8(self, q: Tensor, pool: Q8Pool, table: Tensor, segments: Segments) -> Tensor:
+    def attention_q8(
+        self,
+        q: Tensor,
+        pool: Q8Pool,
+        table: Tensor,
+        segments: Segments,
+        options: AttentionOptions = PLAIN_ATTENTION,
+    ) -> Tensor:
         """Attend causally over a quantised pool."""
 
     def attention_backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor, tree: Tree
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *saved: Tensor,
+        tree: Tree,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> tuple[Tensor, ...]:
         """Return the gradients of q, k and v."""
 

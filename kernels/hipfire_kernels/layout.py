@@ -37,6 +37,21 @@ class PackedLora:
         return PackedLora(join(a), join(b), (size,), self.slots)
 
 
+class AttentionOptions(NamedTuple):
+    """How one layer's attention differs from a plain softmax over all earlier tokens."""
+
+    window: int | None = None  # how many of the latest tokens a query sees, its own included
+    scale: float | None = None  # multiplies the scores; None means 1 / sqrt(head dim)
+    sinks: Tensor | None = None  # [heads] float32: one more logit in each softmax, for a value of zero
+
+    def first_key(self, position: int) -> int:
+        """Return the earliest position that the query at `position` sees."""
+        return max(position + 1 - self.window, 0) if self.window else 0
+
+
+PLAIN_ATTENTION = AttentionOptions()
+
+
 class ExpertRoutes(NamedTuple):
     """The experts that each row chose. A (row, chosen expert) pair has the number `row * top + choice`."""
 

@@ -17,7 +17,7 @@ from hipfire_kernels.backend import KernelBackend
 from hipfire_kernels.backward import recompute
 from hipfire_kernels.backward.carry import NO_CARRIES, Carries
 from hipfire_kernels.experts import ExpertWeights
-from hipfire_kernels.layout import PackedLora, Segments, Tree
+from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, PackedLora, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight, StackedWeights, Weight, unrotate
 from hipfire_kernels.q8 import Q8Pool, rounded
 from hipfire_kernels.short_step import SpanLimits
@@ -244,19 +244,23 @@ def delta_gates(x: Tensor, rate: Tensor, bias: Tensor) -> Tensor:
     return _apply(lambda x: _backend(x.device).delta_gates(x, rate, bias), backward, x)
 
 
-def paged_attention(
-    q: Tensor, k: Tensor, v: Tensor, pool: Tensor | Q8Pool, pages: Tensor, table: Tensor, segments: Segments
-) -> Tensor:
-    """Write k and v [rows, kv heads, dim] to `pool[:, pages]`, then attend causally.
-
-    `table[segment.sequence, position]` is the page of `pool` [2, pages, kv heads, dim] that holds a token.
-    """
-    backend = _backend(q.device)
+def store_kv(k: Tensor, v: Tensor, pool: Tensor | Q8Pool, pages: Tensor) -> None:
+    """Write k and v [rows, kv heads, dim] to `pages` of `pool` [2, pages, kv heads, dim]."""
+    backend = _backend(k.device)
     if isinstance(pool, Q8Pool):
         backend.store_q8(k, v, pool, pages)
-        return backend.attention_q8(q, pool, table, segments)
-    backend.store_kv(k, v, pool, pages)
-    return backend.attention(q, pool[0], pool[1], table, segments)[0]
+    else:
+        backend.store_kv(k, v, pool, pages)
+
+
+def paged_attention(
+    q: Tensor, pool: Tensor | Q8Pool, table: Tensor, segments: Segments, options: AttentionOptions
+) -> Tensor:
+    """Attend causally, where `table[segment.sequence, position]` is the page of `pool` that holds a token."""
+    backend = _backend(q.device)
+    if isinstance(pool, Q8Pool):
+        return backend.attention_q8(q, pool, table, segments, options)
+    return backend.attention(q, pool[0], pool[1], table, segments, options)[0]
 
 
 def span_limits(group: int, dim: int, like: Tensor) -> SpanLimits:
@@ -280,12 +284,14 @@ def with_inherited(x: Tensor, tree: Tree, carries: Carries) -> Tensor:
     )
 
 
-def tree_attention(q: Tensor, k: Tensor, v: Tensor, tree: Tree) -> Tensor:
+def tree_attention(
+    q: Tensor, k: Tensor, v: Tensor, tree: Tree, options: AttentionOptions = PLAIN_ATTENTION
+) -> Tensor:
     """Let each row of a prefix tree attend to itself and to its ancestors, inherited ones included."""
     backend = _backend(q.device)
     return _apply(
-        lambda q, k, v: backend.attention(q, k, v, tree.table, tree.segments, for_backward=True),
-        lambda grad, *saved: backend.attention_backward(grad, *saved, tree=tree),
+        lambda q, k, v: backend.attention(q, k, v, tree.table, tree.segments, options, for_backward=True),
+        lambda grad, *saved: backend.attention_backward(grad, *saved, tree=tree, options=options),
         q,
         k.contiguous(),
         v.contiguous(),

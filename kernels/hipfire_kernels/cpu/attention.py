@@ -1,7 +1,7 @@
 """Causal attention through a page table.
 
 Segments are cut into pieces, and pieces that pad to the same numbers of queries and keys form one batched
-product.
+product. With a window, a piece's keys start at the first block that it sees.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hipfire_kernels.layout import Segment, Segments, Tree
+from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, Segment, Segments, Tree
 from hipfire_kernels.q8 import Q8Pool
 
 _PIECE_TOKENS = 128  # the most query tokens in one piece of a segment
@@ -21,13 +21,15 @@ _PIECE_TOKENS = 128  # the most query tokens in one piece of a segment
 _KEY_BLOCK = 128
 # The most (query token, key) pairs in a batch. This keeps the scores in the CPU cache.
 _MAX_SCORES = 1 << 17
+# A sink goes before the scores, in whole SIMD vectors, so that each keeps its lane in the softmax.
+_SINK_COLUMNS = 32
 
 
 class _AttentionBatch(NamedTuple):
     """Indices for pieces of one padded shape. A vector is one head of one token."""
 
     queries: Tensor  # [pieces * kv heads, padded tokens * heads per kv head] vectors of q
-    keys: Tensor  # [pieces * kv heads, positions] vectors of k and v; padding repeats the last
+    keys: Tensor  # [pieces * kv heads, positions] vectors of k and v; padding repeats the nearest
     bias: Tensor  # [pieces, 1, tokens, 1, positions]: the causal mask
     is_real: Tensor  # which of `queries` are not padding
     real_index: Tensor  # the flat indices at which `is_real` is true
@@ -50,11 +52,17 @@ def store_kv(k: Tensor, v: Tensor, pool: Tensor, pages: Tensor) -> None:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, segments: Segments, for_backward: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor,
+    segments: Segments,
+    options: AttentionOptions = PLAIN_ATTENTION,
+    for_backward: bool = False,
 ) -> tuple[Tensor]:
     """Attend causally. The backward pass recomputes the attention weights, so nothing is saved for it."""
     method = _choose_method(q.dtype, q.shape[2], q.shape[1] // k.shape[1], torch.get_num_threads())
-    return (_attend(q, k, v, table, segments, method),)
+    return (_attend(q, k, v, table, segments, options, method),)
 
 
 def store_q8(k: Tensor, v: Tensor, pool: Q8Pool, pages: Tensor) -> None:
@@ -62,30 +70,45 @@ def store_q8(k: Tensor, v: Tensor, pool: Q8Pool, pages: Tensor) -> None:
     pool.write(k, v, pages)
 
 
-def attention_q8(q: Tensor, pool: Q8Pool, table: Tensor, segments: Segments) -> Tensor:
+def attention_q8(
+    q: Tensor, pool: Q8Pool, table: Tensor, segments: Segments, options: AttentionOptions = PLAIN_ATTENTION
+) -> Tensor:
     """Attend over a quantised pool. Each page is dequantised once, however many sequences share it."""
-    if "q8" not in segments.memo:
-        used = [table[segment.sequence, : segment.position + segment.length] for segment in segments.host]
-        pages = torch.cat(used).unique()
-        segments.memo["q8"] = pages, torch.searchsorted(pages, table[:, : max(map(len, used))].contiguous())
-    pages, local_table = segments.memo["q8"]
-    return attention(q, *pool.read(pages, q.dtype), local_table, segments)[0]
+    name = "q8", options.window
+    if name not in segments.memo:
+        seen = [
+            (segment.sequence, slice(options.first_key(segment.position), segment.position + segment.length))
+            for segment in segments.host
+        ]
+        pages = torch.cat([table[index] for index in seen]).unique()
+        local_table = torch.empty(len(table), max(keys.stop for _, keys in seen), dtype=torch.int64)
+        for index in seen:
+            local_table[index] = torch.searchsorted(pages, table[index])
+        segments.memo[name] = pages, local_table
+    pages, local_table = segments.memo[name]
+    return attention(q, *pool.read(pages, q.dtype), local_table, segments, options)[0]
 
 
 def attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor, tree: Tree
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *saved: Tensor,
+    tree: Tree,
+    options: AttentionOptions = PLAIN_ATTENTION,
 ) -> tuple[Tensor, ...]:
     """Return the gradients of q, k and v."""
     q, k, v, grad = (x.contiguous() for x in (q, k, v, grad))
     dq = torch.empty_like(q)
     dk = torch.zeros(k.shape)
     dv = torch.zeros(v.shape)
-    scale = q.shape[2] ** -0.5
-    for batch in _batches(tree.table, tree.segments, q.shape[1], k.shape[1]):
+    scale = options.scale or q.shape[2] ** -0.5
+    for batch in _batches(tree.table, tree.segments, q.shape[1], k.shape[1], options):
         queries, dout = (_gather(x, batch.queries) for x in (q, grad))
         keys, values = (_gather(x, batch.keys) for x in (k, v))
         dout.mul_(batch.is_real[..., None])
-        weights = _softmax_weights(torch.bmm(queries, keys.mT).float(), scale, batch)
+        weights = _softmax_weights(torch.bmm(queries, keys.mT).float(), scale, options.sinks, batch)
         dweights = torch.bmm(dout, values.mT).float()
         dscores = torch.ops.aten._softmax_backward_data(dweights, weights, -1, weights.dtype).to(q.dtype)
         _scatter(dq, torch.bmm(dscores, keys).mul_(scale), batch)
@@ -98,17 +121,24 @@ def attention_backward(
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, segments: Segments, method: _AttentionMethod
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor,
+    segments: Segments,
+    options: AttentionOptions,
+    method: _AttentionMethod,
 ) -> Tensor:
     out = torch.empty(q.shape, dtype=q.dtype)
     dtype = method.operand_dtype
+    scale = options.scale or q.shape[2] ** -0.5
     q = q.contiguous()  # otherwise each gather would copy the whole tensor
     k = k.contiguous()
     v = v.contiguous()
-    for batch in _batches(table, segments, q.shape[1], k.shape[1]):
+    for batch in _batches(table, segments, q.shape[1], k.shape[1], options):
         queries = _gather(q, batch.queries).to(dtype)
         keys = _gather(k, batch.keys).to(dtype)
-        weights = _softmax_weights(_scores(queries, keys), q.shape[2] ** -0.5, batch).to(dtype)
+        weights = _softmax_weights(_scores(queries, keys), scale, options.sinks, batch).to(dtype)
         if method.use_embedding_bag and batch.bags is not None:
             out.flatten(0, 1).index_copy_(0, batch.targets, _sum_in_order(_bag_sums(weights, v, batch)))
         else:
@@ -149,11 +179,15 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     return scores.mT.contiguous() if transposed else scores
 
 
-def _softmax_weights(scores: Tensor, scale: float, batch: _AttentionBatch) -> Tensor:
+def _softmax_weights(scores: Tensor, scale: float, sinks: Tensor | None, batch: _AttentionBatch) -> Tensor:
     pieces, _, tokens, _, positions = batch.bias.shape
     grouped = scores.view(pieces, len(scores) // pieces, tokens, -1, positions)
     torch.add(batch.bias, grouped, alpha=scale, out=grouped)
-    return scores.softmax(-1)
+    if sinks is None:
+        return scores.softmax(-1)
+    logits = F.pad(scores, (_SINK_COLUMNS, 0), value=-torch.inf)
+    logits[..., 0] = sinks[batch.queries % len(sinks)]
+    return logits.softmax(-1)[..., _SINK_COLUMNS:].contiguous()
 
 
 def _gather(x: Tensor, index: Tensor) -> Tensor:
@@ -165,9 +199,12 @@ def _scatter(out: Tensor, grouped: Tensor, batch: _AttentionBatch) -> None:
     out.flatten(0, 1).index_copy_(0, batch.targets, rows)
 
 
-def _batches(table: Tensor, segments: Segments, heads: int, kv_heads: int) -> list[_AttentionBatch]:
-    """Cut the segments into pieces and batch the pieces by padded shape, once for all layers."""
-    if "attention" not in segments.memo:
+def _batches(
+    table: Tensor, segments: Segments, heads: int, kv_heads: int, options: AttentionOptions
+) -> list[_AttentionBatch]:
+    """Cut the segments into pieces and batch the pieces by padded shape, once for all layers of a kind."""
+    name = "attention", heads, kv_heads, options.window
+    if name not in segments.memo:
         shapes: dict[tuple[int, int], list[Segment]] = defaultdict(list)
         for segment in segments.host:
             for offset in range(0, segment.length, _PIECE_TOKENS):
@@ -176,26 +213,35 @@ def _batches(table: Tensor, segments: Segments, heads: int, kv_heads: int) -> li
                     start=segment.start + offset, length=length, position=segment.position + offset
                 )
                 tokens = 1 if length == 1 else length + -length % (4 if length < 16 else 16)
-                end = piece.position + length
-                shapes[tokens, end + -end % (32 if end < 1024 else 256)].append(piece)
-        segments.memo["attention"] = [
-            _build_batch(pieces[offset : offset + step], tokens, positions, table, heads, kv_heads)
+                keys = piece.position + length - options.first_key(piece.position) // _KEY_BLOCK * _KEY_BLOCK
+                shapes[tokens, keys + -keys % (32 if keys < 1024 else 256)].append(piece)
+        segments.memo[name] = [
+            _build_batch(pieces[offset : offset + step], tokens, positions, table, heads, kv_heads, options)
             for (tokens, positions), pieces in shapes.items()
             for step in [max(1, _MAX_SCORES // (max(tokens, 16) * positions))]
             for offset in range(0, len(pieces), step)
         ]
-    return segments.memo["attention"]
+    return segments.memo[name]
 
 
 def _build_batch(
-    pieces: list[Segment], tokens: int, positions: int, table: Tensor, heads: int, kv_heads: int
+    pieces: list[Segment],
+    tokens: int,
+    positions: int,
+    table: Tensor,
+    heads: int,
+    kv_heads: int,
+    options: AttentionOptions,
 ) -> _AttentionBatch:
     start, length, position, sequence = torch.tensor(pieces).T[:4, :, None]
     offsets = torch.arange(tokens).minimum(length - 1)
-    key_positions = torch.arange(positions)
-    keys = table[sequence, key_positions.minimum(position + length - 1)].long()
+    first = torch.tensor([options.first_key(piece.position) for piece in pieces])[:, None]
+    key_positions = first // _KEY_BLOCK * _KEY_BLOCK + torch.arange(positions)
+    keys = table[sequence, key_positions.clamp(first, position + length - 1)].long()
     keys = (keys[:, None] * kv_heads + torch.arange(kv_heads)[:, None]).flatten(0, 1)
-    bias = torch.where(key_positions > (position + offsets)[..., None], -torch.inf, 0.0)
+    distances = (position + offsets)[..., None] - key_positions[:, None]
+    hidden = (distances < 0) | (distances >= options.window) if options.window else distances < 0
+    bias = torch.where(hidden, -torch.inf, 0.0)
     group = heads // kv_heads
     bags = None
     # Pad to a multiple of 4 rows, because BLAS libraries use other kernels for the leftover rows.
@@ -206,7 +252,7 @@ def _build_batch(
     queries = (queries[:, None] + torch.arange(0, heads, group)[:, None]).flatten(0, 1)
     if tokens == 1:
         bags = (
-            torch.arange(len(pieces) * heads)[:, None] * positions + key_positions[::_KEY_BLOCK]
+            torch.arange(len(pieces) * heads)[:, None] * positions + torch.arange(0, positions, _KEY_BLOCK)
         ).flatten()
     real_index = is_real.flatten().nonzero()[:, 0]
     return _AttentionBatch(
@@ -229,7 +275,9 @@ def _choose_method(dtype: torch.dtype, dim: int, group: int, threads: int) -> _A
         segments = [
             Segment(offset, min(size, tokens - offset), offset, 0, 0, 0) for offset in range(0, tokens, size)
         ]
-        return _attend(q, k, v, torch.arange(tokens)[None], Segments.of(segments, cpu), method)
+        return _attend(
+            q, k, v, torch.arange(tokens)[None], Segments.of(segments, cpu), PLAIN_ATTENTION, method
+        )
 
     # Below this head size, torch sends the smallest bfloat16 products through a loop of its own.
     native = dtype == torch.bfloat16 and dim >= 64 and torch.cpu._is_avx512_bf16_supported()

@@ -22,7 +22,7 @@ from hipfire_kernels.gpu.common import (
 )
 from hipfire_kernels.gpu.q8 import as_words, unpack, value_dims
 from hipfire_kernels.gpu.tiles import attention_tiles
-from hipfire_kernels.layout import Segments
+from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, Segments
 from hipfire_kernels.q8 import Q8Pool
 from hipfire_kernels.short_step import ShortStep, SpanLimits
 
@@ -228,9 +228,17 @@ def store_kv(k: Tensor, v: Tensor, pool: Tensor, pages: Tensor) -> None:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, segments: Segments, for_backward: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    table: Tensor,
+    segments: Segments,
+    options: AttentionOptions = PLAIN_ATTENTION,
+    for_backward: bool = False,
 ) -> tuple[Tensor, ...]:
     """Attend causally. With `for_backward`, the output is followed by what the backward pass needs."""
+    if any(option is not None for option in options):
+        raise NotImplementedError("the Triton kernels have no windows, sinks or scales")
     rows, heads, dim = q.shape
     kv_heads = k.shape[1]
     group = heads // kv_heads
@@ -281,6 +289,8 @@ def _attend_in_parallel(
     )
 
 
-def attention_q8(q: Tensor, pool: Q8Pool, table: Tensor, segments: Segments) -> Tensor:
+def attention_q8(
+    q: Tensor, pool: Q8Pool, table: Tensor, segments: Segments, options: AttentionOptions = PLAIN_ATTENTION
+) -> Tensor:
     """Attend causally over a quantised pool."""
-    return attention(q, *as_words(pool), table, segments)[0]
+    return attention(q, *as_words(pool), table, segments, options)[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 from hipfire_kernels.gpu.attention import query_vectors
 from hipfire_kernels.gpu.common import cdiv, dot, load_segment, next_power_of_two
 from hipfire_kernels.gpu.tiles import attention_tiles
-from hipfire_kernels.layout import Tree
+from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, Tree
 
 _LN2 = tl.constexpr(math.log(2))
 _INHERITED_TILES = 128  # that `_key_work` aims at
@@ -127,7 +127,13 @@ def _key_work(tree: Tree, size: int) -> tuple[Tensor, int]:
 
 
 def attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *saved: Tensor, tree: Tree
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *saved: Tensor,
+    tree: Tree,
+    options: AttentionOptions = PLAIN_ATTENTION,
 ) -> tuple[Tensor, ...]:
     """Return the gradients of q, k and v."""
     out, lse = saved

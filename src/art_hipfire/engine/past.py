@@ -10,7 +10,7 @@ from torch import Tensor
 from art_hipfire.engine.memory import MemoryPlan
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops
-from hipfire_kernels.layout import Segments
+from hipfire_kernels.layout import AttentionOptions, Segments
 from hipfire_kernels.q8 import Q8Pool
 
 
@@ -25,7 +25,7 @@ class DevicePools:
         empty = network.embedding.new_empty
         self.table = torch.zeros(plan.slots + 1, plan.context, dtype=torch.int32, device=network.device)
         self.kv: list[Tensor | Q8Pool] = []
-        for attention in config.attention_layers:
+        for attention in config.kv_layers:
             shape = plan.kv_tokens + 1, attention.kv_heads, attention.head_dim
             self.kv.append(Q8Pool.empty(*shape, network.device) if config.kv_q8 else empty(2, *shape))
         self.conv_states: list[Tensor] = []
@@ -69,9 +69,14 @@ class PagedPast:
     segments: Segments
     pages: Tensor  # the page that receives each row's key and value
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Cache k and v, and attend to each sequence's tokens so far."""
-        return ops.paged_attention(q, k, v, self.pools.kv[layer], self.pages, self.pools.table, self.segments)
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
+        """Cache k and v, if there are any, and attend to each sequence's tokens so far."""
+        pool = self.pools.kv[layer]
+        if k is not None and v is not None:
+            ops.store_kv(k, v, pool, self.pages)
+        return ops.paged_attention(q, pool, self.pools.table, self.segments, options)
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         """Continue each sequence's causal convolution from its state."""

@@ -75,13 +75,32 @@ class DecoderConfig:
 
     @property
     def attention_layers(self) -> tuple[AttentionSpec, ...]:
-        """The mixers that keep keys and values, in order."""
+        """The attention mixers, in order."""
         return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec))
+
+    @property
+    def kv_layers(self) -> tuple[AttentionSpec, ...]:
+        """The mixers that keep keys and values of their own, in order."""
+        return tuple(attention for attention in self.attention_layers if attention.kv_source is None)
+
+    @property
+    def shared_kv_layers(self) -> frozenset[int]:
+        """The indices of the `kv_layers` whose keys and values later layers read too."""
+        sources = {attention.kv_source for attention in self.attention_layers}
+        return frozenset(self.past_index(number) for number in sources if number is not None)
 
     @property
     def delta_net_layers(self) -> tuple[DeltaNetSpec, ...]:
         """The mixers that keep a recurrent state, in order."""
         return tuple(layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetSpec))
+
+    def past_index(self, number: int) -> int:
+        """The index in `kv_layers`, or in `delta_net_layers`, of what this layer reads of earlier tokens."""
+        mixer = self.layers[number].mixer
+        if isinstance(mixer, DeltaNetSpec):
+            return len(replace(self, layers=self.layers[:number]).delta_net_layers)
+        owner = number if mixer.kv_source is None else mixer.kv_source
+        return len(replace(self, layers=self.layers[:owner]).kv_layers)
 
     def tensor_name(self, role: str, layer: int | None = None) -> str:
         """The checkpoint's name for the module or parameter that has this role in this layer."""

@@ -15,7 +15,7 @@ from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.specs import AttentionSpec, DeltaNetSpec, ExpertsSpec, MlpSpec, NormSpec, RopeSpec
 from hipfire_kernels import ops
 from hipfire_kernels.experts import ExpertWeights
-from hipfire_kernels.layout import PackedLora
+from hipfire_kernels.layout import AttentionOptions, PackedLora
 from hipfire_kernels.packed import QuantizedWeight, Weight, concatenate
 
 TensorLoader = Callable[[str, tuple[int, ...], torch.dtype | None], Any]
@@ -31,11 +31,16 @@ RopeAngles = Mapping[RopeSpec, tuple[Tensor, Tensor]]  # The cosines and sines a
 class Past(Protocol):
     """The three operations that read other tokens. The engine and the trainer each implement them.
 
-    `layer` is an index into `config.attention_layers` for `attend`, and else into `config.delta_net_layers`.
+    `layer` is an index into `config.kv_layers` for `attend`, and else into `config.delta_net_layers`.
     """
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Causal attention. Each argument is [tokens, heads, head_dim]."""
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
+        """Causal attention. Each tensor is [tokens, heads, head_dim].
+
+        Without k and v, it reads those that an earlier call in this forward pass gave for `layer`.
+        """
         ...
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
@@ -114,22 +119,26 @@ class Attention:
         )
         if spec.qk_norm:
             self.query_norm = RmsNorm(spec.qk_norm, source, "query_norm", spec.head_dim)
+        if spec.qk_norm and spec.kv_source is None:
             self.key_norm = RmsNorm(spec.qk_norm, source, "key_norm", spec.head_dim)
+        sinks = source.get("sinks", spec.heads, suffix="", dtype=torch.float32) if spec.sinks else None
+        self.options = AttentionOptions(spec.window, spec.scale, sinks)
 
     def __call__(self, x: Tensor, angles: RopeAngles, past: Past, loras: Loras) -> Tensor:
         spec = self.spec
-        q, k, v = self.in_proj(x, loras).split(self.in_proj.sizes, -1)
+        q, *own_kv = self.in_proj(x, loras).split(self.in_proj.sizes, -1)
         q = q.unflatten(1, (spec.heads, -1))
-        k = k.unflatten(1, (spec.kv_heads, -1))
-        v = v.unflatten(1, (spec.kv_heads, -1))
         gate = None
         if spec.output_gate:
             q, gate = q.chunk(2, -1)
         if spec.qk_norm:
             q = self.query_norm(q)
-            k = self.key_norm(k)
         cos, sin = angles[spec.rope]
-        mixed = past.attend(self.index, ops.rope(q, cos, sin), ops.rope(k, cos, sin), v)
+        k = v = None
+        if own_kv:
+            k, v = (part.unflatten(1, (spec.kv_heads, -1)) for part in own_kv)
+            k = ops.rope(self.key_norm(k) if spec.qk_norm else k, cos, sin)
+        mixed = past.attend(self.index, ops.rope(q, cos, sin), k, v, self.options)
         if gate is not None:
             mixed = ops.sigmoid_gate(mixed, gate, self.out_proj.weight)
         return mixed.flatten(1)
@@ -194,7 +203,7 @@ class Layer:
     def __init__(self, config: DecoderConfig, load: TensorLoader, number: int) -> None:
         spec = config.layers[number]
         source = WeightSource(config, load, number)
-        index = sum(type(earlier.mixer) is type(spec.mixer) for earlier in config.layers[:number])
+        index = config.past_index(number)
         self.mixer_norm = RmsNorm(spec.norm, source, "mixer_norm", config.hidden)
         self.mixer = (
             Attention(spec.mixer, source, index)

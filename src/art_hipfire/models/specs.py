@@ -36,7 +36,7 @@ class RopeSpec:
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Causal grouped-query attention over the whole context."""
+    """Causal grouped-query attention."""
 
     heads: int
     kv_heads: int
@@ -46,6 +46,10 @@ class AttentionSpec:
     output_bias: bool = False
     qk_norm: NormSpec | None = None  # Normalises each head's query and key before RoPE.
     output_gate: bool = False  # The query projection also gives a sigmoid gate for each head's output.
+    window: int | None = None  # A query sees only so many of the latest tokens, its own included.
+    sinks: bool = False  # Each head has a learned logit, which takes a share of the softmax and has no value.
+    scale: float | None = None  # Multiplies the scores. None means 1 / sqrt(head_dim).
+    kv_source: int | None = None  # The number of an earlier layer, whose keys and values this one reads.
 
     def __post_init__(self) -> None:
         rotated = 2 * len(self.rope.frequencies)
@@ -60,11 +64,15 @@ class AttentionSpec:
             and 0 < self.rope.attention_factor < math.inf,
             "RoPE's parameters must be positive numbers",
         )
+        require_valid(self.window is None or 0 < self.window < 2**30, "sliding_window must be positive")
+        require_valid(self.scale is None or 0 < self.scale < math.inf, "attention's scale must be positive")
 
     @property
     def input_projections(self) -> dict[str, int]:
         """The role and the output size of each linear map that reads the mixer's input."""
         query = self.heads * self.head_dim * (2 if self.output_gate else 1)
+        if self.kv_source is not None:
+            return {"query": query}
         return {"query": query, "key": self.kv_heads * self.head_dim, "value": self.kv_heads * self.head_dim}
 
 

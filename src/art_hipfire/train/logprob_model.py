@@ -141,7 +141,7 @@ class LogprobModel:
         """[tokens, vocab] for one sequence, on the device."""
         device = self._network.device
         loras = adapter.pack(self._network) if adapter else {}
-        past = TreePast(Tree([len(tokens)], [-1], device), self._network.config.kv_q8)
+        past = TreePast(Tree([len(tokens)], [-1], device), self._network.config)
         return self._network.logits(self._hidden(torch.tensor(tokens, device=device), past, loras), loras)
 
     def _backward(
@@ -200,7 +200,7 @@ class LogprobModel:
     def _past(self, microbatch: Microbatch, carries: dict[TokenRun, RunCarries]) -> TreePast:
         inherited = [carries[run] for run in microbatch.inherited]
         exported = [carries[run] for run in microbatch.exported]
-        return TreePast(microbatch.tree, self._network.config.kv_q8, inherited, exported)
+        return TreePast(microbatch.tree, self._network.config, inherited, exported)
 
     def _hidden(
         self, tokens: Tensor, past: TreePast, loras: Loras, run_layer: Callable[..., Tensor] = Layer.__call__

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from art_hipfire.models.config import DecoderConfig
 from hipfire_kernels import ops
 from hipfire_kernels.backward.carry import Carries, Carry
-from hipfire_kernels.layout import Tree
+from hipfire_kernels.layout import AttentionOptions, Tree
 
 # All that one run of tokens leaves to later trees, by what it is and by layer.
 RunCarries = defaultdict[tuple[str, int], Carry]
@@ -19,18 +20,26 @@ class TreePast:
     """A `Past` in which each token sees its ancestors, in the tree and in the runs that it inherits."""
 
     tree: Tree
-    kv_q8: bool
+    config: DecoderConfig
     inherited: Sequence[RunCarries] = ()
     exported: Sequence[RunCarries] = ()
+    _shared_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, options: AttentionOptions
+    ) -> Tensor:
         """Causal attention. With `kv_q8`, keys and values are rounded as the sampler's cache rounds them."""
-        if self.kv_q8:
+        if k is None or v is None:
+            return ops.tree_attention(q, *self._shared_kv[layer], self.tree, options)
+        if self.config.kv_q8:
             k = ops.round_q8(k)
             v = ops.round_q8(v)
         k = ops.with_inherited(k, self.tree, self._carries("keys", layer))
         v = ops.with_inherited(v, self.tree, self._carries("values", layer))
-        return ops.tree_attention(q, k, v, self.tree)
+        if layer in self.config.shared_kv_layers:
+            # A copy is never recomputed, so a reader's backward pass needs nothing else of this layer.
+            k, v = self._shared_kv[layer] = k.clone(), v.clone()
+        return ops.tree_attention(q, k, v, self.tree, options)
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         """DeltaNet's causal convolution."""
