@@ -138,6 +138,9 @@ class KernelBackend(Protocol):
     def state_shape(self, heads: int, key_dim: int, value_dim: int, dtype: torch.dtype) -> tuple[int, ...]:
         """Return the shape of one float32 state slot of `recur`, for activations of `dtype`."""
 
+    def recur_chunk(self) -> int:
+        """Return n, such that a state slot also serves every position back to the last multiple of n."""
+
     def recur(
         self, qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segments, out: Tensor
     ) -> None:

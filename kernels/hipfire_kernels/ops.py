@@ -301,7 +301,8 @@ def tree_attention(
 def convolve(x: Tensor, weight: Tensor, states: Tensor, segments: Segments) -> Tensor:
     """Compute silu of a causal depthwise convolution with weight [taps, channels].
 
-    Updates `states` [slots, taps - 1, channels], which hold the inputs that came before each segment.
+    Updates `states` [slots, ring, channels], which hold the input at position p in row p % ring. A ring needs
+    taps - 1 rows. With n more, the next segment may start up to n positions before the last one's end.
     """
     out = x.new_empty(x.shape)
     _backend(x.device).convolve(x, weight, states, segments, out)
@@ -336,6 +337,11 @@ def state_shape(heads: int, key_dim: int, value_dim: int, like: Tensor) -> tuple
     Each backend has its own layout within a slot.
     """
     return _backend(like.device).state_shape(heads, key_dim, value_dim, like.dtype)
+
+
+def recur_chunk(device: torch.device) -> int:
+    """Return n, such that a segment may start anywhere from the last multiple of n to the last one's end."""
+    return _backend(device).recur_chunk()
 
 
 def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segments) -> Tensor:

@@ -4,7 +4,7 @@ test_triton.py runs these on a GPU if there is one, and else in Triton's interpr
 """
 
 import os
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import numpy as np
 import pytest
@@ -186,6 +186,22 @@ def in_steps(op, inputs, states, out):
     return out[: LENGTHS[0]], states[1]
 
 
+def with_rewinds(op, inputs, states, out, chunk):
+    """The first segment in runs that each end with wrong rows, as rejected drafts are."""
+    at, slot, limits = 0, 0, SpanLimits(512, 1, 1)
+    for end, wrong in zip([1, 2, 5, 13, 14, 16, 17, 30, 33, 41], cycle([7, 1, 3, 2]), strict=False):
+        wrong = min(wrong, chunk - 1 - end % chunk)
+        target = 1 + end % 3
+        length = end + wrong - at
+        step = short_step([Segment(0, length, at, 0, slot, target)], np.zeros((1, 48), np.int32), limits)
+        rows = [padded(torch.cat([x[at:end], x[:wrong]]), step) if len(x) == len(out) else x for x in inputs]
+        stepped = padded(out[:length].clone(), step)
+        op(*rows, states, step, stepped)
+        out[at:end] = stepped[: end - at]
+        at, slot = end, target
+    return out[:at]
+
+
 @dtypes
 def test_convolution(dtype):
     tree, plain = Tree(LENGTHS, PARENTS, DEVICE), Tree(LENGTHS, PARENTS, HOST)
@@ -196,6 +212,8 @@ def test_convolution(dtype):
     close((out, states), wanted, torch.float32)
     stepped, state = in_steps(gpu.convolve, (x, weight), zeros, torch.empty_like(grad))
     assert torch.equal(stepped, out[: LENGTHS[0]]) and torch.equal(state, states[1])
+    rings = x.new_zeros(4, 3 + 7, 160)
+    same(with_rewinds(gpu.convolve, (x, weight), rings, torch.empty_like(grad), 1 << 20), out[:41])
     dstates = torch.zeros_like(states, dtype=torch.float32)
     wanted = cpu.convolve_backward(*host(grad, x, weight, states, dstates.clone()), plain)
     close(gpu.convolve_backward(grad, x, weight, states, dstates, tree), wanted, dtype)
@@ -220,6 +238,8 @@ def test_recurrence(dtype, shape):
     out, _ = over(tree, gpu.recur, inputs, zeros(gpu).to(DEVICE), v.new_empty(v.shape))
     close(out, over(plain, cpu.recur, host(*inputs), zeros(cpu), torch.empty(v.shape))[0], dtype)
     same(in_steps(gpu.recur, inputs, zeros(gpu).to(DEVICE), v.new_empty(v.shape))[0], out[: LENGTHS[0]])
+    rewound = with_rewinds(gpu.recur, inputs, zeros(gpu).to(DEVICE), v.new_empty(v.shape), gpu.recur_chunk())
+    same(rewound, out[:41])
     wanted = cpu.recur_backward(*host(grad, *inputs), [], zeros(cpu), plain)
     close(gpu.recur_backward(grad, *inputs, [], zeros(cpu).to(DEVICE), tree), wanted, dtype)
 

@@ -10,6 +10,7 @@ from hipfire_kernels.cpu.deltanet import (
     delta_gates,
     recur,
     recur_backward,
+    recur_chunk,
     state_shape,
 )
 from hipfire_kernels.cpu.experts import combine, grouped_linear, route
@@ -55,6 +56,7 @@ __all__ = [
     "lora_rank",
     "recur",
     "recur_backward",
+    "recur_chunk",
     "rms_norm",
     "rms_norm_backward",
     "rope",

@@ -28,19 +28,32 @@ def _convolve_window(window: Tensor, weight: Tensor) -> Tensor:
     return total
 
 
+def _history(state: Tensor, position: int, weight: Tensor) -> Tensor:
+    """Return, in order, the inputs in the ring `state` that the convolution at `position` reads."""
+    return state[torch.arange(position - len(weight) + 1, position) % len(state)]
+
+
 def convolve(x: Tensor, weight: Tensor, states: Tensor, segments: Segments, out: Tensor) -> None:
     """Write the segments' rows of the causal convolution to `out`, and update their `states`."""
+    ring = states.shape[1]
     for segment in segments.host:
         rows = slice(segment.start, segment.start + segment.length)
-        window = torch.cat([states[segment.source], x[rows]])
+        window = torch.cat([_history(states[segment.source], segment.position, weight), x[rows]])
         total = _convolve_window(window, weight)
         out[rows] = total.div_(reciprocal_sigmoid(total))
-        states[segment.target] = window[segment.length :]
+        kept = window[-ring:]
+        end = segment.position + segment.length
+        states[segment.target, torch.arange(end - len(kept), end) % ring] = kept
 
 
 def state_shape(heads: int, key_dim: int, value_dim: int, dtype: torch.dtype) -> tuple[int, ...]:
     """Return the shape of one state slot, which holds a matrix for each head."""
     return heads, value_dim, key_dim
+
+
+def recur_chunk() -> int:
+    """Return 1, since a slot holds the state after the last token and no other."""
+    return 1
 
 
 def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segments, out: Tensor) -> None:
@@ -81,7 +94,10 @@ def convolve_backward(
         window = torch.cat([state, x])
         return F.silu(_convolve_window(window, weight)), window[len(x) :]
 
-    inherited = [states[segment.target] for segment in tree.inherited]
+    inherited = [
+        _history(states[segment.target], segment.position + segment.length, weight)
+        for segment in tree.inherited
+    ]
     return _tree_gradients(forward, grad, inherited, dstates, tree, x)[0]
 
 

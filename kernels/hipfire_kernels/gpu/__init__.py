@@ -17,7 +17,7 @@ from hipfire_kernels.gpu.experts import combine, grouped_linear, route
 from hipfire_kernels.gpu.head_backward import logprob_gradient
 from hipfire_kernels.gpu.linear import linear, logits, lora_rank
 from hipfire_kernels.gpu.q8 import store_q8
-from hipfire_kernels.gpu.recurrence import delta_gates, recur, state_shape
+from hipfire_kernels.gpu.recurrence import delta_gates, recur, recur_chunk, state_shape
 from hipfire_kernels.gpu.recurrence_backward import recur_backward
 from hipfire_kernels.gpu.rows import (
     rms_norm,
@@ -52,6 +52,7 @@ __all__ = [
     "lora_rank",
     "recur",
     "recur_backward",
+    "recur_chunk",
     "rms_norm",
     "rms_norm_backward",
     "rope",

@@ -1,7 +1,7 @@
 """The causal depthwise convolution.
 
-A segment's window is its state, which holds the HISTORY = taps - 1 inputs before it, followed by its own
-rows.
+A segment's window is the HISTORY = taps - 1 inputs before it, followed by its own rows. Those inputs are in
+its state, which is a ring of RING >= HISTORY rows: the input at position p is in row p % RING.
 """
 
 import torch
@@ -24,35 +24,40 @@ _CHANNELS = 128
 
 
 @triton.jit
-def _load_window(x, state, token, length, channel, x_row, CHANNELS: tl.constexpr, HISTORY: tl.constexpr):
+def _load_window(
+    x, state, token, length, position, channel, x_row, CHANNELS: tl.constexpr, RING: tl.constexpr
+):
     """Load the inputs at `token`, which counts from the segment's first row.
 
     Negative ones are in the state.
     """
     valid = (channel < CHANNELS) & (token < length)
     from_x = tl.load(x + token.to(tl.int64) * x_row + channel, valid & (token >= 0), 0.0)
-    return tl.where(
-        token >= 0, from_x, tl.load(state + (token + HISTORY) * CHANNELS + channel, valid & (token < 0), 0.0)
+    from_state = tl.load(
+        state + (position + token + RING) % RING * CHANNELS + channel, valid & (token < 0), 0.0
     )
+    return tl.where(token >= 0, from_x, from_state)
 
 
 @triton.jit
 def _convolve(
     x, weight, states, grad, out, segments, tiles, x_row, CHANNELS: tl.constexpr, HISTORY: tl.constexpr,
-    HISTORY_BLOCK: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
+    RING: tl.constexpr, KEPT_BLOCK: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
 ):  # fmt: skip
     """Compute silu(convolution) and the new state or, given `grad`, the gradient before the silu."""
     segment = tl.program_id(0) if tiles is None else tl.load(tiles + 2 * tl.program_id(0))
     first = 0 if tiles is None else tl.load(tiles + 2 * tl.program_id(0) + 1)
-    start, length, _, _, source, target = load_segment(segments, segment)
+    start, length, position, _, source, target = load_segment(segments, segment)
     token = first + tl.arange(0, BT)[:, None]
     channel = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
     x = x + start * x_row
-    state = states + source * HISTORY * CHANNELS
+    state = states + source * RING * CHANNELS
     total = tl.zeros((BT, BC), tl.float32)
     wait_for_previous_kernel()
     for tap in tl.static_range(HISTORY + 1):
-        inputs = _load_window(x, state, token + (tap - HISTORY), length, channel, x_row, CHANNELS, HISTORY)
+        inputs = _load_window(
+            x, state, token + (tap - HISTORY), length, position, channel, x_row, CHANNELS, RING
+        )
         total = tl.fma(
             inputs.to(tl.float32), tl.load(weight + tap * CHANNELS + channel, channel < CHANNELS), total
         )
@@ -69,15 +74,14 @@ def _convolve(
         # Only a segment's first tile reads the state, so that tile may overwrite the state once all of its
         # threads have read it.
         if (first == 0) & (length > 0):
-            window_row = tl.arange(0, HISTORY_BLOCK)[:, None]
-            last = _load_window(
-                x, state, length - HISTORY + window_row, length, channel, x_row, CHANNELS, HISTORY
-            )
+            oldest = tl.maximum(length - RING, tl.where(source == target, 0, -HISTORY))
+            kept = oldest + tl.arange(0, KEPT_BLOCK)[:, None]
+            last = _load_window(x, state, kept, length, position, channel, x_row, CHANNELS, RING)
             tl.debug_barrier()
             tl.store(
-                states + (target * HISTORY + window_row) * CHANNELS + channel,
+                states + (target * RING + (position + kept + RING) % RING) * CHANNELS + channel,
                 last,
-                (window_row < HISTORY) & (channel < CHANNELS),
+                (kept < length) & (channel < CHANNELS),
             )
 
 
@@ -114,12 +118,14 @@ def convolve(
     x: Tensor, weight: Tensor, states: Tensor, segments: Segments, out: Tensor, grad: Tensor | None = None
 ) -> None:
     """Write the segments' rows to `out` and update their `states`. Only the backward pass gives `grad`."""
-    history, channels = states.shape[1:]
+    ring, channels = states.shape[1:]
+    history = len(weight) - 1
     tiles = None if segments.longest == 1 else segments.tiles(_TOKENS)
     tokens, width = (1, 4 * _CHANNELS) if tiles is None else (_TOKENS, _CHANNELS)
+    kept = min(ring, history + 1) if tiles is None else ring
     _convolve[(len(segments) if tiles is None else tiles.shape[0], cdiv(channels, width))](
         x, weight, states, grad, out, segments.table, tiles, x.stride(0),
-        channels, history, next_power_of_two(history), tokens, width, **forward_options(x),
+        channels, history, ring, next_power_of_two(kept), tokens, width, **forward_options(x),
     )  # fmt: skip
 
 
@@ -127,7 +133,7 @@ def convolve_backward(
     grad: Tensor, x: Tensor, weight: Tensor, states: Tensor, dstates: Tensor, tree: Tree
 ) -> Tensor:
     """Return the gradient of x, working from the tree's leaves to its roots."""
-    history, channels = states.shape[1:]
+    history, channels = dstates.shape[1:]
     dtotal = x.new_empty(x.shape)
     dx = x.new_empty(x.shape)
     convolve(x, weight, states, tree.segments, dtotal, grad.contiguous())

@@ -250,6 +250,11 @@ def state_shape(heads: int, key_dim: int, value_dim: int, dtype: torch.dtype) ->
     return heads * value_dim // block, block * key_dim + pending_words
 
 
+def recur_chunk() -> int:
+    """Return the length of a chunk. A slot serves every position of its unfinished one."""
+    return _CHUNK
+
+
 def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segments, out: Tensor) -> None:
     """Write the segments' rows of the gated delta rule to `out`, and update their `states`."""
     _, shards, size = states.shape
