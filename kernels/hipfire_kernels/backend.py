@@ -42,13 +42,25 @@ class KernelBackend(Protocol):
     def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         """Return `weight.values()` in `dtype`."""
 
-    def route(self, logits: Tensor, top: int) -> tuple[Tensor, ExpertRoutes]:
-        """Choose each row's `top` experts. The weights [rows, top + 1] end with the shared expert's gate."""
+    def route(self, logits: Tensor, top: int, bias: Tensor | None = None) -> tuple[Tensor, ExpertRoutes]:
+        """Choose each row's `top` experts by their logits + `bias`.
+
+        The weights [rows, top + 1] end with the shared expert's gate.
+        """
 
     def grouped_linear(
-        self, x: Tensor, weight: Tensor | QuantizedWeight, routes: ExpertRoutes, transposed: bool = False
+        self,
+        x: Tensor,
+        weight: Tensor | QuantizedWeight,
+        routes: ExpertRoutes,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
+        transposed: bool = False,
     ) -> Tensor:
-        """Multiply each (row, expert) pair's input by the expert's weight. MQ4's inputs come rotated."""
+        """Multiply each (row, expert) pair's input by the expert's weight and scale, and add its bias.
+
+        MQ4's inputs come rotated.
+        """
 
     def combine(self, routed: Tensor, weights: Tensor, shared: Tensor, residual: Tensor) -> Tensor:
         """Add the weighted outputs of the shared and the routed experts, in order, to the residual."""

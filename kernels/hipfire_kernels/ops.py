@@ -179,14 +179,27 @@ def logits(x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora | None 
     return _backend(x.device).logits(x, weight, lora)
 
 
-def experts(x: Tensor, mixture: ExpertWeights, shared: Tensor | None, residual: Tensor) -> Tensor:
+def experts(
+    x: Tensor,
+    mixture: ExpertWeights,
+    shared: Tensor | None = None,
+    residual: Tensor | None = None,
+    router_input: Tensor | None = None,
+) -> Tensor:
     """Compute residual + sigmoid(the router's last logit) * shared + the outputs of each row's top experts.
 
     The top experts are weighted by the softmax of their logits, or of all logits unless `mixture.normalize`.
-    A tie goes to the expert with the lower index.
+    A tie goes to the expert with the lower index. The router reads x, unless it has a `router_input`.
     """
     backend = _backend(x.device)
-    return _apply(partial(mixture.forward, backend), partial(mixture.backward, backend), x, shared, residual)
+    return _apply(
+        partial(mixture.forward, backend),
+        partial(mixture.backward, backend),
+        x,
+        shared,
+        residual,
+        router_input,
+    )
 
 
 def rms_norm(

@@ -58,18 +58,18 @@ def test_mixture(forms, kind, dtype):
     up, down = (random_experts(*s, kind, dtype, device) for s in ((2 * width, hidden), (hidden, width)))
     mixture, inputs = ExpertWeights(router, up, down, TOP), (x, shared / 8, residual / 8)
 
-    out, *kept = mixture.forward(forms, *inputs)
+    out, *kept = mixture.forward(forms, *inputs, None)
     leaves = [t.float().cpu().clone().requires_grad_() for t in inputs]
     weights = [(w.dense() if isinstance(w, QuantizedWeight) else w).float().cpu() for w in (router, up, down)]
     wanted = dense_mixture(*leaves, *weights)
     close(out, wanted.detach(), dtype)
-    gradients = mixture.backward(forms, grad, *inputs, *kept)
+    gradients = mixture.backward(forms, grad, *inputs, None, *kept)[:3]
     close(gradients, torch.autograd.grad(wanted, leaves, grad.float().cpu()), dtype)
 
     if not INTERPRETED:
-        assert torch.equal(mixture.backward(forms, grad, *inputs, *kept)[0], gradients[0])
+        assert torch.equal(mixture.backward(forms, grad, *inputs, None, *kept)[0], gradients[0])
     for n in (1,) if INTERPRETED else (1, 3, 17, 300):
-        same(mixture.forward(forms, *(t[-n:] for t in inputs))[0], out[-n:])
+        same(mixture.forward(forms, *(t[-n:] for t in inputs), None)[0], out[-n:])
 
 
 @both_forms
@@ -82,14 +82,43 @@ def test_mixture_without_a_shared_expert(forms, normalize):
     up, down = (random_experts(*shape, "plain", dtype, device) for shape in ((96, 80), (80, 48)))
     mixture = ExpertWeights(router, up, down, TOP, normalize)
 
-    out, *kept = mixture.forward(forms, x, None, residual)
+    out, *kept = mixture.forward(forms, x, None, residual, None)
     leaf = x.cpu().clone().requires_grad_()
     wanted = dense_mixture(leaf, 0, residual.cpu(), router.cpu(), up.cpu(), down.cpu(), normalize)
     close(out, wanted.detach(), dtype)
-    dx, dshared, _ = mixture.backward(forms, grad, x, None, residual, *kept)
+    dx, dshared, *_ = mixture.backward(forms, grad, x, None, residual, None, *kept)
     close(dx, torch.autograd.grad(wanted, leaf, grad.cpu())[0], dtype)
     assert dshared is None
-    same(mixture.forward(forms, x[-1:], None, residual[-1:])[0], out[-1:])
+    same(mixture.forward(forms, x[-1:], None, residual[-1:], None)[0], out[-1:])
+
+
+@both_forms
+@pytest.mark.parametrize("kind", ["plain", "mq4"])
+def test_biases_scales_and_a_router_with_its_own_input(forms, kind):
+    torch.manual_seed(0)
+    device, dtype = DEVICE if forms is gpu else HOST, torch.float32
+    hidden, width = {"plain": (80, 48), "mq4": (256, 256)}[kind]
+    x, router_input, grad = torch.randn(3, 5, hidden).to(device)
+    router = F.pad(torch.randn(EXPERTS, hidden) / hidden**0.5, (0, 0, 0, 1)).to(device)
+    up, down = (random_experts(*s, kind, dtype, device) for s in ((2 * width, hidden), (hidden, width)))
+    shapes = {"router_bias": (), "up_bias": (2 * width,), "down_bias": (hidden,), "scales": ()}
+    extras = {name: torch.randn(EXPERTS, *shape).to(device) for name, shape in shapes.items()}
+    mixture = ExpertWeights(router, up, down, TOP, **extras)
+    out, *kept = mixture.forward(forms, x, None, None, router_input)
+
+    leaves = [t.cpu().clone().requires_grad_() for t in (x, router_input)]
+    up, down = ((w if kind == "plain" else w.dense()).cpu() for w in (up, down))
+    router_bias, up_bias, down_bias, scales = (t.cpu() for t in extras.values())
+    best, chosen = (leaves[1] @ router[:-1].cpu().T + router_bias).topk(TOP)
+    weights = torch.zeros(len(x), EXPERTS).scatter(1, chosen, best.softmax(1))
+    gate, wide = (leaves[0] @ up.mT + up_bias[:, None]).chunk(2, -1)
+    outputs = F.silu(gate) * wide @ down.mT * scales[:, None, None] + down_bias[:, None]
+    wanted = (weights.T[..., None] * outputs).sum(0)
+    close(out, wanted.detach(), dtype)
+    dx, _, dresidual, drouter_input = mixture.backward(forms, grad, x, None, None, router_input, *kept)
+    close((dx, drouter_input), torch.autograd.grad(wanted, leaves, grad.cpu()), dtype)
+    assert dresidual is None
+    same(mixture.forward(forms, x[-1:], None, None, router_input[-1:])[0], out[-1:])
 
 
 @both_forms

@@ -9,10 +9,11 @@ from hipfire_kernels.layout import ExpertRoutes
 from hipfire_kernels.packed import QuantizedWeight
 
 
-def route(logits: Tensor, top: int) -> tuple[Tensor, ExpertRoutes]:
+def route(logits: Tensor, top: int, bias: Tensor | None = None) -> tuple[Tensor, ExpertRoutes]:
     """Choose each row's `top` experts. The weights [rows, top + 1] end with the shared expert's gate."""
+    routed = logits[:, :-1] if bias is None else logits[:, :-1] + bias
     # Use a stable sort, because topk does not say which of two equal logits it takes.
-    best, chosen = (x[:, :top] for x in logits[:, :-1].sort(dim=1, descending=True, stable=True))
+    best, chosen = (x[:, :top] for x in routed.sort(dim=1, descending=True, stable=True))
     exps = (best - best[:, :1]).exp_()
     weights = torch.cat([exps / exps.cumsum(1)[:, -1:], 1 / reciprocal_sigmoid(logits[:, -1:])], 1)
     counts = chosen.flatten().bincount(minlength=logits.shape[1] - 1)
@@ -23,9 +24,14 @@ def route(logits: Tensor, top: int) -> tuple[Tensor, ExpertRoutes]:
 
 
 def grouped_linear(
-    x: Tensor, weight: Tensor | QuantizedWeight, routes: ExpertRoutes, transposed: bool = False
+    x: Tensor,
+    weight: Tensor | QuantizedWeight,
+    routes: ExpertRoutes,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
-    """Multiply each pair's input by its expert's weight."""
+    """Multiply each pair's input by its expert's weight and scale, and add the expert's bias."""
     assert routes.order is not None and routes.spans is not None
     rows = x[routes.order // (len(routes.order) // len(x))]
     out = x.new_empty(len(rows), weight.shape[2 if transposed else 1])
@@ -34,9 +40,12 @@ def grouped_linear(
             matrix = (
                 dequantize(weight[expert], x.dtype) if isinstance(weight, QuantizedWeight) else weight[expert]
             )
-            out[routes.order[start:end]] = linear(
-                rows[start:end], matrix.T if transposed else matrix, None, None, None
-            )
+            product = linear(rows[start:end], matrix.T if transposed else matrix, None, None, None)
+            if scales is not None:
+                product *= scales[expert]
+            if bias is not None:
+                product += bias[expert]
+            out[routes.order[start:end]] = product
     return out
 
 

@@ -21,11 +21,15 @@ _FEW_ROWS = 4
 
 
 @triton.jit
-def _route(logits, chosen, weights, logits_row, E: tl.constexpr, TOP: tl.constexpr, WIDTH: tl.constexpr):
+def _route(
+    logits, bias, chosen, weights, logits_row, E: tl.constexpr, TOP: tl.constexpr, WIDTH: tl.constexpr
+):
     wait_for_previous_kernel()
     row = tl.program_id(0)
     e = tl.arange(0, WIDTH)
     remaining = tl.load(logits + row * logits_row + e, e < E, -float("inf"))
+    if bias is not None:
+        remaining += tl.load(bias + e, e < E, 0.0)
     shared = tl.load(logits + row * logits_row + E)
     maximum = tl.max(remaining)
     total = 0.0
@@ -88,8 +92,18 @@ def _tile_pairs(tile, chosen, order, spans, E: tl.constexpr, WIDTH: tl.constexpr
 
 
 @triton.jit
+def _store_products(acc, bias, scales, out, expert, pair, valid, n, N: tl.constexpr):
+    """Apply the expert's scale and bias, and store columns n of each valid pair."""
+    if scales is not None:
+        acc *= tl.load(scales + expert)
+    if bias is not None:
+        acc += tl.load(bias + expert * N + n, n < N, 0.0).to(tl.float32)
+    tl.store(out + pair * N + n, acc.to(out.dtype.element_ty), valid & (n < N))
+
+
+@triton.jit
 def _grouped_linear(
-    x, w, headers, out, chosen, order, spans, w_expert, w_output, w_input,
+    x, w, headers, bias, scales, out, chosen, order, spans, w_expert, w_output, w_input,
     N: tl.constexpr, K: tl.constexpr, E: tl.constexpr, WIDTH: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
@@ -116,12 +130,12 @@ def _grouped_linear(
                 header_ptrs = headers + (expert * K + k_start + k[:, None]) * (N // 128) + left // 256 * 2
                 b = mq4_half(b, header_ptrs, in_range[:, None], left // 128 % 2, n % 256, a.dtype)
             acc = dot(a, b, acc)
-        tl.store(out + pair[:, None] * N + n, acc.to(out.dtype.element_ty), valid[:, None] & (n < N))
+        _store_products(acc, bias, scales, out, expert, pair[:, None], valid[:, None], n, N)
 
 
 @triton.jit
 def _grouped_linear_mq4(
-    x, codes, headers, out, chosen, order, spans,
+    x, codes, headers, bias, scales, out, chosen, order, spans,
     N: tl.constexpr, K: tl.constexpr, E: tl.constexpr, WIDTH: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
@@ -138,7 +152,7 @@ def _grouped_linear_mq4(
         acc = tl.zeros((BN, BM), tl.float32)
         for g in range(K // 256):
             acc = mq4_group(acc, words + 64 * g, header_ptrs + 2 * g, n < N, xs + 256 * g, valid[None, :])
-        tl.store(out + pair[None, :] * N + n, acc.to(out.dtype.element_ty), valid[None, :] & (n < N))
+        _store_products(acc, bias, scales, out, expert, pair[None, :], valid[None, :], n, N)
 
 
 @triton.jit
@@ -167,14 +181,14 @@ def _combine(
     tl.store(out + row * N + n, total.to(out.dtype.element_ty), n < N)
 
 
-def route(logits: Tensor, top: int) -> tuple[Tensor, ExpertRoutes]:
+def route(logits: Tensor, top: int, bias: Tensor | None = None) -> tuple[Tensor, ExpertRoutes]:
     """Choose each row's `top` experts. The weights [rows, top + 1] end with the shared expert's gate."""
     rows = len(logits)
     experts = logits.shape[1] - 1
     chosen = logits.new_empty((rows, top), dtype=torch.int32)
     weights = logits.new_empty((rows, top + 1))
     _route[(rows,)](
-        logits, chosen, weights, logits.stride(0), experts, top, next_power_of_two(experts),
+        logits, bias, chosen, weights, logits.stride(0), experts, top, next_power_of_two(experts),
         num_warps=1, **forward_options(logits),
     )  # fmt: skip
     if rows <= _FEW_ROWS:
@@ -186,9 +200,14 @@ def route(logits: Tensor, top: int) -> tuple[Tensor, ExpertRoutes]:
 
 
 def grouped_linear(
-    x: Tensor, weight: Tensor | QuantizedWeight, routes: ExpertRoutes, transposed: bool = False
+    x: Tensor,
+    weight: Tensor | QuantizedWeight,
+    routes: ExpertRoutes,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
-    """Multiply each pair's input by its expert's weight."""
+    """Multiply each pair's input by its expert's weight and scale, and add the expert's bias."""
     experts, outputs, inputs = weight.shape
     pairs = routes.chosen.numel()
     outputs, inputs = (inputs, outputs) if transposed else (outputs, inputs)
@@ -199,7 +218,7 @@ def grouped_linear(
     max_tiles = pairs if routes.order is None else min(pairs, pairs // tile.rows + experts)
     grid = (max_tiles * cdiv(outputs, tile.columns),)
     out = x.new_empty((pairs, outputs), dtype=weight.dtype)
-    tensors = x.contiguous(), w, headers, out, *routes
+    tensors = x.contiguous(), w, headers, bias, scales, out, *routes
     sizes = outputs, inputs, experts, next_power_of_two(experts), pairs // len(x)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **forward_options(x)}
     if headers is None or transposed:

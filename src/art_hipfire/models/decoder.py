@@ -176,12 +176,20 @@ def _routed_experts(spec: ExpertsSpec, source: WeightSource) -> ExpertWeights:
     hidden = source.config.hidden
     router = source.get("router", spec.count, hidden)
     shared_gate = source.get("shared_expert_gate", 1, hidden) if spec.shared else router.new_zeros(1, hidden)
+    extras = {}
+    if spec.bias:
+        extras["router_bias"] = source.get("router", spec.count, suffix=".bias", dtype=torch.float32)
+        extras["up_bias"] = source.get("experts_gate_up", spec.count, 2 * spec.intermediate, suffix="_bias")
+        extras["down_bias"] = source.get("experts_down", spec.count, hidden, suffix="_bias")
+    if spec.scaled:
+        extras["scales"] = source.get("expert_scales", spec.count, suffix="", dtype=torch.float32)
     return ExpertWeights(
         router=torch.cat([router, shared_gate]),
         up=source.get("experts_gate_up", spec.count, 2 * spec.intermediate, hidden, suffix=""),
         down=source.get("experts_down", spec.count, hidden, spec.intermediate, suffix=""),
         top=spec.top_k,
         normalize=spec.normalize_top_k,
+        **extras,
     )
 
 

@@ -131,6 +131,8 @@ class ExpertsSpec:
     intermediate: int
     shared: MlpSpec | None = None  # A gated expert that every token uses.
     normalize_top_k: bool = True  # The softmax is over a token's own experts, and not over all of them.
+    bias: bool = False  # The router and both products of each expert have biases.
+    scaled: bool = False  # Each expert has a learned factor for its output.
 
     def __post_init__(self) -> None:
         require_valid(
