@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from hipfire_kernels.activation import Activation
 from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, ExpertRoutes, PackedLora, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight, Weight
 from hipfire_kernels.q8 import Q8Pool
@@ -75,10 +76,10 @@ class KernelBackend(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """Return the gradients of x and of the gate."""
 
-    def swiglu(self, x: Tensor, next_weight: Weight | None = None) -> Tensor:
-        """Compute silu(first half of each row) * second half."""
+    def glu(self, x: Tensor, activation: Activation, next_weight: Weight | None = None) -> Tensor:
+        """Apply a gated linear unit to rows [gate | up]."""
 
-    def swiglu_backward(self, grad: Tensor, x: Tensor) -> Tensor:
+    def glu_backward(self, grad: Tensor, x: Tensor, activation: Activation) -> Tensor:
         """Return the gradient of x."""
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor, next_weight: Weight | None = None) -> Tensor:

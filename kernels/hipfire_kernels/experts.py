@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hipfire_kernels.activation import SILU, Activation
 from hipfire_kernels.backend import KernelBackend
 from hipfire_kernels.layout import ExpertRoutes
 from hipfire_kernels.packed import QuantizedWeight, unrotate
@@ -12,13 +13,14 @@ from hipfire_kernels.packed import QuantizedWeight, unrotate
 
 @dataclass(frozen=True, eq=False)
 class ExpertWeights:
-    """Frozen experts, each down(swiglu(up(x))), and their router, whose last row gates a shared expert."""
+    """Frozen experts, each down(glu(up(x))), and their router, whose last row gates a shared expert."""
 
     router: Tensor  # [experts + 1, hidden]; without a shared expert, the last row must be zeros
     up: Tensor | QuantizedWeight  # [experts, 2 * width, hidden]
     down: Tensor | QuantizedWeight  # [experts, hidden, width]
     top: int  # how many experts a row uses
     normalize: bool = True  # whether the softmax is over a row's top experts, or else over all
+    activation: Activation = SILU
     router_bias: Tensor | None = None  # float32 [experts]
     up_bias: Tensor | None = None  # [experts, 2 * width]
     down_bias: Tensor | None = None  # [experts, hidden]
@@ -38,7 +40,7 @@ class ExpertWeights:
         if not self.normalize:
             weights[:, :-1] = self._all_probs(logits).gather(1, routes.chosen.long())
         gate_up = _expert_linear(backend, x, self.up, routes, self.up_bias)
-        hidden = backend.swiglu(gate_up)
+        hidden = backend.glu(gate_up, self.activation)
         routed = _expert_linear(backend, hidden, self.down, routes, self.down_bias, self.scales)
         zeros = self.router[-1].expand_as(x)  # which cost no kernel to make
         addends = (zeros if addend is None else addend for addend in (shared, residual))
@@ -63,10 +65,10 @@ class ExpertWeights:
         # Before it is weighted, this gradient also gives that of the routing probabilities. The forward pass
         # therefore need not keep the experts' outputs.
         dhidden = _expert_input_gradient(backend, grad, self.down, routes, self.scales)
-        dprobs = (dhidden * backend.swiglu(gate_up)).sum(1, dtype=torch.float32).view_as(probs)
+        dprobs = (dhidden * backend.glu(gate_up, self.activation)).sum(1, dtype=torch.float32).view_as(probs)
         if self.down_bias is not None:
             dprobs += backend.logits(grad.contiguous(), self.down_bias).gather(1, chosen)
-        dgate_up = backend.swiglu_backward(dhidden.mul_(probs.reshape(-1, 1)), gate_up)
+        dgate_up = backend.glu_backward(dhidden.mul_(probs.reshape(-1, 1)), gate_up, self.activation)
         dx = _expert_input_gradient(backend, dgate_up, self.up, routes).unflatten(0, probs.shape).sum(1)
         dlogits = probs.new_zeros(len(x), len(self.router))
         mean = (probs * dprobs).sum(1, keepdim=True)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hipfire_kernels import cpu
+from hipfire_kernels.activation import Activation
 from hipfire_kernels.backend import KernelBackend
 from hipfire_kernels.backward import recompute
 from hipfire_kernels.backward.carry import NO_CARRIES, Carries
@@ -219,11 +220,13 @@ def rms_norm(
     )
 
 
-def swiglu(x: Tensor, next_weight: Weight | None = None) -> Tensor:
-    """Compute silu(first half of each row) * second half. `next_weight` is as for `rms_norm`."""
+def glu(x: Tensor, activation: Activation, next_weight: Weight | None = None) -> Tensor:
+    """Apply a gated linear unit to rows [gate | up]. `next_weight` is as for `rms_norm`."""
     backend = _backend(x.device)
     return _apply_cheap(
-        lambda x: backend.swiglu(x, next_weight), lambda grad, x: (backend.swiglu_backward(grad, x),), x
+        lambda x: backend.glu(x, activation, next_weight),
+        lambda grad, x: (backend.glu_backward(grad, x, activation),),
+        x,
     )
 
 

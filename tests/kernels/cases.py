@@ -98,9 +98,6 @@ def test_norm(dtype, shape, gated):
 
 @dtypes
 def test_gates_and_rope(dtype):
-    x, grad = rand(5, 2400, dtype=dtype), rand(5, 1200, dtype=dtype)
-    close(gpu.swiglu(x), cpu.swiglu(*host(x)), dtype)
-    close(gpu.swiglu_backward(grad, x), cpu.swiglu_backward(*host(grad, x)), dtype)
     (x, gate), grad = rand(5, 3, 128, dtype=dtype).chunk(2, -1), rand(5, 3, 64, dtype=dtype)
     close(gpu.sigmoid_gate(x, gate), cpu.sigmoid_gate(*host(x, gate)), dtype)
     close(gpu.sigmoid_gate_backward(grad, x, gate), cpu.sigmoid_gate_backward(*host(grad, x, gate)), dtype)

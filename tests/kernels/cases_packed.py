@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hipfire_kernels import cpu, gpu
+from hipfire_kernels.activation import SILU
 from hipfire_kernels.gpu import tiles
 from hipfire_kernels.layout import PackedLora
 from hipfire_kernels.packed import quantize
@@ -72,7 +73,7 @@ def test_a_fused_rotation_changes_no_bit(dtype, dim):
         rand(2 if INTERPRETED else 7, 2 * dim, dtype=dtype),
         rand(dim),
     )
-    for operation in (partial(gpu.rms_norm, x[:, :dim], weight, 1e-6, None), partial(gpu.swiglu, x)):
+    for operation in (partial(gpu.rms_norm, x[:, :dim], weight, 1e-6, None), partial(gpu.glu, x, SILU)):
         fused, plain = operation(next_weight), operation(None)
         assert gpu.rotate(fused, None) is vars(fused)["rotated"]
         same(fused, plain)

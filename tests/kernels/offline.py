@@ -15,6 +15,7 @@ from triton.language import target_info
 from triton.runtime import jit
 
 from hipfire_kernels import gpu
+from hipfire_kernels.activation import GELU_TANH, SILU, Activation
 from hipfire_kernels.gpu import tiles
 from hipfire_kernels.layout import PackedLora, Segment, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight
@@ -107,7 +108,7 @@ def packed():
     type_13 = replace(mq4(4096), scales=floats(4096, 32))
     gpu.logits(empty(2, 4096), type_13)
     gpu.rms_norm(empty(2, 4096), floats(4096), 1e-6, None, mq4(16))
-    gpu.swiglu(empty(2, 8192), mq4(16))
+    gpu.glu(empty(2, 8192), SILU, mq4(16))
     gpu.rms_norm(empty(2, 32, 128), floats(128), 1e-6, empty(2, 32, 128), mq4(16))
     gpu.sigmoid_gate(empty(2, 16, 256), empty(2, 16, 256), mq4(16))
     for weight in (mq4(16), type_13, q8):
@@ -119,7 +120,8 @@ def rows():
     for tensor, gate in ((x, None), (heads, heads)):
         gpu.rms_norm(tensor, floats(tensor.shape[-1]), 1e-6, gate)
         gpu.rms_norm_backward(tensor, tensor, floats(tensor.shape[-1]), 1e-6, gate)
-    gpu.swiglu_backward(gpu.swiglu(x), x)
+    for activation in (SILU, GELU_TANH, Activation("clamped_silu", 1.702, 7.0)):
+        gpu.glu_backward(gpu.glu(x, activation), x, activation)
     gpu.sigmoid_gate_backward(gpu.sigmoid_gate(heads, heads), heads, heads)
     gpu.rope(empty(9, 16, 256), floats(9, 32), floats(9, 32))
     gpu.delta_gates(empty(9, 64), floats(32), floats(32))

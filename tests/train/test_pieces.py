@@ -108,10 +108,10 @@ def test_what_is_kept_changes_no_bit(checkpoint, short_runs, name, dtype, device
     assert depth(scorer.prepare(episodes).microbatches) == 2
     results = []
     alive = []
-    swiglu = ops.swiglu
+    glu = ops.glu
 
-    def noted_swiglu(*arguments):
-        out = swiglu(*arguments)
+    def noted_glu(*arguments):
+        out = glu(*arguments)
         results.append(weakref.ref(out.untyped_storage()))
         return out
 
@@ -127,7 +127,7 @@ def test_what_is_kept_changes_no_bit(checkpoint, short_runs, name, dtype, device
         scorer.backward(scorer.prepare(episodes), learner, counting_loss)
         return [tensor.grad for tensor in learner.tensors.values()]
 
-    monkeypatch.setattr(ops, "swiglu", noted_swiglu)
+    monkeypatch.setattr(ops, "glu", noted_glu)
     layers = len(network.layers)
     kept = gradients(network.activation_bytes())
     assert alive[-1] == layers

@@ -25,13 +25,13 @@ from hipfire_kernels.cpu.linear import (
     warmup_rows,
 )
 from hipfire_kernels.cpu.rows import (
+    glu,
+    glu_backward,
     rms_norm,
     rms_norm_backward,
     rope,
     sigmoid_gate,
     sigmoid_gate_backward,
-    swiglu,
-    swiglu_backward,
 )
 from hipfire_kernels.cpu.sampling import draw, entropy, keep_largest, log_softmax
 
@@ -46,6 +46,8 @@ __all__ = [
     "dequantize",
     "draw",
     "entropy",
+    "glu",
+    "glu_backward",
     "grouped_linear",
     "keep_largest",
     "limit_onednn_caches",
@@ -67,7 +69,5 @@ __all__ = [
     "state_shape",
     "store_kv",
     "store_q8",
-    "swiglu",
-    "swiglu_backward",
     "warmup_rows",
 ]

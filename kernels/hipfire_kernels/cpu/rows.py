@@ -5,12 +5,15 @@ instead.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from hipfire_kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation
 from hipfire_kernels.packed import Weight
 
 _CHUNK_ROWS = 128  # few enough that their float32 temporaries stay in the CPU cache
 _silu_backward = torch.ops.aten.silu_backward
+_gelu_backward = torch.ops.aten.gelu_backward
 
 
 def reciprocal_sigmoid(x: Tensor) -> Tensor:
@@ -48,19 +51,37 @@ def rms_norm_backward(
     return dnormed.mul_(scale).to(x.dtype), dgate
 
 
-def swiglu(x: Tensor, next_weight: Weight | None = None) -> Tensor:
-    """Compute silu(first half of each row) * second half."""
+def glu(x: Tensor, activation: Activation, next_weight: Weight | None = None) -> Tensor:
+    """Apply a gated linear unit to rows [gate | up]."""
     if len(x) > _CHUNK_ROWS:
-        return torch.cat([swiglu(rows) for rows in x.split(_CHUNK_ROWS)])
+        return torch.cat([glu(rows, activation) for rows in x.split(_CHUNK_ROWS)])
     gate, up = x.float().chunk(2, -1)
-    out = reciprocal_sigmoid(gate)
+    if activation.kind == "gelu_tanh":
+        out = reciprocal_sigmoid((gate * gate).mul_(GELU_CUBIC).add_(GELU_LINEAR).mul_(gate))
+    elif activation.kind == "clamped_silu":
+        gate = gate.clamp(max=activation.limit)
+        up = up.clamp(-activation.limit, activation.limit).add_(1)
+        out = reciprocal_sigmoid(gate * activation.alpha)
+    else:
+        out = reciprocal_sigmoid(gate)
     return torch.div(gate, out, out=out).mul_(up).to(x.dtype)
 
 
-def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
+def glu_backward(grad: Tensor, x: Tensor, activation: Activation) -> Tensor:
     """Return the gradient of x."""
     gate, up = x.chunk(2, -1)
-    return torch.cat([_silu_backward(grad * up, gate), torch.nn.functional.silu(gate).mul_(grad)], -1)
+    if activation.kind == "gelu_tanh":
+        dgate = _gelu_backward(grad * up, gate, approximate="tanh")
+        dup = F.gelu(gate, approximate="tanh").mul_(grad)
+    elif activation.kind == "clamped_silu":
+        limit = activation.limit
+        scaled = gate.clamp(max=limit).mul_(activation.alpha)
+        dgate = _silu_backward(up.clamp(-limit, limit).add_(1).mul_(grad), scaled).mul_(gate <= limit)
+        dup = F.silu(scaled).div_(activation.alpha).mul_(grad).mul_(up.abs() <= limit)
+    else:
+        dgate = _silu_backward(grad * up, gate)
+        dup = F.silu(gate).mul_(grad)
+    return torch.cat([dgate, dup], -1)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor, next_weight: Weight | None = None) -> Tensor:

@@ -20,13 +20,13 @@ from hipfire_kernels.gpu.q8 import store_q8
 from hipfire_kernels.gpu.recurrence import delta_gates, recur, recur_chunk, state_shape
 from hipfire_kernels.gpu.recurrence_backward import recur_backward
 from hipfire_kernels.gpu.rows import (
+    glu,
+    glu_backward,
     rms_norm,
     rms_norm_backward,
     rope,
     sigmoid_gate,
     sigmoid_gate_backward,
-    swiglu,
-    swiglu_backward,
 )
 from hipfire_kernels.gpu.sampling import draw, entropy, keep_largest, log_softmax
 from hipfire_kernels.gpu.tiles import warmup_rows
@@ -43,6 +43,8 @@ __all__ = [
     "dequantize",
     "draw",
     "entropy",
+    "glu",
+    "glu_backward",
     "grouped_linear",
     "keep_largest",
     "linear",
@@ -64,7 +66,5 @@ __all__ = [
     "state_shape",
     "store_kv",
     "store_q8",
-    "swiglu",
-    "swiglu_backward",
     "warmup_rows",
 ]

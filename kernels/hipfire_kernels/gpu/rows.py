@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hipfire_kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation
 from hipfire_kernels.gpu.common import (
     cdiv,
     forward_options,
@@ -16,6 +17,9 @@ from hipfire_kernels.gpu.common import (
 )
 from hipfire_kernels.gpu.unpack import fuse_rotation, load_rotation, rotate_tile
 from hipfire_kernels.packed import Weight
+
+_GELU_LINEAR = tl.constexpr(GELU_LINEAR)
+_GELU_CUBIC = tl.constexpr(GELU_CUBIC)
 
 
 @triton.jit
@@ -61,10 +65,31 @@ def _norm(
         rotate_tile(result, rotated, matrix_tile, count, dim)
 
 
+@triton.jit
+def _gate_factor(z, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr):
+    """Return the factor that a gate makes of z, and its derivative. KIND is "sigmoid" or an activation's."""
+    if KIND == "sigmoid":
+        factor = tl.sigmoid(z)
+        slope = factor * (1 - factor)
+    elif KIND == "silu":
+        factor = z * tl.sigmoid(z)
+        slope = silu_derivative(z)
+    elif KIND == "gelu_tanh":
+        s = tl.sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
+        factor = z * s
+        slope = s * (1 + z * (1 - s) * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z))
+    else:
+        clamped = tl.where(z > LIMIT, LIMIT, z)
+        factor = clamped * tl.sigmoid(ALPHA * clamped)
+        slope = tl.where(z > LIMIT, 0.0, silu_derivative(ALPHA * clamped))
+    return factor, slope
+
+
 @triton.jit(do_not_specialize=["count"])
 def _gate(
     x, gate, grad, out, dgate, count, heads, dim, x_row, x_head, gate_row, gate_head, out_vector,
-    matrix, rotated, SILU: tl.constexpr, VECTORS: tl.constexpr, WIDTH: tl.constexpr,
+    matrix, rotated, KIND: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr,
+    VECTORS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     if rotated is not None:
         matrix_tile = load_rotation(matrix)
@@ -72,17 +97,18 @@ def _gate(
     row, head, column, mask, offsets = _vectors(count, heads, dim, VECTORS, WIDTH)
     value = tl.load(x + row * x_row + head * x_head + column, mask).to(tl.float32)
     z = tl.load(gate + row * gate_row + head * gate_head + column, mask).to(tl.float32)
-    s = tl.sigmoid(z)
+    factor, slope = _gate_factor(z, KIND, ALPHA, LIMIT)
+    if KIND == "clamped_silu":
+        beyond = tl.abs(value) > LIMIT
+        value = tl.where(beyond, tl.where(value < 0, -LIMIT, LIMIT), value) + 1
     out_offsets = (row * heads + head) * out_vector + column
     if grad is not None:
         dout = tl.load(grad + offsets, mask).to(tl.float32)
-        tl.store(
-            dgate + out_offsets,
-            (dout * value * (silu_derivative(z) if SILU else s * (1 - s))).to(out.dtype.element_ty),
-            mask,
-        )
+        tl.store(dgate + out_offsets, (dout * value * slope).to(out.dtype.element_ty), mask)
         value = dout
-    tl.store(out + out_offsets, (value * (z * s if SILU else s)).to(out.dtype.element_ty), mask)
+        if KIND == "clamped_silu":
+            value = tl.where(beyond, 0.0, value)
+    tl.store(out + out_offsets, (value * factor).to(out.dtype.element_ty), mask)
     # Read the output back, or Triton would recompute the sigmoid in every warp of the product.
     if rotated is not None:
         tl.debug_barrier()
@@ -174,39 +200,41 @@ def _run_gate(
     grad: Tensor | None,
     out: Tensor,
     dgate: Tensor | None,
-    silu: bool,
+    activation: Activation | None,
     next_weight: Weight | None = None,
 ) -> None:
+    """Without an activation, the gate is a sigmoid."""
+    form = (activation.kind, activation.alpha, activation.limit) if activation else ("sigmoid", None, None)
     count, heads, dim = _shape(x)
     width = min(next_power_of_two(dim), 1024)
     slices, *rotation_args = fuse_rotation(out, next_weight)
     _gate[(cdiv(count, 1024 // width), cdiv(dim, width), slices)](
         x, gate, grad, out, dgate, count, heads, dim, *_strides(x), *_strides(gate), out.stride(-2),
-        *rotation_args, silu, 1024 // width, width, **forward_options(x),
+        *rotation_args, *form, 1024 // width, width, **forward_options(x),
     )  # fmt: skip
 
 
-def swiglu(x: Tensor, next_weight: Weight | None = None) -> Tensor:
-    """Compute silu(first half of each row) * second half."""
+def glu(x: Tensor, activation: Activation, next_weight: Weight | None = None) -> Tensor:
+    """Apply a gated linear unit to rows [gate | up]."""
     gate, up = x.chunk(2, -1)
     out = _empty_contiguous(up)
-    _run_gate(up, gate, None, out, None, silu=True, next_weight=next_weight)
+    _run_gate(up, gate, None, out, None, activation, next_weight)
     return out
 
 
-def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
+def glu_backward(grad: Tensor, x: Tensor, activation: Activation) -> Tensor:
     """Return the gradient of x."""
     dx = _empty_contiguous(x)
     gate, up = x.chunk(2, -1)
     dgate, dup = dx.chunk(2, -1)
-    _run_gate(up, gate, grad.contiguous(), dup, dgate, silu=True)
+    _run_gate(up, gate, grad.contiguous(), dup, dgate, activation)
     return dx
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor, next_weight: Weight | None = None) -> Tensor:
     """Compute x * sigmoid(gate)."""
     out = _empty_contiguous(x)
-    _run_gate(x, gate, None, out, None, silu=False, next_weight=next_weight)
+    _run_gate(x, gate, None, out, None, activation=None, next_weight=next_weight)
     return out
 
 
@@ -214,7 +242,7 @@ def sigmoid_gate_backward(grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor
     """Return the gradients of x and of the gate."""
     dx = _empty_contiguous(x)
     dgate = _empty_contiguous(gate)
-    _run_gate(x, gate, grad.contiguous(), dx, dgate, silu=False)
+    _run_gate(x, gate, grad.contiguous(), dx, dgate, activation=None)
     return dx, dgate
 
 

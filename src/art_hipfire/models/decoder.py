@@ -189,20 +189,22 @@ def _routed_experts(spec: ExpertsSpec, source: WeightSource) -> ExpertWeights:
         down=source.get("experts_down", spec.count, hidden, spec.intermediate, suffix=""),
         top=spec.top_k,
         normalize=spec.normalize_top_k,
+        activation=spec.activation,
         **extras,
     )
 
 
 class Mlp:
-    """A SwiGLU MLP that every token runs through."""
+    """A gated MLP that every token runs through."""
 
     def __init__(self, spec: MlpSpec, source: WeightSource) -> None:
         hidden = source.config.hidden
         self.up = Projection(source, hidden, spec.input_projections, spec.bias)
         self.down = Projection(source, spec.intermediate, {"mlp_down": hidden}, spec.bias)
+        self.activation = spec.activation
 
     def __call__(self, x: Tensor, loras: Loras, residual: Tensor | None = None) -> Tensor:
-        return self.down(ops.swiglu(self.up(x, loras), self.down.weight), loras, residual)
+        return self.down(ops.glu(self.up(x, loras), self.activation, self.down.weight), loras, residual)
 
 
 class Layer:

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 
 from art_hipfire.models.formats.source import ModelError
+from hipfire_kernels.activation import SILU, Activation
 
 
 def require_valid(condition: bool, rule: str) -> None:
@@ -111,10 +112,11 @@ class DeltaNetSpec:
 
 @dataclass(frozen=True)
 class MlpSpec:
-    """A SwiGLU MLP."""
+    """A gated MLP."""
 
     intermediate: int
     bias: bool = False
+    activation: Activation = SILU
 
     @property
     def input_projections(self) -> dict[str, int]:
@@ -124,13 +126,14 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    """`count` routed SwiGLU experts, of which a token uses `top_k`."""
+    """`count` routed gated MLPs, of which a token uses `top_k`."""
 
     count: int
     top_k: int
     intermediate: int
     shared: MlpSpec | None = None  # A gated expert that every token uses.
     normalize_top_k: bool = True  # The softmax is over a token's own experts, and not over all of them.
+    activation: Activation = SILU
     bias: bool = False  # The router and both products of each expert have biases.
     scaled: bool = False  # Each expert has a learned factor for its output.
 
