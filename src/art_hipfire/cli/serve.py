@@ -104,6 +104,7 @@ def serve(
         "draft_depth": draft_depth,
     }
     _check_sampler(sampler, sampler_url, **embedded, tinker=tinker or None, workers=workers)
+    embedded["speculate"] = speculate or "auto"
     if workers and tinker:
         raise typer.BadParameter("Tinker's protocol is served without --workers only", param_hint="--tinker")
     with _refusing(model):
