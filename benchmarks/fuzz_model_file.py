@@ -78,7 +78,10 @@ def case(rng: Random) -> str:
         if part == "bytes":
             damage_bytes(file, list(tensors)[-1], rng)
         try:
-            network, ends = load_network(str(file), device="cpu"), end_tokens(str(file))
+            network = load_network(
+                str(file), device="cpu", speculate="mtp" if "mtp.fc.weight" in tensors else "off"
+            )
+            ends = end_tokens(str(file))
             if part == "metadata":
                 load_tokenizer(str(file))
         except ModelError:

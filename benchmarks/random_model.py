@@ -19,6 +19,7 @@ from art_hipfire.local import LocalBackend
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.lora import Lora, LoraSpec
+from art_hipfire.models.mtp import MtpHead, supports_mtp
 from art_hipfire.runtime.runtime import Runtime
 from art_hipfire.train.optimizer import TrainState
 from hipfire_adapters.history.certificate_policy import Policy
@@ -40,11 +41,12 @@ def random_tensor(
     return tensor.normal_(float(name.endswith("linear_attn.norm.weight")), 0.5 if "conv1d" in name else 0.02)
 
 
-def random_network(shape: str, device: str = "cuda") -> Network:
+def random_network(shape: str, device: str = "cuda", *, mtp: bool = True) -> Network:
     """With an LM head of its own, the model never ends a turn, so `max_tokens` sets each reply's length.
 
     The first channel of the residual stream is a positive constant, which counts against the end tokens.
     Unlike `ignore_eos` this holds under a grammar, and unlike a logit bias it costs the sampler nothing.
+    With `mtp`, a Qwen3.5 has an MTP head, as the published checkpoints do.
     """
 
     def take(name: str, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
@@ -59,7 +61,11 @@ def random_network(shape: str, device: str = "cuda") -> Network:
 
     torch.manual_seed(0)
     config = DecoderConfig.parse(w.SHAPES[shape])
-    return Network(config, partial(random_tensor, device=device) if config.tied else take)
+    load = partial(random_tensor, device=device) if config.tied else take
+    network = Network(config, load)
+    if mtp and supports_mtp(config):
+        network.mtp = MtpHead(network, load)
+    return network
 
 
 def random_state(network: Network, rank: int = w.RANK) -> TrainState:

@@ -154,10 +154,11 @@ def test_a_damaged_checkpoint_is_neither_exported_nor_served(run, tmp_path):
 
 def test_a_checkpoint_with_text_model_names_is_exported_for_both_classes(checkpoint, tmp_path):
     """Its tensors have the text model's names alone. Here its base is put inside the published wrapper."""
-    from tests.support.checkpoints import _save_published, random_model
+    from tests.support.checkpoints import random_head, random_model, save_published
 
     base = shutil.copytree(checkpoint("qwen3.5"), tmp_path / "base", ignore=shutil.ignore_patterns("model.*"))
-    _save_published(random_model("qwen3.5"), base)
+    model = random_model("qwen3.5")
+    save_published(model, random_head(model), base)
     (run,) = Run.find(FORMAT_1_RUNS)
     result = invoke(run.folder, tmp_path / "out", "--model", base)
     assert distances(result)[0] < 1e-4 and "sampled under a grammar" in result.output

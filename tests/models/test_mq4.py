@@ -22,6 +22,7 @@ from hipfire_kernels import ops
 from hipfire_kernels.packed import QuantizedWeight, StackedWeights, quantize, signs
 from tests.engine.test_invariance import Size, assert_invariant
 from tests.support import hipfire_file as second
+from tests.support.checkpoints import random_head, random_model
 from tests.support.networks import random_adapter, random_tokens
 
 MODELS = ["qwen3.5-published", "qwen3.5-moe-published", "qwen3.5-moe", "qwen2.5"]
@@ -65,12 +66,14 @@ def test_sign_vectors(seed, start, plus):
 def test_the_file_has_the_bytes_that_the_layout_gives(quantized, name):
     folder, file = quantized(name)
     source = {key: x for shard in folder.glob("*.safetensors") for key, x in load_file(shard).items()}
+    if "moe" in name:  # The head's experts are published one by one, and the decoder's fused.
+        source = {key: x for key, x in source.items() if not key.startswith("mtp.")}
+        model = random_model(name, hidden_size=256, moe_intermediate_size=256)
+        source |= random_head(model).published_tensors(fused=True)
     architecture, metadata, tensors = second.read(file)
     assert architecture == (6 if "moe" in name else 5)
     assert metadata["tokenizer"] == (folder / "tokenizer.json").read_text()
-    assert second.weights(tensors).keys() == {
-        key for key in source if "visual" not in key and "mtp" not in key
-    }
+    assert second.weights(tensors).keys() == {key for key in source if "visual" not in key}
     for key, stored in tensors.items():
         stem, expert, kind, _ = ["", "", *key.rsplit(".", 3)][-4:]
         original = (
@@ -242,7 +245,7 @@ def test_zeros_anywhere_in_a_file_that_we_wrote_are_found(quantized, tmp_path, s
     raw[start : start + size] = bytes(size)
     (tmp_path / "zeroed.mq4").write_bytes(raw)
     with pytest.raises(ModelError, match=r"zeroed\.mq4 (is damaged: the checksum|as a hipfire model file)"):
-        load_network(str(tmp_path / "zeroed.mq4"), device="cpu")
+        load_network(str(tmp_path / "zeroed.mq4"), device="cpu", speculate="mtp")
 
 
 @pytest.mark.parametrize(("name", "expected"), [("qwen3", 1), ("qwen2.5", 7), ("llama3-rope-tied", 0)])

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import save_file
 
 from art_hipfire.models.formats.source import ModelError, resolve
+from tests.support.mtp_head import ReferenceHead
 from tests.support.tokenizer import make_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -141,8 +142,17 @@ def random_model(name, seed=0, **overrides):
     return model
 
 
-def _save_published(model, folder):
-    """Qwen3.5 as on the Hub: bf16 shards, the text model under a wrapper, and tensors that are not ours."""
+def random_head(model):
+    """The MTP head that `build_checkpoint` saves with a model in the published layout."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        head = ReferenceHead(model).eval()
+        _randomise(head)
+    return head
+
+
+def save_published(model, head, folder):
+    """Qwen3.5 as on the Hub: bf16 shards, the text model under a wrapper, an MTP head and a vision tower."""
     tied = model.config.tie_word_embeddings
     tensors = {
         name.replace("model.", "model.language_model.", 1): weight.to(
@@ -151,8 +161,8 @@ def _save_published(model, folder):
         for name, weight in model.state_dict().items()
         if not (tied and name == "lm_head.weight")
     }
-    for name in ("model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight", "mtp.layers.0.mlp.up_proj.weight"):
-        tensors[name] = torch.ones(3, 5, dtype=torch.bfloat16)
+    tensors |= {name: weight.bfloat16() for name, weight in head.published_tensors(fused=False).items()}
+    tensors["model.visual.blocks.0.attn.qkv.weight"] = torch.ones(3, 5, dtype=torch.bfloat16)
     shard_of = {
         name: f"model.safetensors-{index % 3 + 1:05d}-of-00003.safetensors"
         for index, name in enumerate(sorted(tensors))
@@ -174,7 +184,7 @@ def build_checkpoint(name, folder, seed=0, **overrides):
     folder.mkdir(parents=True, exist_ok=True)
     model = random_model(name, seed, **overrides)
     if "published" in name:
-        _save_published(model, folder)
+        save_published(model, random_head(model), folder)
     else:
         # Sampling defaults that the engine must not pick up.
         model.generation_config.update(do_sample=True, temperature=0.6, top_k=20, top_p=0.9)

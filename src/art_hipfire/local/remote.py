@@ -35,7 +35,9 @@ class RemoteSamplingRuntime(Runtime):
         # If this process is killed, the next one to open the run removes folders with this prefix.
         self._adapters = RemoteAdapters(remote, base_model, prefix=".staging-")
         # The engine samples nothing, so it gets the smallest pools.
-        super().__init__(base_model, **options, slots=1, kv_tokens=256, snapshots=0, graphs=False)
+        super().__init__(
+            base_model, **options, slots=1, kv_tokens=256, snapshots=0, graphs=False, speculate="off"
+        )
         self.setup["sampler"] = remote.service
         self.on_disconnect.append(self._uploader.close)
 

@@ -52,6 +52,19 @@ class Past(Protocol):
         ...
 
 
+class DraftHead(Protocol):
+    """A head that predicts the token after the next one. `mtp.MtpHead` documents the methods."""
+
+    spec: AttentionSpec
+    weight_bytes: int
+
+    def __call__(self, tokens: Tensor, hidden: Tensor, positions: Tensor, past: Past) -> Tensor: ...
+
+    def keys_and_values(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class WeightSource:
     """Fetches weights by their roles, for one layer or for the parts outside the layers."""
@@ -249,6 +262,8 @@ class Network:
         self.norm = RmsNorm(config.layers[-1].norm, source, "final_norm", config.hidden)
         head_weight = self.embedding if config.tied else source.get("head", config.vocab, config.hidden)
         self.head = LmHead(source.name("head"), head_weight)
+        # The size formulas below leave this head out, so that loading it changes nothing about training.
+        self.mtp: DraftHead | None = None
         self.device = self.embedding.device
         self.dtype = self.embedding.dtype
         self.projections = [projection for layer in self.layers for projection in layer.projections]

@@ -1,8 +1,10 @@
 """Reading a checkpoint into a Network, a tensor at a time."""
 
 import warnings
-from contextlib import ExitStack
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -14,7 +16,15 @@ from art_hipfire.models.families.llama import LLAMA
 from art_hipfire.models.families.qwen2 import QWEN2
 from art_hipfire.models.families.qwen3 import QWEN3
 from art_hipfire.models.formats.checkpoint import TensorReader
-from art_hipfire.models.formats.source import ModelError, model_file, read_json, read_model_file, resolve
+from art_hipfire.models.formats.source import (
+    ModelError,
+    is_mtp_tensor,
+    model_file,
+    read_json,
+    read_model_file,
+    resolve,
+)
+from art_hipfire.models.mtp import MtpHead, supports_mtp
 from art_hipfire.models.quantizing_loader import for_kernels, quantize_weight, wants_mq4
 from hipfire_kernels.packed import QuantizedWeight
 
@@ -71,10 +81,12 @@ def load_network(
     dtype: str | None = None,
     kv: str | None = None,
     weights: str | None = None,
+    speculate: str = "off",
 ) -> Network:
     """Loads a Hub name, a folder or a model file. Raises ModelError if a tensor is missing or left over.
 
-    A model file keeps the formats that it stores, whatever `weights` says.
+    A model file keeps the formats that it stores, whatever `weights` says. `speculate` is the engine's
+    setting: "mtp" needs the model's MTP head, and "auto" loads it if there is one.
     """
     torch_device = pick_device(device)
     quantizing = wants_mq4(weights) and not model_file(model)
@@ -83,18 +95,43 @@ def load_network(
     config = read_config(model).with_kv(kv)
     if torch_device.type == "cuda":
         check_gpu_head_sizes(config)
+
+    def load(
+        reader: TensorReader, name: str, shape: tuple[int, ...], dtype: torch.dtype | None
+    ) -> Tensor | QuantizedWeight:
+        weight = reader.get(name, shape)
+        if quantizing:
+            weight = quantize_weight(name, weight, network_dtype, torch_device)
+        return for_kernels(name, weight, dtype or network_dtype, torch_device)
+
     with ExitStack() as files:
-        checkpoint = TensorReader(model, files, network_dtype, torch_device, config.fp8_block)
-
-        def load(name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor | QuantizedWeight:
-            weight = checkpoint.get(name, shape)
-            if quantizing:
-                weight = quantize_weight(name, weight, network_dtype, torch_device)
-            return for_kernels(name, weight, dtype or network_dtype, torch_device)
-
-        network = Network(with_stored_head(config, checkpoint, model), load)
-    checkpoint.check_all_read()
+        open_reader = partial(TensorReader, model, files, network_dtype, torch_device, config.fp8_block)
+        if speculate == "mtp" and not (supports_mtp(config) and open_reader(is_mtp_tensor).keys):
+            raise ModelError(
+                f"{model} has no MTP head, which speculate 'mtp' needs: that is the mtp.* tensors of a "
+                "Qwen3.5 checkpoint. Use 'auto' or 'ngram'"
+            )
+        checkpoint = open_reader()
+        network = Network(with_stored_head(config, checkpoint, model), partial(load, checkpoint))
+        checkpoint.check_all_read()
+        if speculate in ("auto", "mtp") and supports_mtp(config):
+            with unless_mtp_is_faulty(required=speculate == "mtp"):
+                reader = open_reader(is_mtp_tensor)
+                head = MtpHead(network, partial(load, reader)) if reader.keys else None
+                reader.check_all_read()
+                network.mtp = head
     return network
+
+
+@contextmanager
+def unless_mtp_is_faulty(*, required: bool = False) -> Generator[None]:
+    """Turns a ModelError into a warning, since a model gives the same tokens without its MTP head."""
+    try:
+        yield
+    except ModelError as error:
+        if required:
+            raise
+        warnings.warn(f"the MTP head is left out, which changes only the speed: {error}", stacklevel=3)
 
 
 def read_config(model: str) -> DecoderConfig:

@@ -52,7 +52,9 @@ class Runtime(BaseRuntime[Lora]):
         settings = EngineSettings(**engine_options)
         tokenizer = load_tokenizer(base_model)
         self.base_model, _ = split_revision(base_model)  # as PEFT's config names it
-        self.network = load_network(base_model, device=device, dtype=dtype, kv=kv, weights=weights)
+        self.network = load_network(
+            base_model, device=device, dtype=dtype, kv=kv, weights=weights, speculate=settings.speculate
+        )
         # These are loaded before the engine, which sizes its pools from the memory that is left.
         loras = {name: Lora.load(folder, self.network) for name, folder in (lora_folders or {}).items()}
         self.setup = _describe_setup(base_model, self.network, kv, weights, ban_unused)

@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +12,20 @@ from torch import Tensor
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
-from art_hipfire.models.formats.checkpoint import plain_name
+from art_hipfire.models.formats.checkpoint import TensorReader, plain_name
 from art_hipfire.models.formats.model_file import TensorType
-from art_hipfire.models.formats.source import model_file, read_model_file
+from art_hipfire.models.formats.source import (
+    SHARD_INDEX_FILE,
+    ModelError,
+    is_decoder_tensor,
+    is_mtp_tensor,
+    model_file,
+    read_json,
+    read_model_file,
+    resolve,
+)
 from art_hipfire.models.lora import Lora, LoraSpec
+from art_hipfire.models.mtp import MtpHead, supports_mtp
 from art_hipfire.models.quantizing_loader import for_kernels, is_routed_experts, quantize_weight, wants_mq4
 from hipfire_kernels.packed import QuantizedWeight, quantize
 
@@ -25,16 +37,23 @@ class Outline(Network):
     """What `load_network` would return, for the memory formulas of the engine and the trainer. It cannot run.
 
     Attributes:
-        parameters: The number of values in all tensors.
-        weight_bytes: The size of the matrices.
+        parameters: The number of values in the decoder's tensors.
+        weight_bytes: The size of the matrices, with those of the MTP head if `mtp` asks for it.
         adapter_bytes: The size of a LoRA of the default shape.
     """
 
     def __init__(
-        self, model: str, config: DecoderConfig, device: torch.device, dtype: torch.dtype, weights: str | None
+        self,
+        model: str,
+        config: DecoderConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        weights: str | None,
+        *,
+        mtp: bool = False,
     ) -> None:
         path = model_file(model)
-        stored_types = _stored_types(path) if path else {}
+        stored_types = _stored_types(path, is_decoder_tensor) if path else {}
         quantizing = wants_mq4(weights) and not path
         self.parameters = 0
 
@@ -51,10 +70,16 @@ class Outline(Network):
         if config.tensor_name("head") + ".weight" in stored_types:
             config = replace(config, tied=False)
         super().__init__(config, load)
-        self.weight_bytes = super()._weight_bytes()
+        self.weight_bytes = self._decoder_bytes = super()._weight_bytes()
         self.adapter_bytes = sum(x.nbytes for x in Lora.create(self, LoraSpec(), seed=0).tensors.values())
         # The formulas find the device, and with it the kernels' layouts, in these two attributes.
         self.device = device
+        if mtp and supports_mtp(config) and _lists_mtp_tensors(model):
+            parameters = self.parameters
+            stored_types |= _stored_types(path, is_mtp_tensor) if path else {}
+            self.mtp = MtpHead(self, load)
+            self.weight_bytes += self.mtp.weight_bytes
+            self.parameters = parameters
         self.embedding = torch.empty(0, dtype=dtype, device=device)
 
     def free_bytes(self) -> int:
@@ -62,7 +87,19 @@ class Outline(Network):
         return super().free_bytes() - self.weight_bytes
 
     def _weight_bytes(self) -> int:
-        return self.weight_bytes
+        return self._decoder_bytes
+
+
+def _lists_mtp_tensors(model: str) -> bool:
+    """Whether the index, or else the weights on this machine, have an MTP head. Downloads no weights."""
+    with suppress(ModelError), ExitStack() as files:  # Loading reports what is wrong with the files.
+        if path := model_file(model):
+            return bool(read_model_file(path, is_mtp_tensor).entries)
+        folder = resolve(model, weights=False)
+        if (folder / SHARD_INDEX_FILE).exists():
+            return any(map(is_mtp_tensor, read_json(folder / SHARD_INDEX_FILE).get("weight_map") or ()))
+        return bool(TensorReader(str(folder), files, torch.float32, _CPU, wanted=is_mtp_tensor).keys)
+    return False
 
 
 def _repeat_on_meta(row: Tensor | QuantizedWeight, rows: tuple[int, ...]) -> Tensor | QuantizedWeight:
@@ -74,10 +111,10 @@ def _repeat_on_meta(row: Tensor | QuantizedWeight, rows: tuple[int, ...]) -> Ten
     return replace(row, codes=repeat(row.codes), scales=repeat(row.scales))
 
 
-def _stored_types(path: Path) -> dict[str, set[TensorType]]:
+def _stored_types(path: Path, wanted: Callable[[str], bool]) -> dict[str, set[TensorType]]:
     """The types in a model file's index, by `_group`."""
     types = defaultdict(set)
-    for entry in read_model_file(path).entries:
+    for entry in read_model_file(path, wanted).entries:
         types[_group(plain_name(entry.name))].add(entry.type)
     return types
 

@@ -95,7 +95,7 @@ def _show_support(model: str, options: LoadOptions) -> Outline:
         with suppress(ValueError):  # The template still counts in front of another sampler.
             _show_template(model)
         raise
-    outline = Outline(model, config.with_kv(options.kv), device, dtype, options.weights)
+    outline = Outline(model, config.with_kv(options.kv), device, dtype, options.weights, mtp=True)
     _show_network(model, outline)
     show("supported", f"yes: {config.family.name}, with {outline.parameters:,} parameters")
     return outline
@@ -119,7 +119,7 @@ def _show_needs(model: str, outline: Outline, settings: EngineSettings, free: in
     config = outline.config
     with suppress(ModelError):  # Not every head size allows Q8.
         config = config.with_kv("q8")
-    smaller = Outline(model, config, outline.device, outline.dtype, "mq4")
+    smaller = Outline(model, config, outline.device, outline.dtype, "mq4", mtp=True)
     flags = ["--weights mq4"] * (smaller.weight_bytes < outline.weight_bytes)
     flags += ["--kv q8"] * (config.kv_q8 != outline.config.kv_q8)
     if flags:

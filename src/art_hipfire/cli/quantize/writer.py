@@ -14,8 +14,15 @@ from art_hipfire.models.decoder import Network
 from art_hipfire.models.formats import fp8, quantized_blocks
 from art_hipfire.models.formats.checkpoint import TensorReader
 from art_hipfire.models.formats.model_file import ModelFileContents, TensorEntry, TensorType
-from art_hipfire.models.formats.source import ModelError, model_file, read_json, resolve
-from art_hipfire.models.loading import hipfire_id, pick_device, read_config, with_stored_head
+from art_hipfire.models.formats.source import ModelError, is_mtp_tensor, model_file, read_json, resolve
+from art_hipfire.models.loading import (
+    hipfire_id,
+    pick_device,
+    read_config,
+    unless_mtp_is_faulty,
+    with_stored_head,
+)
+from art_hipfire.models.mtp import MtpHead, supports_mtp
 from art_hipfire.models.quantizing_loader import is_routed_experts, quantize_weight
 from art_hipfire.models.tokenizer import load_tokenizer
 from art_hipfire.runs.files import staged
@@ -39,7 +46,8 @@ def write_model_file(model: str, target: Path, device: str | None = None) -> lis
     metadata = _metadata(model)
     with ExitStack() as files, staged(target) as stage, stage.open("wb") as out:
         checkpoint = TensorReader(model, files, torch.float32, torch_device, config.fp8_block)
-        shapes = _tensor_shapes(with_stored_head(config, checkpoint, model))
+        head = TensorReader(model, files, torch.float32, torch_device, config.fp8_block, is_mtp_tensor)
+        shapes = _tensor_shapes(with_stored_head(config, checkpoint, model), head)
         wrapped = any(key != name for name, key in checkpoint.keys.items())
         stored_shapes = {name: _stored_shapes(name, shape, wrapped) for name, shape in shapes.items()}
         # The index needs each tensor's type and checksum, so leave room for it and write it last.
@@ -51,7 +59,8 @@ def write_model_file(model: str, target: Path, device: str | None = None) -> lis
         out.seek(len(ModelFileContents(0, metadata, placeholders).encode()))
         entries = []
         for name, shape in shapes.items():
-            weight = quantize_weight(name, checkpoint.get(name, shape), torch.float32, torch_device)
+            reader = head if is_mtp_tensor(name) else checkpoint
+            weight = quantize_weight(name, reader.get(name, shape), torch.float32, torch_device)
             for expert, key in enumerate(stored_shapes[name]):
                 entries.append(_write_tensor(out, key, weight[expert] if is_routed_experts(name) else weight))
         checkpoint.check_all_read()
@@ -68,16 +77,24 @@ def _write_tensor(out: BinaryIO, key: str, weight: Tensor | QuantizedWeight) -> 
     return TensorEntry(key, quantized_blocks.type_of(weight), tuple(weight.shape), checksum=checksum)
 
 
-def _tensor_shapes(config: DecoderConfig) -> Shapes:
-    """Every tensor that the decoder loads, in the order in which it does."""
+def _tensor_shapes(config: DecoderConfig, head: TensorReader) -> Shapes:
+    """Every tensor that the decoder loads, in the order in which it does, and then those of its MTP head."""
     shapes = {}
 
     def record(name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
         shapes[name] = shape
         return torch.empty(shape, device="meta")
 
-    Network(config, record)
-    return shapes
+    network = Network(config, record)
+    names = list(shapes)
+    if head.keys and supports_mtp(config):
+        with unless_mtp_is_faulty():
+            MtpHead(network, record)
+            for name in filter(is_mtp_tensor, shapes):
+                head.get(name, shapes[name])
+            head.check_all_read()
+            names = list(shapes)
+    return {name: shapes[name] for name in names}
 
 
 def _stored_shapes(name: str, shape: tuple[int, ...], wrapped: bool) -> Shapes:

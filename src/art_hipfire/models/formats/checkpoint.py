@@ -14,8 +14,8 @@ from torch import Tensor
 from art_hipfire.models.formats import fp8
 from art_hipfire.models.formats.quantized_blocks import read_tensor
 from art_hipfire.models.formats.source import (
-    NON_TEXT_PREFIXES,
     ModelError,
+    is_decoder_tensor,
     model_file,
     read_model_file,
     resolve,
@@ -50,15 +50,20 @@ class TensorReader:
         dtype: torch.dtype,
         device: torch.device,
         fp8_block: fp8.Block | None = None,
+        wanted: Callable[[str], bool] = is_decoder_tensor,
     ) -> None:
         """`files` keeps the files open. Packed tensors are read onto `device`, for activations of `dtype`.
 
-        With an `fp8_block`, tensors in FP8 are returned in float32.
+        With an `fp8_block`, tensors in FP8 are returned in float32. Those not `wanted` are ignored.
         """
         self._model = model
         self._fp8_block = fp8_block
         path = model_file(model)
-        readers = _model_file(path, files, dtype, device) if path else _safetensors(resolve(model), files)
+        readers = (
+            _model_file(path, files, dtype, device, wanted)
+            if path
+            else _safetensors(resolve(model), files, wanted)
+        )
         # Some checkpoints store RoPE's frequencies, which follow from the config.
         self._readers = {
             key: read for key, read in readers.items() if not key.endswith("rotary_emb.inv_freq")
@@ -87,7 +92,7 @@ class TensorReader:
         return self._with_awq(tensor, sidecar) if sidecar in self.keys else tensor
 
     def check_all_read(self) -> None:
-        """Raises ModelError if a tensor of the text model was never asked for."""
+        """Raises ModelError if a wanted tensor was never asked for."""
         if self._unread:
             raise ModelError(
                 f"{self._model} has {len(self._unread)} tensors that the network does not use, "
@@ -144,13 +149,15 @@ def _join_experts(parts: list[Stored], shape: tuple[int, ...]) -> Stored:
     return QuantizedWeight(codes, scales, mq4[0].dtype, awq[0] if (awq == awq[0]).all() else awq)
 
 
-def _model_file(path: Path, files: ExitStack, dtype: torch.dtype, device: torch.device) -> Readers:
-    entries = read_model_file(path).entries
+def _model_file(
+    path: Path, files: ExitStack, dtype: torch.dtype, device: torch.device, wanted: Callable[[str], bool]
+) -> Readers:
+    entries = read_model_file(path, wanted).entries
     file = files.enter_context(path.open("rb"))
     return {entry.name: partial(read_tensor, file, entry, dtype, device) for entry in entries}
 
 
-def _safetensors(folder: Path, files: ExitStack) -> Readers:
+def _safetensors(folder: Path, files: ExitStack, wanted: Callable[[str], bool]) -> Readers:
     readers: Readers = {}
     for shard in shard_names(folder):
         try:
@@ -158,7 +165,5 @@ def _safetensors(folder: Path, files: ExitStack) -> Readers:
         except (OSError, SafetensorError) as error:
             raise ModelError(f"cannot read the weights in {folder / shard}: {error}") from error
         keys = file.keys()
-        readers |= {
-            key: partial(file.get_tensor, key) for key in keys if not key.startswith(NON_TEXT_PREFIXES)
-        }
+        readers |= {key: partial(file.get_tensor, key) for key in keys if wanted(key)}
     return readers

@@ -4,7 +4,7 @@ import io
 import json
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -98,10 +98,10 @@ class ModelFileContents:
         return (header + metadata + index).ljust(data_offset, b"\0")
 
 
-def read_contents(path: Path, skipped_prefixes: tuple[str, ...]) -> ModelFileContents:
+def read_contents(path: Path, wanted: Callable[[str], bool]) -> ModelFileContents:
     """Reads and checks the header, the metadata and the index. Raises ValueError or OSError.
 
-    Tensors whose names start with one of `skipped_prefixes` are left out, and may be of any type.
+    Tensors whose names are not `wanted` are left out, and may be of any type.
     """
     length = path.stat().st_size
     with path.open("rb") as file:
@@ -118,7 +118,7 @@ def read_contents(path: Path, skipped_prefixes: tuple[str, ...]) -> ModelFileCon
         file.seek(start)
         metadata, index = _split_metadata(file.read(data - start))
     try:
-        entries, end = _read_index(index, count, data, skipped_prefixes)
+        entries, end = _read_index(index, count, data, wanted)
     except (struct.error, UnicodeDecodeError):
         raise ValueError("its index is damaged") from None
     _require_length(length, end)
@@ -155,7 +155,7 @@ def _split_metadata(raw: bytes) -> tuple[dict[str, Any], bytes]:
 
 
 def _read_index(
-    raw: bytes, count: int, offset: int, skipped_prefixes: tuple[str, ...]
+    raw: bytes, count: int, offset: int, wanted: Callable[[str], bool]
 ) -> tuple[list[TensorEntry], int]:
     """The entries, and the offset at which their data ends."""
     stream = io.BytesIO(raw)
@@ -175,7 +175,7 @@ def _read_index(
         group, size = read("IQ")
         if name in entries:
             raise ValueError(f"it lists {name!r} twice")
-        if not name.startswith(skipped_prefixes):
+        if wanted(name):
             entries[name] = TensorEntry(name, _checked_type(name, code, shape, group, size), shape, offset)
         offset += size
     return list(entries.values()), offset

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -13,7 +13,8 @@ from typing import Any
 
 from art_hipfire.models.formats.model_file import ModelFileContents, read_contents
 
-NON_TEXT_PREFIXES = ("model.visual.", "visual.", "mtp.")  # The vision tower and the MTP head are skipped.
+MTP_PREFIX = "mtp."
+NON_TEXT_PREFIXES = ("model.visual.", "visual.", MTP_PREFIX)  # What the decoder itself does not read.
 SHARD_INDEX_FILE = "model.safetensors.index.json"
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = "model*.safetensors"
@@ -30,12 +31,22 @@ def model_file(model: str) -> Path | None:
     return path if os.path.isfile(path) or (path.suffix == ".mq4" and not os.path.isdir(path)) else None
 
 
-def read_model_file(path: Path) -> ModelFileContents:
-    """The header, metadata and index of hipfire's model file. Raises ModelError if they are damaged."""
+def is_decoder_tensor(name: str) -> bool:
+    """Whether the named tensor belongs to the text model, and not to a vision tower or an MTP head."""
+    return not name.startswith(NON_TEXT_PREFIXES)
+
+
+def is_mtp_tensor(name: str) -> bool:
+    """Whether the named tensor belongs to an MTP head."""
+    return name.startswith(MTP_PREFIX)
+
+
+def read_model_file(path: Path, wanted: Callable[[str], bool] = is_decoder_tensor) -> ModelFileContents:
+    """The header, metadata and `wanted` tensors' index of a model file. Raises ModelError if damaged."""
     try:
         if path.exists() and not path.is_file():  # Opening a pipe would wait for a writer.
             raise ValueError("it is not an ordinary file")
-        return read_contents(path, NON_TEXT_PREFIXES)
+        return read_contents(path, wanted)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path} as a hipfire model file: {error}") from error
 
