@@ -5,7 +5,7 @@ LoRA factors.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -279,11 +279,14 @@ def paged_attention(
     return backend.attention(q, pool[0], pool[1], table, segments, options)[0]
 
 
-def span_limits(group: int, dim: int, like: Tensor) -> SpanLimits:
-    """Return the limits of a `ShortStep` for `group` query heads to a KV head. Only Triton runs those."""
+def span_limits(layers: Iterable[tuple[int, int, int | None]], like: Tensor) -> SpanLimits:
+    """Return the limits of a `ShortStep`, which only Triton runs.
+
+    Each attention layer is given as its query heads to a KV head, its head size and its window.
+    """
     from hipfire_kernels import gpu
 
-    return gpu.span_limits(group, dim, like)
+    return gpu.span_limits(layers, like)
 
 
 def round_q8(x: Tensor) -> Tensor:

@@ -20,12 +20,23 @@ _TILE = 16  # tokens in a tile of the convolution, and in a chunk of the delta r
 _NARROW_TILES = 4  # queries that fill more narrow tiles than this go in wide ones
 
 
-class SpanLimits(NamedTuple):
-    """The keys in one span of attention, and the query tokens that fit its two sizes of tile."""
+class ItemLimits(NamedTuple):
+    """For one kind of attention layer: the query tokens that fit its two sizes of tile, and its window."""
 
-    keys: int
     narrow: int
     wide: int
+    window: int | None = None
+
+    def has_wide_items(self, rows: int) -> bool:
+        """Whether a step has enough rows for a wide item."""
+        return rows > _NARROW_TILES * self.narrow
+
+
+class SpanLimits(NamedTuple):
+    """The keys in one span of attention, and the model's kinds of layer. Each kind has items of its own."""
+
+    keys: int
+    kinds: tuple[ItemLimits, ...]
 
 
 class StepLists(NamedTuple):
@@ -34,8 +45,9 @@ class StepLists(NamedTuple):
     segments: Any  # [segments, 6] the fields of `Segment`; those of length 0 are padding
     tiles: Any  # [tiles, 2] as `Segments.tiles` gives them
     offsets: Any  # [rows + 1] where each row's partial results start; it has one for each of its spans
+    positions: Any  # [rows] each row's position in its sequence
     tokens: Any  # [rows, 3] (row, position, offset), sorted so that tokens with a common prefix are adjacent
-    bounds: Any  # [3] where the narrow items start, where the wide ones start, and where those end
+    bounds: Any  # [2 * kinds + 1] where each kind's narrow items and wide items start, and the last end
     items: Any  # [items, 5] (first of `tokens`, count of them, span, end of the keys, row of the page table)
 
 
@@ -60,12 +72,13 @@ class StepShape(NamedTuple):
         if not len(segments):
             return array
         positions = row_positions(segments)
+        lists.positions[: len(positions)] = positions
         lists.offsets[1 : len(positions) + 1] = positions // self.limits.keys + 1
         lists.offsets.cumsum(out=lists.offsets)
-        rows, narrow, wide = _span_items(segments, positions, table, self.limits)
+        rows, items = _span_items(segments, positions, table, self.limits)
         lists.tokens[: len(rows)] = np.stack([rows, positions[rows], lists.offsets[rows]], 1)
-        lists.bounds[1:] = len(narrow), len(narrow) + len(wide)
-        return np.concatenate([array, narrow.ravel(), wide.ravel()], dtype=np.int32)
+        lists.bounds[1:] = list(accumulate(map(len, items)))
+        return np.concatenate([array, *(part.ravel() for part in items)], dtype=np.int32)
 
     def unpack(self, array: Tensor) -> "ShortStep":
         """Describe the step whose lists `array` holds when the kernels run."""
@@ -74,28 +87,25 @@ class StepShape(NamedTuple):
         return ShortStep([longest] * self.segments, lists.segments, shape=self, lists=lists)
 
     def size(self, items: int) -> int:
-        """The length of the array with so many items, of which there are never more than partials."""
-        return sum(map(aligned, self._sizes())) + 5 * items
-
-    @property
-    def has_wide_items(self) -> bool:
-        """Whether the step has enough rows for a wide item."""
-        return self.rows > _NARROW_TILES * self.limits.narrow
+        """The length of the array with so many items of each kind, which never exceed the partials."""
+        return sum(map(aligned, self._sizes())) + 5 * items * len(self.limits.kinds)
 
     def _sizes(self) -> tuple[int, ...]:
         tiles = self.rows // _TILE + self.segments if self.mixed else 0
-        return 6 * self.segments, 2 * tiles, self.rows + 1, 3 * self.rows, 3
+        bounds = 2 * len(self.limits.kinds) + 1
+        return 6 * self.segments, 2 * tiles, self.rows + 1, self.rows, 3 * self.rows, bounds
 
     def _split(self, array: Any) -> StepLists:
         sizes = self._sizes()
         *starts, end = accumulate(map(aligned, sizes), initial=0)
-        segments, tiles, offsets, tokens, bounds = (
+        segments, tiles, offsets, positions, tokens, bounds = (
             array[start : start + size] for start, size in zip(starts, sizes, strict=True)
         )
         return StepLists(
             segments.reshape(self.segments, 6),
             tiles.reshape(len(tiles) // 2, 2),
             offsets,
+            positions,
             tokens.reshape(self.rows, 3),
             bounds,
             array[end:],
@@ -138,8 +148,8 @@ def aligned(size: int) -> int:
     return size + -size % 4
 
 
-def _span_items(segments: Ints, positions: Ints, table: Ints, limits: SpanLimits) -> tuple[Ints, Ints, Ints]:
-    """Return the rows in sorted order, and the narrow and the wide items over that order.
+def _span_items(segments: Ints, positions: Ints, table: Ints, limits: SpanLimits) -> tuple[Ints, list[Ints]]:
+    """Return the rows in sorted order, and each kind's narrow and wide items over that order.
 
     Sequences that have the same page at the end of a span share the whole span, since a page belongs to one
     prefix. Their queries go in common tiles, which read the span's keys once.
@@ -160,15 +170,21 @@ def _span_items(segments: Ints, positions: Ints, table: Ints, limits: SpanLimits
     run_span, run_segment = opens_run.nonzero()
     run_first = np.flatnonzero(offsets == 0)[run_segment]
     run_tokens = np.diff(run_span * len(rows) + run_first, append=len(labels) * len(rows))
-    is_wide = run_tokens > _NARROW_TILES * limits.narrow
-    tile_tokens = np.where(is_wide, limits.wide, limits.narrow)
 
-    run, tile = expand(-(-run_tokens // tile_tokens))
-    skipped = tile * tile_tokens[run]
-    first = run_first[run] + skipped
-    count = np.minimum(tile_tokens[run], run_tokens[run] - skipped)
-    span = run_span[run]
-    end = np.minimum((span + 1) * limits.keys, positions[rows[first + count - 1]] + 1)
-    items = np.stack([first, count, span, end, sequences[order][run_segment[run]]], 1)
-    has_keys = end > span * limits.keys
-    return rows, items[has_keys & ~is_wide[run]], items[has_keys & is_wide[run]]
+    lists = []
+    for kind in limits.kinds:
+        is_wide = run_tokens > _NARROW_TILES * kind.narrow
+        tile_tokens = np.where(is_wide, kind.wide, kind.narrow)
+        run, tile = expand(-(-run_tokens // tile_tokens))
+        skipped = tile * tile_tokens[run]
+        first = run_first[run] + skipped
+        count = np.minimum(tile_tokens[run], run_tokens[run] - skipped)
+        span = run_span[run]
+        end = np.minimum((span + 1) * limits.keys, positions[rows[first + count - 1]] + 1)
+        items = np.stack([first, count, span, end, sequences[order][run_segment[run]]], 1)
+        has_keys = end > span * limits.keys
+        if kind.window:
+            earliest = np.minimum.reduceat(np.tile(positions[rows], len(labels)), span * len(rows) + first)
+            has_keys &= end > earliest + 1 - kind.window
+        lists += [items[has_keys & ~is_wide[run]], items[has_keys & is_wide[run]]]
+    return rows, lists

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from art_hipfire.engine.graphs import padded_rows, padded_segments
-from hipfire_kernels.short_step import SpanLimits, StepShape, row_positions, segments_needed
+from hipfire_kernels.short_step import ItemLimits, SpanLimits, StepShape, row_positions, segments_needed
 from tests.support.engines import as_sample, engine_of, request, sample
 from tests.support.networks import network_of, random_adapter, random_tokens, scorer_of
 
-LIMITS = SpanLimits(keys=8, narrow=2, wide=16)
+LIMITS = SpanLimits(8, (ItemLimits(narrow=2, wide=16), ItemLimits(narrow=1, wide=4, window=6)))
 
 
 def lists_of(table, runs):
@@ -27,8 +27,9 @@ def lists_of(table, runs):
     return shape._split(array), positions, np.repeat(np.arange(len(runs)), segments[:, 1])
 
 
+@pytest.mark.parametrize("kind", range(2))
 @pytest.mark.parametrize("seed", range(20))
-def test_every_token_meets_each_of_its_spans_once_through_its_own_pages(seed):
+def test_every_token_meets_each_of_its_spans_once_through_its_own_pages(seed, kind):
     rng = np.random.default_rng(seed)
     table = np.arange(1, 30 * 60 + 1, dtype=np.int32).reshape(30, 60)
     runs = []
@@ -41,22 +42,27 @@ def test_every_token_meets_each_of_its_spans_once_through_its_own_pages(seed):
         runs.append((position, int(rng.choice([1, 1, 1, 2, 20])) if seed % 2 else 1))
     lists, positions, sequences = lists_of(table, runs)
     partials = []
-    for number, (first, count, span, end, sequence) in enumerate(lists.items.reshape(-1, 5)):
-        assert count <= (LIMITS.narrow if number < lists.bounds[1] else LIMITS.wide)
+    narrow, wide, window = LIMITS.kinds[kind]
+    first_spans = np.maximum(positions + 1 - (window or 60), 0) // LIMITS.keys
+    for number in range(lists.bounds[2 * kind], lists.bounds[2 * kind + 2]):
+        first, count, span, end, sequence = lists.items.reshape(-1, 5)[number]
+        assert count <= (narrow if number < lists.bounds[2 * kind + 1] else wide)
+        assert span >= first_spans[lists.tokens[first : first + count, 0]].min(), "no item lies out of sight"
         for row, position, offset in lists.tokens[first : first + count]:
             assert (position, offset) == (positions[row], lists.offsets[row])
-            if position >= span * LIMITS.keys:
+            if first_spans[row] <= span <= position // LIMITS.keys:
                 own = table[sequences[row], span * LIMITS.keys : position + 1][: LIMITS.keys]
                 assert table[sequence, span * LIMITS.keys : min(end, position + 1)].tolist() == own.tolist()
                 partials.append(offset + span)
-    assert sorted(partials) == list(range((positions // LIMITS.keys + 1).sum()))
+    seen = map(range, lists.offsets[: len(positions)] + first_spans, lists.offsets[1:])
+    assert sorted(partials) == [partial for own in seen for partial in own]
 
 
 def test_a_span_that_a_group_shares_is_read_once():
     table = np.tile(np.arange(1, 25, dtype=np.int32), (12, 1))
     table[:, 17:] += 100 * np.arange(1, 13, dtype=np.int32)[:, None]
     lists, _, _ = lists_of(table, [(20, 1)] * 12)
-    assert lists.bounds.tolist() == [0, 12, 14], "each row's last span is its own, and two are shared"
+    assert lists.bounds[:3].tolist() == [0, 12, 14], "each row's last span is its own, and two are shared"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has short steps")

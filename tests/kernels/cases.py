@@ -119,9 +119,10 @@ def short_step(segments, table, limits):
     return shape.unpack(torch.from_numpy(shape.pack(fields, table)).to(DEVICE))
 
 
-def short_steps(tree, group, q):
+def short_steps(tree, group, q, window=None):
     """Rows of the tree with a step that computes them: single tokens, and then longer runs beside those."""
-    limits = gpu.span_limits(group, q.shape[2], q)
+    other_layer = 1, 64, 5
+    limits = gpu.span_limits([other_layer, (group, q.shape[2], window)], q)
     singles = [(run, at, 1) for run in tree.segments.host for at in {0, run.length // 2, run.length - 1}]
     runs = [(run, run.length // 3, run.length - run.length // 3) for run in tree.segments.host]
     for picks in (singles, runs + singles):
@@ -131,8 +132,8 @@ def short_steps(tree, group, q):
             rows += range(run.start + at, run.start + at + length)
         step = short_step(segments, tree.table.cpu().numpy(), limits)
         yield rows, step
-    _, narrow, every = step.lists.bounds.tolist()
-    assert 0 < narrow < every, "both sizes of tile ran"
+    first, narrow, every = step.lists.bounds[-3:].tolist()
+    assert first < narrow < every, "both sizes of tile ran"
 
 
 def padded(x, step):
@@ -173,7 +174,7 @@ def over(tree, op, inputs, states, out):
 def in_steps(op, inputs, states, out):
     """The first segment in uneven runs, some in place and some into another slot."""
     cuts, slots = [0, 1, 2, 3, 9, 15, 16, 17, 35, 36, LENGTHS[0]], [0, 1, 1, 2, 2, 3, 3, 3, 3, 2, 1]
-    limits = SpanLimits(512, 1, 1)
+    limits = SpanLimits(512, ())
     for (at, end), (source, target) in zip(pairwise(cuts), pairwise(slots), strict=True):
         step = short_step([Segment(0, end - at, at, 0, source, target)], np.zeros((1, end), np.int32), limits)
         rows = [padded(x[at:end], step) if len(x) == len(out) else x for x in inputs]
@@ -185,7 +186,7 @@ def in_steps(op, inputs, states, out):
 
 def with_rewinds(op, inputs, states, out, chunk):
     """The first segment in runs that each end with wrong rows, as rejected drafts are."""
-    at, slot, limits = 0, 0, SpanLimits(512, 1, 1)
+    at, slot, limits = 0, 0, SpanLimits(512, ())
     for end, wrong in zip([1, 2, 5, 13, 14, 16, 17, 30, 33, 41], cycle([7, 1, 3, 2]), strict=False):
         wrong = min(wrong, chunk - 1 - end % chunk)
         target = 1 + end % 3

@@ -5,7 +5,7 @@ import torch
 
 from hipfire_kernels import cpu, gpu, ops
 from hipfire_kernels.backward.carry import Carries, Carry
-from hipfire_kernels.layout import Tree
+from hipfire_kernels.layout import AttentionOptions, Tree
 from tests.kernels.cases import DEVICE, INTERPRETED, close, dtypes, host, rand, same, seeded  # noqa: F401
 
 # The trunk is segments 0 and 1, which both end inside a chunk. Two trees of branches inherit them.
@@ -15,12 +15,16 @@ TRUNK, FIRST, SECOND = slice(0, 2), slice(2, 4), slice(4, 7)
 HEADS, DIM = (1, 32) if INTERPRETED else (4, 128)
 
 
-def attention(dtype):
+def attention(dtype, window=None):
     def run(tree, carries, q, k, v):
         k, v = (ops.with_inherited(x, tree, own) for x, own in zip((k, v), carries, strict=True))
-        return ops.tree_attention(q, k, v, tree)
+        return ops.tree_attention(q, k, v, tree, AttentionOptions(window))
 
     return run, [rand(sum(LENGTHS), heads, 2 * DIM, dtype=dtype) for heads in (4 * HEADS, HEADS, HEADS)]
+
+
+def windowed_attention(dtype):
+    return attention(dtype, window=4 if INTERPRETED else 200)
 
 
 def convolution(dtype):
@@ -37,7 +41,7 @@ def recurrence(dtype):
 
 
 @dtypes
-@pytest.mark.parametrize("operation", [attention, convolution, recurrence])
+@pytest.mark.parametrize("operation", [attention, windowed_attention, convolution, recurrence])
 def test_a_trunk_and_its_branches(dtype, operation):
     run, inputs = operation(dtype)
     inputs = [x.requires_grad_() for x in inputs]

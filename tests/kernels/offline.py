@@ -17,7 +17,7 @@ from triton.runtime import jit
 from hipfire_kernels import gpu
 from hipfire_kernels.activation import GELU_TANH, SILU, Activation
 from hipfire_kernels.gpu import tiles
-from hipfire_kernels.layout import PackedLora, Segment, Segments, Tree
+from hipfire_kernels.layout import AttentionOptions, PackedLora, Segment, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight
 from hipfire_kernels.q8 import Q8Pool
 from hipfire_kernels.short_step import StepShape
@@ -133,7 +133,7 @@ def rows():
 
 def attention():
     tree, q = Tree([9], [-1], META), empty(9, 16, 256)
-    shape = StepShape(64, 64, 64, False, gpu.span_limits(4, 256, q))
+    shape = StepShape(64, 64, 64, False, gpu.span_limits([(4, 256, None), (8, 256, None)], q))
     decode = shape.unpack(empty(shape.size(64), dtype=torch.int32))
     for heads in (4, 2):  # the 9B's and the 35B-A3B's
         k, pages, pool = empty(9, heads, 256), empty(9, dtype=torch.int32), Q8Pool.empty(9, heads, 256, META)
@@ -144,6 +144,17 @@ def attention():
         gpu.store_q8(k, k, pool, pages)
         for segments in (tree.segments, decode):
             gpu.attention_q8(q, pool, tree.table, segments)
+
+
+def other_attention():
+    """The windowed layers of gpt-oss-20b, and the global ones of Gemma 4 26B-A4B."""
+    tree = Tree([9], [-1], META)
+    for heads, kv_heads, dim, window, sinks in ((64, 8, 64, 128, floats(64)), (16, 2, 512, None, None)):
+        q, k, options = empty(9, heads, dim), empty(9, kv_heads, dim), AttentionOptions(window, None, sinks)
+        shape = StepShape(8, 8, 8, False, gpu.span_limits([(8, dim, window)], q))
+        gpu.attention(q, k, k, tree.table, shape.unpack(empty(shape.size(8), dtype=torch.int32)), options)
+        kept = gpu.attention(q, k, k, tree.table, tree.segments, options, for_backward=True)[1:]
+        gpu.attention_backward(q, q, k, k, *kept, tree=tree, options=options)
 
 
 def deltanet():
@@ -170,7 +181,7 @@ def experts():
         gpu.combine(gpu.grouped_linear(wide, weight, routes, transposed=True), weights, x, x)
 
 
-PARTS = (linear, packed, rows, attention, deltanet, experts)
+PARTS = (linear, packed, rows, attention, other_attention, deltanet, experts)
 
 if __name__ == "__main__":
     with compiling(sys.argv[1]) as compiled:

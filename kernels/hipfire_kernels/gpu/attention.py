@@ -4,9 +4,13 @@ Keys are taken in blocks, and blocks in spans, both of which start at fixed posi
 span is one online softmax, and spans are merged in order. A short step computes its spans in parallel, each
 once for all the sequences that share it. A prefill computes them one after the other, with the same
 arithmetic. For a Q8 pool, `k` is the codes and `v` the scales.
+
+With a window, a tile starts at the first block that one of its queries sees. A block or a span that a query
+does not see changes no bit of its result. A WINDOW of 0 means none.
 """
 
 import math
+from collections.abc import Iterable
 
 import torch
 import triton
@@ -24,12 +28,13 @@ from hipfire_kernels.gpu.q8 import as_words, unpack, value_dims
 from hipfire_kernels.gpu.tiles import attention_tiles
 from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, Segments
 from hipfire_kernels.q8 import Q8Pool
-from hipfire_kernels.short_step import ShortStep, SpanLimits
+from hipfire_kernels.short_step import ItemLimits, ShortStep, SpanLimits
 
 _SPAN = 512
 # Programs for narrow items, and for wide ones, of which a multiprocessor holds only one.
 _SPAN_PROGRAMS = (1024, 132)
 _INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a difference of maxima is never NaN
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -46,9 +51,25 @@ def query_vectors(first, length, head, GROUP: tl.constexpr, HEADS: tl.constexpr,
 
 
 @triton.jit
+def first_key(position, WINDOW: tl.constexpr):
+    """Return the earliest position that the query at `position` sees through a window."""
+    return tl.maximum(position + 1 - WINDOW, 0)
+
+
+@triton.jit
+def sees(positions, key_positions, WINDOW: tl.constexpr):
+    """Return whether queries see keys of their own sequence."""
+    visible = key_positions <= positions
+    if WINDOW:
+        visible &= key_positions > positions - WINDOW
+    return visible
+
+
+@triton.jit
 def _attend_span(
-    q, k, v, head, table, positions, start, end, scale, KV_HEADS: tl.constexpr, BN: tl.constexpr
-):
+    q, k, v, head, table, positions, start, end, scale, KV_HEADS: tl.constexpr, WINDOW: tl.constexpr,
+    BN: tl.constexpr,
+):  # fmt: skip
     """Run the online softmax over keys [start, end). Returns the maxima, the sums and the weighted values."""
     DIM: tl.constexpr = q.shape[1]
     V_DIM: tl.constexpr = DIM // 32 if k.dtype.element_ty.is_int() else DIM
@@ -70,7 +91,8 @@ def _attend_span(
             keys = unpack(codes, scales, q.dtype, False).T
         else:
             keys = tl.load(k + rows[None, :] * DIM + d[:, None])
-        scores = tl.where(key_positions[None, :] <= positions[:, None], dot(q, keys) * scale, float("-inf"))
+        visible = sees(positions[:, None], key_positions[None, :], WINDOW)
+        scores = tl.where(visible, dot(q, keys) * scale, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         rescale = tl.exp2(row_max - new_max)[:, None]
         weights = tl.exp2(scores - new_max[:, None]).to(q.dtype)
@@ -95,9 +117,9 @@ def _merge_spans(row_max, total, acc, span_max, span_total, span_acc):
 
 @triton.jit(do_not_specialize=["table_row"])
 def _prefill(
-    q, k, v, out, lse, merged, table, segments, tiles, table_row, scale,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr,
+    q, k, v, sinks, out, lse, merged, table, segments, tiles, table_row, scale,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     """Compute one tile of queries for one KV head, and the log-sum-exp that the backward pass needs."""
     # The last tiles have the most keys, so they start first.
@@ -113,25 +135,25 @@ def _prefill(
     end = position + tl.minimum(first + BM // GROUP, length)
     row_max = tl.full((BM, 1), _INITIAL_MAX, tl.float32)
     total = tl.zeros((BM, 1), tl.float32)
+    if sinks is not None:
+        row_max = tl.load(sinks + vector[:, None] % (GROUP * KV_HEADS)) * _LOG2_E
+        total += 1.0
+    first_span = 0
+    if WINDOW:
+        first_block = first_key(position + first, WINDOW) // BN * BN
+        first_span = first_block // SPAN * SPAN
     # The registers have room for one accumulator, so the merged result is kept in global memory.
     merged += tl.program_id(0).to(tl.int64) * BM * DIM
-    for span in range(0, end, SPAN):
+    for span in range(first_span, end, SPAN):
+        span_start = tl.maximum(span, first_block) if WINDOW else span
+        span_end = tl.minimum(span + SPAN, end)
         span_max, span_total, span_acc = _attend_span(
-            queries,
-            k,
-            v,
-            head,
-            table,
-            position + token,
-            span,
-            tl.minimum(span + SPAN, end),
-            scale,
-            KV_HEADS,
-            BN,
+            queries, k, v, head, table, position + token, span_start, span_end, scale, KV_HEADS, WINDOW, BN
         )
+        has_merged = tl.full((BM, DIM), span, tl.int32) > first_span
         merged_ptrs = merged + (tl.arange(0, BM)[:, None] * DIM + d)
         row_max, total, acc = _merge_spans(
-            row_max, total, tl.load(merged_ptrs, span > 0, 0.0), span_max, span_total, span_acc
+            row_max, total, tl.load(merged_ptrs, has_merged, 0.0), span_max, span_total, span_acc
         )
         if span + SPAN < end:
             tl.store(merged_ptrs, acc)
@@ -147,14 +169,14 @@ def _prefill(
 
 @triton.jit(do_not_specialize=["table_row"])
 def _partial_spans(
-    q, k, v, partial, stats, table, tokens, bounds, items, table_row, scale, WIDE: tl.constexpr,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPAN: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr,
+    q, k, v, partial, stats, table, tokens, bounds, items, table_row, scale, LIST: tl.constexpr,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """Compute the partial results of a short step's narrow or wide items, for one KV head."""
+    """Compute the partial results of one of a short step's lists of items, for one KV head."""
     head = tl.program_id(0) % KV_HEADS
-    first_item = tl.load(bounds + WIDE) + tl.program_id(0) // KV_HEADS
-    end_item = tl.load(bounds + WIDE + 1)
+    first_item = tl.load(bounds + LIST) + tl.program_id(0) // KV_HEADS
+    end_item = tl.load(bounds + LIST + 1)
     lane = tl.arange(0, BM)
     d = tl.arange(0, DIM)[None, :]
     query_head = head * GROUP + lane % GROUP
@@ -169,8 +191,11 @@ def _partial_spans(
         vector = tl.load(token) * (GROUP * KV_HEADS) + query_head
         positions = tl.load(token + 1)
         queries = tl.load(q + vector[:, None] * DIM + d)
+        start = span * SPAN
+        if WINDOW:
+            start = tl.maximum(start, first_key(tl.min(positions), WINDOW) // BN * BN)
         span_max, span_total, span_acc = _attend_span(
-            queries, k, v, head, pages, positions, span * SPAN, end, scale, KV_HEADS, BN
+            queries, k, v, head, pages, positions, start, end, scale, KV_HEADS, WINDOW, BN
         )
         valid = ((lane // GROUP < count) & (positions >= span * SPAN))[:, None]
         index = ((tl.load(token + 2) + span).to(tl.int64) * (GROUP * KV_HEADS) + query_head)[:, None]
@@ -180,14 +205,22 @@ def _partial_spans(
 
 
 @triton.jit
-def _merge_partials(partial, stats, out, offsets, HEADS: tl.constexpr, DIM: tl.constexpr):
+def _merge_partials(
+    partial, stats, sinks, out, offsets, positions,
+    HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
     """Merge the results of `_partial_spans` in order, for one row and query head."""
     first = tl.load(offsets + tl.program_id(0))
     end = tl.load(offsets + tl.program_id(0) + 1)
+    if WINDOW:
+        first += first_key(tl.load(positions + tl.program_id(0)), WINDOW) // SPAN
     wait_for_previous_kernel()
     d = tl.arange(0, DIM)
     row_max = tl.full((DIM,), _INITIAL_MAX, tl.float32)
     total = tl.zeros((DIM,), tl.float32)
+    if sinks is not None:
+        row_max = tl.broadcast_to(tl.load(sinks + tl.program_id(1)) * _LOG2_E, (DIM,))
+        total += 1.0
     acc = tl.zeros((DIM,), tl.float32)
     for span in tl.range(first, end, loop_unroll_factor=4):
         index = tl.cast(span, tl.int64) * HEADS + tl.program_id(1)
@@ -237,56 +270,69 @@ def attention(
     for_backward: bool = False,
 ) -> tuple[Tensor, ...]:
     """Attend causally. With `for_backward`, the output is followed by what the backward pass needs."""
-    if any(option is not None for option in options):
-        raise NotImplementedError("the Triton kernels have no windows, sinks or scales")
     rows, heads, dim = q.shape
     kv_heads = k.shape[1]
     group = heads // kv_heads
-    scale = math.log2(math.e) / math.sqrt(dim)
+    scale = log2_scale(dim, options)
     out = torch.empty_like(q)
     if isinstance(segments, ShortStep):
-        _attend_in_parallel(q, k, v, out, table, segments, scale)
+        _attend_in_parallel(q, k, v, out, table, segments, options)
         return (out,)
     prefill = attention_tiles(q)[0]
-    shape = group, kv_heads, dim, _SPAN
+    shape = group, kv_heads, dim, options.window or 0, _SPAN
     tile_rows = max(prefill.rows, next_power_of_two(group))
     tiles = segments.tiles(tile_rows // group)
     lse = q.new_empty((rows, heads), dtype=torch.float32)
     merged = lse.new_empty(tiles.shape[0] * kv_heads, tile_rows, dim)
     _prefill[(tiles.shape[0] * kv_heads,)](
-        q, k, v, out, lse, merged, table, segments.table, tiles, table.stride(0), scale, *shape, tile_rows,
-        prefill.columns,
+        q, k, v, options.sinks, out, lse, merged, table, segments.table, tiles, table.stride(0), scale,
+        *shape, tile_rows, prefill.columns,
         num_warps=prefill.warps, num_stages=prefill.stages, enable_fp_fusion=False,
     )  # fmt: skip
     return out, out, lse
 
 
-def span_limits(group: int, dim: int, like: Tensor) -> SpanLimits:
-    """Return the limits of a short step's items, for `group` query heads to a KV head."""
-    wide, narrow, _, _ = attention_tiles(like.new_empty(0, group, dim))
-    return SpanLimits(_SPAN, max(narrow.rows // group, 1), max(wide.rows // group, 1))
+def log2_scale(dim: int, options: AttentionOptions) -> float:
+    """Return the factor of the scores for a softmax in base 2."""
+    return math.log2(math.e) * options.scale if options.scale else math.log2(math.e) / math.sqrt(dim)
+
+
+def span_limits(layers: Iterable[tuple[int, int, int | None]], like: Tensor) -> SpanLimits:
+    """Return the limits of a short step. A layer is its query heads to a KV head, head size and window."""
+    kinds = (_item_limits(like.new_empty(0, group, dim), group, window) for group, dim, window in layers)
+    return SpanLimits(_SPAN, tuple(dict.fromkeys(kinds)))
+
+
+def _item_limits(q: Tensor, group: int, window: int | None) -> ItemLimits:
+    wide, narrow, _, _ = attention_tiles(q)
+    return ItemLimits(max(narrow.rows // group, 1), max(wide.rows // group, 1), window)
 
 
 def _attend_in_parallel(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, table: Tensor, step: ShortStep, scale: float
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, table: Tensor, step: ShortStep, options: AttentionOptions
 ) -> None:
     rows, heads, dim = q.shape
     kv_heads = k.shape[1]
     group = heads // kv_heads
     lists = step.lists
     wide, narrow, _, _ = attention_tiles(q)
+    kind = _item_limits(q, group, options.window)
+    first_list = 2 * step.shape.limits.kinds.index(kind)
+    shape = dim, options.window or 0, _SPAN
     partial = q.new_empty((step.shape.partials, heads, dim), dtype=torch.float32)
     stats = partial.new_empty(step.shape.partials, heads, 2)
-    for is_wide, tile in enumerate([narrow, wide][: 1 + step.shape.has_wide_items]):
+    for is_wide, tile in enumerate([narrow, wide][: 1 + kind.has_wide_items(step.shape.rows)]):
         programs = min(step.shape.partials, max(_SPAN_PROGRAMS[is_wide] // kv_heads, 1)) * kv_heads
         _partial_spans[(programs,)](
-            q, k, v, partial, stats, table, lists.tokens, lists.bounds, lists.items, table.stride(0), scale,
-            is_wide, group, kv_heads, dim, _SPAN, max(tile.rows, next_power_of_two(group)), wide.columns,
+            q, k, v, partial, stats, table, lists.tokens, lists.bounds, lists.items, table.stride(0),
+            log2_scale(dim, options), first_list + is_wide, group, kv_heads, *shape,
+            max(tile.rows, next_power_of_two(group)), wide.columns,
             num_warps=tile.warps, num_stages=tile.stages, **forward_options(k),
         )  # fmt: skip
     _merge_partials[(rows, heads)](
-        partial, stats, out, lists.offsets, heads, dim, num_warps=max(dim // 128, 1), **forward_options(k)
-    )
+        partial, stats, options.sinks, out, lists.offsets, lists.positions, heads, *shape,
+        num_warps=max(dim // 128, 1), **forward_options(k),
+    )  # fmt: skip
 
 
 def attention_q8(

@@ -158,6 +158,8 @@ def attention_tiles(q: torch.Tensor) -> tuple[Tile, Tile, Tile, Tile]:
         keys = 16 if q.shape[2] * q.dtype.itemsize > 512 else 32
         small = Tile(keys, keys, 0, 4, 1)
         return small, small._replace(rows=16), small, small
+    if q.shape[2] > 256:
+        return Tile(64, 32, 0, 8, 3), Tile(16, 32, 0, 4, 3), Tile(64, 16, 0, 8, 5), Tile(16, 64, 0, 8, 3)
     if q.shape[2] > 128:
         return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 2, 3), Tile(128, 32, 0, 8, 5), Tile(32, 128, 0, 8, 3)
     return Tile(128, 64, 0, 8, 3), Tile(16, 64, 0, 4, 3), Tile(128, 64, 0, 8, 3), Tile(64, 128, 0, 8, 2)

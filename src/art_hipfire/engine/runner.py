@@ -213,10 +213,9 @@ def _span_limits(network: Network) -> SpanLimits | None:
     if not ops.uses_triton(network.device):
         return None
     layers = [
-        ops.span_limits(attention.heads // attention.kv_heads, attention.head_dim, network.embedding)
-        for attention in network.config.attention_layers
+        (spec.heads // spec.kv_heads, spec.head_dim, spec.window) for spec in network.config.attention_layers
     ]
-    return SpanLimits(*map(min, zip(*layers or [ops.span_limits(1, 64, network.embedding)], strict=True)))
+    return ops.span_limits(layers, network.embedding)
 
 
 def _segments(chunks: list[ScheduledChunk]) -> Ints:

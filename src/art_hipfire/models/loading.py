@@ -185,7 +185,8 @@ def with_stored_head(config: DecoderConfig, checkpoint: TensorReader, model: str
 def check_gpu_head_sizes(config: DecoderConfig) -> None:
     """Raises ModelError unless the GPU kernels support the size of every head."""
     sizes = [attention.head_dim for attention in dict.fromkeys(config.attention_layers)]
+    supported = (32, 64, 128, 256) if config.delta_net_layers else (32, 64, 128, 256, 512)
     for delta_net in dict.fromkeys(config.delta_net_layers):
         sizes += [delta_net.key_dim, delta_net.value_dim]
-    if any(size not in (32, 64, 128, 256) for size in sizes):
-        raise ModelError(f"unsupported head sizes {sizes}: the GPU kernels need 32, 64, 128 or 256")
+    if any(size not in supported for size in sizes):
+        raise ModelError(f"unsupported head sizes {sizes}: the GPU kernels need one of {supported}")
