@@ -17,7 +17,7 @@ from hipfire_adapters.dialects.budget import thought_rule
 from hipfire_adapters.dialects.codec import SURROGATE
 from hipfire_adapters.dialects.dialect import CallSpan, Dialect
 from hipfire_adapters.dialects.grammar import AllowedActions, answer_rules, text_until, tool_rules
-from hipfire_adapters.dialects.parser import Delta, DeltaKind, MarkedText, Parsed, Parser
+from hipfire_adapters.dialects.parser import Delta, DeltaKind, EmittedText, MarkedText, Parsed, Parser
 from hipfire_adapters.dialects.reasoning import Thinking, ThinkTags
 from hipfire_adapters.dialects.renderer import ChatRenderer
 from hipfire_adapters.dialects.turn_writer import TurnWriter
@@ -216,10 +216,9 @@ class HarmonyParser:
         self._held: list[str] = []  # A header, or a call with its header.
         self._in_header = False  # Whether the held text is known to begin as a header does.
         self._calls: list[tuple[ParsedCall, str]] = []  # Each with the text that spells it.
-        self._emitted: dict[DeltaKind, list[str]] = {"reasoning": [], "content": []}
+        self._emitted = EmittedText()
         self._separator = ""  # What parts the next text from an earlier message of its kind.
         self._has_content = False
-        self._deltas: list[Delta] = []
         self._flags: set[str] = set()
         self._tokens = 0
         self._reasoning_tokens = 0
@@ -243,7 +242,7 @@ class HarmonyParser:
                 self._add(text)
                 if id == self._message_id and self._state == "header":
                     self._begin_body()
-        return self._take_deltas()
+        return self._emitted.take_deltas()
 
     def resume(self) -> None:
         """See `Parser.resume`. This parser keeps all whitespace anyway."""
@@ -259,14 +258,14 @@ class HarmonyParser:
             self._emit("content", "".join(unreleased))
         calls = tuple(call for call, _ in self._calls) if finished else ()
         parsed = Parsed(
-            reasoning="".join(self._emitted["reasoning"]),
-            content="".join(self._emitted["content"]),
+            reasoning=self._emitted.joined("reasoning"),
+            content=self._emitted.joined("content"),
             calls=calls,
             flags=tuple(sorted(self._flags.union(*(call.flags for call in calls)))),
             reasoning_tokens=self._reasoning_tokens,
             reasoning_closed=self._reasoning_closed,
         )
-        return self._take_deltas(), parsed
+        return self._emitted.take_deltas(), parsed
 
     def _add(self, text: str) -> None:
         if self._state in ("reasoning", "content"):
@@ -291,7 +290,7 @@ class HarmonyParser:
     def _begin(self, kind: DeltaKind) -> None:
         self._state = kind
         self._held = []
-        has_text = self._has_content if kind == "content" else self._emitted[kind]
+        has_text = self._has_content if kind == "content" else self._emitted.has(kind)
         self._separator = "\n\n" if has_text else ""
 
     def _as_content(self, flag: str = "malformed_call") -> None:
@@ -343,14 +342,7 @@ class HarmonyParser:
             self._emit("content", self._text.stop_strings.feed(text))
 
     def _emit(self, kind: DeltaKind, text: str) -> None:
-        if text := self._text.spell(text):
-            self._emitted[kind].append(text)
-            self._deltas.append((kind, text))
-
-    def _take_deltas(self) -> list[Delta]:
-        deltas = self._deltas
-        self._deltas = []
-        return deltas
+        self._emitted.add(kind, self._text.spell(text))
 
 
 def _recipient(header: re.Match[str]) -> str:

@@ -100,6 +100,34 @@ class MarkedText:
         return text.translate(self._spellings)
 
 
+class EmittedText:
+    """The reasoning and the content that a parser has given out."""
+
+    def __init__(self) -> None:
+        self._parts: dict[DeltaKind, list[str]] = {"reasoning": [], "content": []}
+        self._deltas: list[Delta] = []
+
+    def add(self, kind: DeltaKind, text: str) -> None:
+        """Give out more text, unless it is empty."""
+        if text:
+            self._parts[kind].append(text)
+            self._deltas.append((kind, text))
+
+    def has(self, kind: DeltaKind) -> bool:
+        """Whether any text of this kind was given out."""
+        return bool(self._parts[kind])
+
+    def joined(self, kind: DeltaKind) -> str:
+        """All text of this kind."""
+        return "".join(self._parts[kind])
+
+    def take_deltas(self) -> list[Delta]:
+        """What was added since the last call."""
+        deltas = self._deltas
+        self._deltas = []
+        return deltas
+
+
 class TagParser:
     """The parser for formats that put reasoning and calls between tags.
 
@@ -141,8 +169,7 @@ class TagParser:
         self._call_in_reasoning = False
         self._strip_whitespace = thinking == "open"  # Whitespace after a think tag belongs to no field.
         self._in_answer = thinking == "off"  # Whether new text is searched for stop strings.
-        self._emitted: dict[DeltaKind, list[str]] = {"reasoning": [], "content": []}
-        self._deltas: list[Delta] = []
+        self._emitted = EmittedText()
         self._flags: set[str] = set()
         self._tokens = 0
         self._reasoning_tokens = 0
@@ -166,7 +193,7 @@ class TagParser:
             else:
                 self._advance(text)
             start = end
-        return self._take_deltas()
+        return self._emitted.take_deltas()
 
     def resume(self) -> None:
         """See `Parser.resume`."""
@@ -188,14 +215,14 @@ class TagParser:
         else:
             self._emit("content", self._held)
         parsed = Parsed(
-            reasoning="".join(self._emitted["reasoning"]),
-            content="".join(self._emitted["content"]),
+            reasoning=self._emitted.joined("reasoning"),
+            content=self._emitted.joined("content"),
             calls=tuple(calls),
             flags=tuple(sorted(self._flags.union(*(call.flags for call in calls)))),
             reasoning_tokens=self._reasoning_tokens,
             reasoning_closed=self._reasoning_closed,
         )
-        return self._take_deltas(), parsed
+        return self._emitted.take_deltas(), parsed
 
     def _run_end(self, ids: tuple[int, ...], start: int) -> int:
         """How far tokens can be read together. The reasoning's tokens are counted, so a run ends with it."""
@@ -269,13 +296,7 @@ class TagParser:
         text = self._text.spell(text.lstrip() if self._strip_whitespace else text)
         if text:
             self._strip_whitespace = False
-            self._emitted[kind].append(text)
-            self._deltas.append((kind, text))
-
-    def _take_deltas(self) -> list[Delta]:
-        deltas = self._deltas
-        self._deltas = []
-        return deltas
+            self._emitted.add(kind, text)
 
     def _recover_calls(self) -> list[ParsedCall]:
         """The calls that end a turn whose reasoning never closed. Other calls in reasoning are drafts."""
@@ -290,7 +311,7 @@ class TagParser:
         calls, texts = self._split_calls()
         if "".join(texts[1:]).strip():
             self._flags.add("text_after_call")  # A message cannot say that a call came before its text.
-        if calls and not self._emitted["content"]:
+        if calls and not self._emitted.has("content"):
             self._strip_whitespace = True
         self._emit("content", "".join(texts).rstrip() if calls else self._held)
         return calls
