@@ -192,7 +192,7 @@ def _graph_row_bytes(network: Network) -> int:
 def _token_bytes(network: Network) -> int:
     """Return the size of one token's keys and values in all layers."""
     total = 0
-    for attention in network.config.attention_layers:
+    for attention in network.config.kv_layers:
         dim = attention.head_dim
         vector_bytes = dim + dim // Q8_GROUP * 2 if network.config.kv_q8 else dim * network.dtype.itemsize
         total += 2 * attention.kv_heads * vector_bytes
