@@ -1,10 +1,12 @@
 """Batches that are cut into pieces, against one tree and against transformers with PEFT."""
 
+import gc
 import random
 import weakref
 
 import numpy as np
 import pytest
+import torch
 
 from art_hipfire.train import activations, head, pieces
 from art_hipfire.train.pieces import PieceLimits, cut_into_pieces
@@ -209,3 +211,26 @@ def test_long_rollouts_get_pieces_that_fit_and_share_both_levels_of_prompt():
 def test_short_replies_stay_with_their_prompt(limits):
     roots, _ = cut(6, 0, 4608, 80, limits)
     assert [(len(piece.trajectories), piece.children) for piece in roots] == [(8, [])] * 6
+
+
+@pytest.mark.parametrize("share", [0, 1, 100], ids=["recomputed", "cheap results dropped", "all kept"])
+def test_no_tensor_waits_for_the_garbage_collector(checkpoint, short_runs, monkeypatch, share, device):
+    """The collector seldom runs during an update, so activations in a cycle would fill the device."""
+    folder = checkpoint("qwen3.5")
+    network = network_of(folder, device, "float32")
+    kept = share * len(network.layers) * network.product_bytes()
+    monkeypatch.setattr(activations, "_budget", lambda _, tree: kept * len(tree.positions))
+    scorer = scorer_of(folder, device, "float32", tree_tokens=24)
+    arguments = scorer, episodes_of(folder)[:4], random_adapter(network)
+    tree_backward(*arguments)  # The first call imports parts of torch.
+    gc.collect(1)
+    gc.disable()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        tree_backward(*arguments)
+        gc.collect(1)
+        assert not [x.shape for x in gc.garbage if isinstance(x, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import torch
 
 from art_hipfire.common.cancellation import JobCancelled, cancellable, check_cancelled
+from art_hipfire.common.garbage import fewer_collections
 from art_hipfire.engine.core import EngineCore
 from art_hipfire.engine.memory import EngineSettings
 from art_hipfire.engine.sequence import Sequence
@@ -221,8 +222,7 @@ class Engine:
         try:
             with self._on_device(), torch.no_grad():
                 while not self._stop_reason:
-                    self._read_inbox()
-                    self._core.step()
+                    self._work_until_idle()
         except BaseException as error:
             logging.getLogger(__name__).exception("The engine died")
             self._request_stop(f"the engine died: {error!r}")
@@ -241,17 +241,23 @@ class Engine:
                 future.set_exception(SamplerDeadError(self._stop_reason))
         self._flush()
 
-    def _read_inbox(self) -> None:
-        """Run the queued commands. An idle engine blocks for one, and then waits out a burst of requests."""
-        if not self._core.busy:
-            self._flush()
-            self._wait_for_command()()
+    def _work_until_idle(self) -> None:
+        """Block for a command and wait out a burst of requests. Then alternate commands and steps."""
+        self._flush()
+        command = self._wait_for_command()
+        with fewer_collections():
+            command()
+            del command  # It may hold a request's adapter, or a job's tensors.
             deadline = time.monotonic() + _MAX_BURST_SECONDS
             with suppress(queue.Empty):
                 while self._core.busy and time.monotonic() < deadline:
                     self._inbox.get(timeout=_BURST_GAP_SECONDS)()
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+            while True:
+                for _ in range(self._inbox.qsize()):
+                    self._inbox.get()()
+                self._core.step()
+                if self._stop_reason or not self._core.busy:
+                    return
 
     def _wait_for_command(self) -> Callable[[], None]:
         """Block while idle. Borrowed memory is kept over a pause, as when all rollouts wait for tools."""

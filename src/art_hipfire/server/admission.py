@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from art_hipfire.common.garbage import fewer_collections
 from art_hipfire.server.metrics import Metrics
 from art_hipfire.server.sessions import SESSION_HEADER, current_session, split_session
 from art_hipfire.server.wire import error_reply
@@ -56,7 +57,7 @@ class Admission:
             await send(message)
 
         try:
-            with self._metrics.running.track_inprogress():
+            with self._metrics.running.track_inprogress(), fewer_collections():
                 await self._serve(scope, receive, send_and_note_status)
         except ClientDisconnect:
             status = _CLIENT_LEFT
