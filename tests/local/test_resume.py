@@ -1,6 +1,8 @@
 """One seed gives one run, however it is timed, stopped or killed."""
 
 import asyncio
+import errno
+import os
 import resource
 import signal
 from pathlib import Path
@@ -120,6 +122,35 @@ async def test_a_full_disk_is_a_clear_error_and_loses_nothing(backend, model, sh
     await backend.train(model, groups, learning_rate=1e-2)
     await backend.train(twin, await remarks(twin, [0, 1]), learning_rate=1e-2)
     assert errand.tensors(model._run, 1) == errand.tensors(twin._run, 1)
+
+
+@pytest.mark.parametrize("file", ["optimizer.safetensors", "groups.parquet"])
+async def test_a_step_is_not_kept_unless_its_weights_and_rollouts_reach_the_disk(
+    backend, model, monkeypatch, file
+):
+    """The system reports a lost write only once, so no sync's error may be dropped."""
+    groups = await remarks(model, [0, 1], max_tokens=2)
+    fsync = os.fsync
+
+    def fail_once(descriptor):
+        if any(path.stat().st_ino == os.fstat(descriptor).st_ino for path in model._run.folder.rglob(file)):
+            monkeypatch.undo()
+            raise OSError(errno.EIO, "lost")
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    with pytest.raises(art.RunError, match="lost"):
+        await backend.train(model, groups)
+    assert model._run.steps() == [0] and await model.get_step() == 0
+
+
+async def test_a_step_is_published_as_it_was_stored(backend, model):
+    position = {"seen": (1, 2)}
+    result = await backend.train(model, await remarks(model, [0, 1], max_tokens=2), position=position)
+    position.clear()
+    assert backend._training(model).checkpoint == model._run.checkpoint(1, optimizer=True)
+    modes = {path.stat().st_mode for path in Path(result.checkpoint_path).glob("adapter_*")}
+    assert len(modes) == 1
 
 
 async def test_a_run_has_one_writer(model, backend, tmp_path):

@@ -7,6 +7,7 @@ import math
 import sys
 import warnings
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -149,9 +150,9 @@ class TrainingRun(Generic[W]):
             metrics["trained/learning_rate"] = settings.learning_rate
             metrics["sampled/outside_requests"] = self.service.take_outside_requests(self._name)
             unusable_steps = self._count_unusable(groups, selection, step, metrics)
-            self._journal.keep_spare(groups, step, metrics)
+            sft_steps = self._sft_ledger.steps
             return await self._commit(
-                weights, metrics, settings.model_dump(), position, self._sft_ledger.steps, unusable_steps
+                weights, metrics, groups, settings.model_dump(), position, sft_steps, unusable_steps
             )
 
     async def sft_step(
@@ -177,13 +178,14 @@ class TrainingRun(Generic[W]):
                 if earlier:
                     return self._earlier_result(earlier, digest), True
             weights, metrics = await self._sft_updates(data, config, step)
-            if will_log:
-                self._journal.keep_spare([], step, metrics)
+            groups = [] if will_log else None
             sft_steps = [
                 *self._sft_ledger.steps,
                 SftStep(step=step, digest=digest, metrics=finite_or_none(metrics)),
             ]
-            result = await self._commit(weights, metrics, settings, None, sft_steps, self._unusable_steps)
+            result = await self._commit(
+                weights, metrics, groups, settings, None, sft_steps, self._unusable_steps
+            )
             return result, False
 
     async def _rl_updates(
@@ -294,15 +296,22 @@ class TrainingRun(Generic[W]):
         self,
         weights: W,
         metrics: Metrics,
+        groups: Sequence[TrajectoryGroup] | None,
         settings: dict[str, Any],
         position: Any,
         sft_steps: list[SftStep],
         unusable_steps: int | None,
     ) -> TrainResult:
-        """Writes the next checkpoint whole, and only then lets sampling see its weights."""
+        """Writes the next checkpoint whole, and only then lets sampling see its weights.
+
+        The `groups` and metrics are kept for a resume to log, unless `groups` is None.
+        """
         last = self.checkpoint
         changed = weights is not self._weights
         step = last.step + 1
+        version = step if changed else last.version
+        # This copy is what a resume would read, whatever the script does with its own object.
+        position = last.position if position is None else json.loads(json.dumps(position))
         report = step_report(step, metrics)
         details = {
             "report": report,
@@ -310,7 +319,7 @@ class TrainingRun(Generic[W]):
             "metrics": finite_or_none(metrics),
             "software": self._software(),
             "sft_steps": sft_steps,
-            "references": self.references,
+            "references": self.references.copy(),
             "unusable_steps": unusable_steps,
         }
         with self._writer.new_checkpoint(step) as folder:
@@ -318,16 +327,16 @@ class TrainingRun(Generic[W]):
                 await self.learner.save(weights, folder)
             else:
                 link_unchanged(last, folder)
-            write_state(
-                folder,
-                step,
-                step if changed else last.version,
-                last.position if position is None else position,
-                details,
-            )
+            # Hashing and syncing do not need the interpreter, so the rollouts are written meanwhile.
+            # Leaving the block waits for the thread, so a cancelled caller may then remove the folder.
+            with ThreadPoolExecutor(1, "art-hipfire checkpoint") as thread:
+                written = thread.submit(write_state, folder, step, version, position, details)
+                if groups is not None:
+                    self._journal.keep_spare(groups, step, metrics)
+                await asyncio.wrap_future(written)
         self._sft_ledger.steps = sft_steps
         self._unusable_steps = unusable_steps
-        self._publish(weights, self._writer.run.checkpoint(step))
+        self._publish(weights, Checkpoint(self._writer.run.checkpoint_folder(step), step, version, position))
         floats = {key: float(value) for key, value in metrics.items()}
         return TrainResult(step, floats, str(self.checkpoint.folder), report)
 

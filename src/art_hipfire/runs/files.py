@@ -77,9 +77,9 @@ def staged(target: Path) -> Generator[Path]:
             target.parent.mkdir(parents=True, exist_ok=True)
             yield stage
             for path in (*stage.rglob("*"), stage):
-                _fsync(path)
+                fsync(path)
             stage.replace(target)
-            _fsync(target.parent)
+            fsync(target.parent)
     finally:
         _remove(stage)
 
@@ -111,7 +111,7 @@ def move(source: Path, target: Path) -> None:
                 with staged(target) as stage:
                     (shutil.copytree if source.is_dir() else shutil.copyfile)(source, stage)
             discard(source)
-        _fsync(target.parent)
+        fsync(target.parent)
 
 
 def discard(folder: Path) -> None:
@@ -165,7 +165,8 @@ def _staging_path(path: Path) -> Path:
     return path.with_name(_STAGING_PREFIX + secrets.token_hex(8))
 
 
-def _fsync(path: Path) -> None:
+def fsync(path: Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

@@ -5,6 +5,7 @@ import math
 import secrets
 import shlex
 from collections.abc import Callable, Generator, Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,6 +22,7 @@ from art_hipfire.runs.files import (
     RunError,
     copy_file,
     discard,
+    fsync,
     link_or_copy,
     read_json,
     staged,
@@ -201,7 +203,12 @@ class RunWriter:
 def write_state(folder: Path, step: int, version: int, position: Any, details: dict[str, Any]) -> None:
     """Write a checkpoint's `state.json`. Call this last, since it records the other files' checksums."""
     state = {"step": step, "version": version, "position": position}
-    write_json(folder / STATE_FILE, state | details | {"checksums": checksums_of(folder)})
+    with ThreadPoolExecutor() as threads:  # The disk takes the files while they are hashed.
+        syncs = [threads.submit(fsync, file) for file in folder.iterdir()]
+        checksums = checksums_of(folder)
+        for sync in syncs:
+            sync.result()
+    write_json(folder / STATE_FILE, state | details | {"checksums": checksums})
 
 
 def link_unchanged(source: Checkpoint, folder: Path) -> None:

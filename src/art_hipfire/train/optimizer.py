@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -63,19 +64,28 @@ class TrainState:
         """The same state in the host's memory, which any thread may read."""
 
         def moved(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            return {name: tensor.cpu() for name, tensor in tensors.items()}
+            # From a GPU, these copies go to pinned memory, at the bus's speed and without a wait for each.
+            return {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}
 
         adapter = Lora(self.adapter.config, moved(self.adapter.tensors), self.adapter.version)
-        return TrainState(adapter, moved(self.exp_avg), moved(self.exp_avg_sq), self.updates)
+        state = TrainState(adapter, moved(self.exp_avg), moved(self.exp_avg_sq), self.updates)
+        device = next(iter(self.adapter.tensors.values())).device
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return state
 
     def save(self, folder: Path, base_model: str) -> None:
         """Writes a PEFT adapter, and the moments beside it."""
-        self.adapter.save(folder, base_model)
+        folder.mkdir(parents=True, exist_ok=True)
         stored = {f"mean.{name}": tensor.cpu() for name, tensor in self.exp_avg.items()}
         # The first state's two moments share their zeros, which safetensors refuses.
         copy = not self.updates
         stored |= {f"square.{name}": tensor.to("cpu", copy=copy) for name, tensor in self.exp_avg_sq.items()}
-        save_file(stored | {"updates": torch.tensor(self.updates)}, folder / _FILE, {"format_version": "1"})
+        stored["updates"] = torch.tensor(self.updates)
+        with ThreadPoolExecutor(1, "art-hipfire checkpoint") as thread:
+            moments = thread.submit(save_file, stored, folder / _FILE, {"format_version": "1"})
+            self.adapter.save(folder, base_model)
+            moments.result()
 
     def step(
         self, gradients: Mapping[str, Tensor], adam: AdamW, version: int

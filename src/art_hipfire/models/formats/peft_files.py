@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load, save
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from art_hipfire.models.formats.checkpoint import plain_name, wrapped_name
@@ -122,7 +123,8 @@ def write_folder(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     prefixed = {KEY_PREFIX + name: tensor.contiguous() for name, tensor in tensors.items()}
-    (folder / TENSORS_FILE).write_bytes(save(prefixed, {"format": "pt"}))
+    save_file(prefixed, folder / TENSORS_FILE, {"format": "pt"})
+    shutil.copymode(folder / CONFIG_FILE, folder / TENSORS_FILE)  # safetensors lets only the owner read
 
 
 def _read_config(path: Path) -> tuple[int, float]:
