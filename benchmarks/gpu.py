@@ -92,11 +92,9 @@ class Suite:
                 await client.update(self.served, "warm-up", groups)
 
     async def pipeline(self) -> AsyncIterator[Figures]:
+        """Runs once, since its figure is already a mean over a minute. Four steps take agent's 16 groups."""
         await self.warm_up(strict=False, update=True)
-        for _ in range(self._flags.repeats):
-            yield await pipelined.train(
-                self.served, self.sizes.agent, self._flags.steps, self.sizes.tool_seconds
-            )
+        yield await pipelined.train(self.served, self.sizes.agent, self._flags.steps, self.sizes.tool_seconds)
 
     async def decode(
         self, workload: Callable[..., Awaitable[Figures]], *tokens: int
@@ -217,7 +215,7 @@ def parse_flags() -> argparse.Namespace:
         "--only", nargs="+", choices=EVERY, help="those on one backend run in the order given"
     )
     parser.add_argument("--repeats", type=int, default=3, help="a figure is the median of this many runs")
-    parser.add_argument("--steps", type=int, default=6, help="how many steps the pipeline trains")
+    parser.add_argument("--steps", type=int, default=4, help="how many steps the pipeline trains")
     parser.add_argument("--no-update", action="store_true", help="sample agent and wide without training")
     parser.add_argument("--peer", type=Path, help="what peer.py wrote on the same kind of card")
     parser.add_argument("--vllm", type=Path, help="what vllm_peer.py wrote on the same kind of card")

@@ -14,6 +14,8 @@ from workloads import Figures, RolloutWorkload
 from art_hipfire.pipeline_trainer import PipelineTrainer
 
 _SAMPLE_SECONDS = 0.05
+_IDLE_PERCENT = 2
+_SETTLING_SECONDS = 3  # A reading is the mean over up to a second, so it lags behind the earlier workload.
 
 
 async def train(
@@ -21,7 +23,8 @@ async def train(
 ) -> Figures:
     """The time runs from the first request to the last step's log, so it includes filling and draining.
 
-    The busy share is NVML's: the part of the time in which a kernel was running, whatever its size.
+    The busy share is NVML's: the part of the time in which a kernel was running, whatever its size. NVML
+    counts every process, so the card must read as idle before the run.
     """
     await served.empty_cache()
     batch = Batch(served, workload)
@@ -40,7 +43,7 @@ async def train(
     done = threading.Event()
     busy = None
     if served.runtime.network.device.type == "cuda":
-        torch.cuda.utilization()  # Without NVML, this fails before the run and not after it.
+        await _wait_until_idle(torch.cuda.utilization)
         busy = asyncio.create_task(asyncio.to_thread(_mean, torch.cuda.utilization, done))
     start = time.perf_counter()
     try:
@@ -56,6 +59,13 @@ async def train(
     assert await served.model.get_step() == first_step + steps
     figures = {"pipeline_s": seconds, "pipeline_steps": steps, "pipeline_tok_s": sampled / seconds}
     return figures | ({"pipeline_busy_share": await busy / 100} if busy else {})
+
+
+async def _wait_until_idle(read: Callable[[], float]) -> None:
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    while (percent := read()) > _IDLE_PERCENT:
+        assert time.monotonic() < deadline, f"another process keeps the card busy {percent}% of the time"
+        await asyncio.sleep(_SAMPLE_SECONDS)
 
 
 def _mean(read: Callable[[], float], done: threading.Event) -> float:
