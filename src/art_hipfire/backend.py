@@ -200,7 +200,8 @@ class Backend(ABC, Generic[R]):
 
     def _training(self, model: Model[Any]) -> TrainingRun[Any]:
         """The model's open training run. Raises if the model is not registered here for training."""
-        training = self._find_training(model._run) if model._run and model._backend is self else None
+        run = model._run
+        training = self._find_training(run) if run and model._backend is self else None
         if training is None:
             cause = " (a newer backend took over from this one)" if self._replaced else ""
             raise RuntimeError(
@@ -209,7 +210,8 @@ class Backend(ABC, Generic[R]):
         return training
 
     def _find_training(self, run: Run) -> TrainingRun[Any] | None:
-        return self._runs[run].training if run in self._runs else None
+        opened = self._runs.get(run)
+        return opened.training if opened else None
 
     def _find_journal(self, run: Run) -> Journal | None:
         return self._runs[run].journal if run in self._runs else None

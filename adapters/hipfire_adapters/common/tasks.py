@@ -18,6 +18,8 @@ async def await_refusals(queue: asyncio.Queue[T], settled: Callable[[], bool]) -
     """
     taken: deque[T] = deque()
     await asyncio.sleep(0)
+    if settled():
+        return taken
     with suppress(TimeoutError):
         async with asyncio.timeout(REFUSAL_SECONDS):
             while not settled():

@@ -282,6 +282,8 @@ class Service:
 
 def _for_model(name: str, request: _RawRequest, scope: Scope) -> _RawRequest:
     """The request with `name` as its model. The routes then read that body too."""
+    if request.body.get("model") == name:
+        return request
     renamed = _RawRequest(request.body | {"model": name})
     scope["state"]["body"] = to_json(renamed.body)
     return renamed

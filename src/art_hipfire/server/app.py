@@ -12,6 +12,7 @@ from functools import partial
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from art_hipfire.server.admission import MAX_BODY_BYTES, Admission, check_keys
@@ -85,10 +86,10 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
     return json_reply(error_body(refusal, request.scope["path"]), refusal.status, dict(error.headers or {}))
 
 
-@_router.post("/v1/chat/completions")
 async def create_chat_completion(request: Request) -> Response:
     """Chat Completions, whole or streamed."""
     state = _state(request)
+    request.scope["route"] = _CHAT_ROUTE  # for the metrics; only a recent Starlette sets this
     # A training script's middleware has read the body already, and knows the rollout's earlier messages.
     parse = getattr(request.state, "parse_chat", None) or partial(chat.parse, read_json(request.state.body))
     parsed = parse(request.state.caller)
@@ -98,7 +99,12 @@ async def create_chat_completion(request: Request) -> Response:
     if direct is None or parsed.tokens_as_ids or parsed.prompt_logprobs is not None:
         return json_reply(await chat.complete(state.pipeline, parsed))
     direct.append(build_completion(state.pipeline.codec, parsed, await state.pipeline.complete(parsed.turn)))
-    return json_reply({})
+    return Response()
+
+
+# Every turn of a rollout comes this way, so it skips FastAPI's search for the function's dependencies.
+_CHAT_ROUTE = Route("/v1/chat/completions", create_chat_completion, methods=["POST"])
+_router.routes.append(_CHAT_ROUTE)
 
 
 @_router.post("/v1/completions")

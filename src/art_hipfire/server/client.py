@@ -6,12 +6,12 @@ A Chat request therefore skips the SDK's walks over every message, tool and toke
 
 import json
 import marshal
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 from openai import AsyncOpenAI, NotGiven, Omit
@@ -21,9 +21,9 @@ from openai.types.chat.chat_completion import ChoiceLogprobs
 from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError, to_json
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
-from art_hipfire.server.transport import InProcessTransport
+from art_hipfire.server.transport import InProcessRequest, InProcessTransport, http_scope
 from hipfire_adapters.dialects.codec import Codec
 from hipfire_adapters.pipeline.events import Reply, Tokens
 from hipfire_adapters.protocols import chat
@@ -32,7 +32,7 @@ from hipfire_adapters.protocols.logprobs import logprob_entries
 # `.invalid` is reserved, so a client that copies this URL without the transport reaches nobody.
 BASE_URL = "http://in-process.invalid/v1"
 _BODY_FIELDS = CompletionCreateParamsNonStreaming.__annotations__.keys()
-# While this is a list, the Chat route appends its completion, and sends an empty object in its place.
+# While this is a list, the Chat route appends its completion, and sends an empty body in its place.
 direct_completions: ContextVar[list[ChatCompletion] | None] = ContextVar("art_hipfire_direct", default=None)
 # The outcome of a request that was sent past the SDK and failed. The SDK gets it as its own first attempt's.
 _failed_attempt: ContextVar[list[httpx2.Response | Exception]] = ContextVar("art_hipfire_failed_attempt")
@@ -51,6 +51,9 @@ def in_process_client(app: ASGIApp, **options: Any) -> AsyncOpenAI:
 def build_completion(codec: Codec, request: chat.ChatRequest, reply: Reply) -> ChatCompletion:
     """What the SDK would make of the reply's JSON. The logprobs' objects are built when they are read."""
     body = chat.write_completion(codec, replace(request, logprobs=False), reply)
+    if request.logprobs:
+        for written in body["choices"]:
+            written["logprobs"] = {"content": None}
     try:
         completion = ChatCompletion.model_validate(body)
     except ValidationError:  # The SDK's types lack the finish reason "aborted".
@@ -58,7 +61,8 @@ def build_completion(codec: Codec, request: chat.ChatRequest, reply: Reply) -> C
     if request.logprobs:
         for choice, turn in zip(completion.choices, reply.choices, strict=True):
             tokens = Tokens(turn.index, turn.ids, turn.logprobs, turn.top_logprobs)
-            choice.logprobs = _DeferredLogprobs.construct(content=partial(logprob_entries, codec, tokens))
+            vars(choice.logprobs)["content"] = partial(logprob_entries, codec, tokens)
+            object.__setattr__(choice.logprobs, "__class__", _DeferredLogprobs)
     return completion
 
 
@@ -75,6 +79,14 @@ class _DeferredLogprobs(ChoiceLogprobs):
             fields["content"] = ChoiceLogprobs.construct(content=fields["content"]()).content
         object.__setattr__(self, "__class__", ChoiceLogprobs)
         return getattr(self, name)
+
+
+class _PlainRequest(NamedTuple):
+    """A Chat request in the form that the app takes, since httpx's objects are slow to build."""
+
+    scope: Scope
+    body: bytes
+    timeout: float | None
 
 
 class _InProcessOpenAI(AsyncOpenAI):
@@ -105,7 +117,7 @@ class _DirectCompletions(AsyncCompletions):
         finally:
             _failed_attempt.reset(token)
 
-    def _plain_request(self, fields: dict[str, Any]) -> httpx2.Request | None:
+    def _plain_request(self, fields: dict[str, Any]) -> _PlainRequest | None:
         """The request for a whole, parsed reply to arguments that are plain JSON. Otherwise None."""
         client = self._client
         body = {name: value for name, value in fields.items() if not isinstance(value, Omit | NotGiven)}
@@ -117,39 +129,46 @@ class _DirectCompletions(AsyncCompletions):
         body |= extra_body
         if not is_usual or body.get("stream") or "X-Stainless-Raw-Response" in extra_headers:
             return None
+        url = _chat_url(client.base_url)
+        headers = {**client.auth_headers, **client.default_headers, **extra_headers}
         try:
             content = _encode(body)
+            raw_headers = [
+                (name.encode("ascii"), value.encode("ascii"))
+                for name, value in headers.items()
+                if isinstance(value, str)
+            ]
         except (TypeError, ValueError):
             return None
-        headers = {**client.auth_headers, **client.default_headers, **extra_headers}
-        return httpx2.Request(
-            "POST",
-            _chat_url(client.base_url),
-            headers={name: value for name, value in headers.items() if isinstance(value, str)},
-            content=content,
-            extensions={"timeout": httpx2.Timeout(timeout).as_dict()},
-        )
+        raw_headers += [(b"host", url.netloc), (b"content-length", b"%d" % len(content))]
+        return _PlainRequest(http_scope("POST", url, raw_headers), content, httpx2.Timeout(timeout).read)
 
 
 class _InProcessHttpClient(httpx2.AsyncClient):
     def __init__(self, app: ASGIApp) -> None:
-        self._app_transport = _ReplayingTransport(app)
-        super().__init__(transport=self._app_transport, trust_env=False)
+        self._app = app
+        super().__init__(transport=_ReplayingTransport(app), trust_env=False)
 
-    async def complete(self, request: httpx2.Request) -> ChatCompletion | httpx2.Response | Exception:
+    async def complete(self, request: _PlainRequest) -> ChatCompletion | httpx2.Response | Exception:
         """Sends a Chat request straight to the app. Returns its completion, or whatever came instead."""
         completions: list[ChatCompletion] = []
         token = direct_completions.set(completions)
+        in_flight = InProcessRequest(self._app, *request)  # Its task copies the context.
+        direct_completions.reset(token)
         try:
-            async with aclosing(await self._app_transport.handle_async_request(request)) as response:
-                await response.aread()
+            start = await in_flight.read()
+            parts = [await in_flight.read()]
+            while parts[-1].get("more_body"):
+                parts.append(await in_flight.read())
         except httpx2.TransportError as error:
             return error
         finally:
-            direct_completions.reset(token)
-        if not (completions and response.is_success):
-            return response
-        completions[0]._request_id = response.headers.get("x-request-id")
+            await in_flight.close()
+        headers = start.get("headers", ())
+        if not completions or start["status"] != 200:
+            content = b"".join(part.get("body", b"") for part in parts)
+            return httpx2.Response(start["status"], headers=headers, stream=httpx2.ByteStream(content))
+        completions[0]._request_id = dict(headers).get(b"x-request-id", b"").decode() or None
         return completions[0]
 
 

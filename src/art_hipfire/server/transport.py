@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 
 import httpx2
 from starlette.types import ASGIApp, Message, Scope
@@ -24,7 +24,9 @@ class InProcessTransport(httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         """Returns once the app has sent its status. The body follows as a stream."""
-        in_flight = _InProcessRequest(self._app, request, await request.aread())
+        scope = http_scope(request.method, request.url, request.headers.raw)
+        timeout = request.extensions.get("timeout", {}).get("read")
+        in_flight = InProcessRequest(self._app, scope, await request.aread(), timeout)
         try:
             start = await in_flight.read()
         except BaseException:
@@ -33,12 +35,13 @@ class InProcessTransport(httpx2.AsyncBaseTransport):
         return httpx2.Response(start["status"], headers=start.get("headers"), stream=_ReplyStream(in_flight))
 
 
-class _InProcessRequest:
+class InProcessRequest:
     """One request in flight: the app's side of ASGI, and the client's `read` and `close`."""
 
-    def __init__(self, app: ASGIApp, request: httpx2.Request, body: bytes) -> None:
-        self._request = request
-        self._scope = _scope(request)
+    def __init__(self, app: ASGIApp, scope: Scope, body: bytes, timeout: float | None) -> None:
+        """`timeout` is the longest wait for each message of the reply, in seconds."""
+        self._scope = scope
+        self._timeout = timeout
         self._body: bytes | None = body
         self._messages: asyncio.Queue[Message | Exception] = asyncio.Queue(_BUFFERED_MESSAGES)
         self._client_left = asyncio.Event()
@@ -54,7 +57,7 @@ class _InProcessRequest:
         except Exception as error:
             cause = error
         if not (self._reply_complete or self._client_left.is_set()):
-            failure = httpx2.ReadError("the app ended before its reply did", request=self._request)
+            failure = httpx2.ReadError("the app ended before its reply did")
             failure.__cause__ = cause
             await self._messages.put(failure)
 
@@ -73,12 +76,11 @@ class _InProcessRequest:
 
     async def read(self) -> Message:
         """The app's next ASGI message, within the request's read timeout."""
-        seconds = self._request.extensions.get("timeout", {}).get("read")
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(self._timeout):
                 message = await self._messages.get()
         except TimeoutError:
-            raise httpx2.ReadTimeout(f"no data for {seconds} s", request=self._request) from None
+            raise httpx2.ReadTimeout(f"no data for {self._timeout} s") from None
         if isinstance(message, Exception):
             raise message
         return message
@@ -102,7 +104,7 @@ class _InProcessRequest:
 
 
 class _ReplyStream(httpx2.AsyncByteStream):
-    def __init__(self, in_flight: _InProcessRequest) -> None:
+    def __init__(self, in_flight: InProcessRequest) -> None:
         self._in_flight = in_flight
         weakref.finalize(self, in_flight.abandon)
 
@@ -118,16 +120,16 @@ class _ReplyStream(httpx2.AsyncByteStream):
         await self._in_flight.close()
 
 
-def _scope(request: httpx2.Request) -> Scope:
-    url = request.url
+def http_scope(method: str, url: httpx2.URL, headers: Iterable[tuple[bytes, bytes]]) -> Scope:
+    """The ASGI scope of a request from this process."""
     return {
         "type": "http",
         "asgi": {"version": "3.0"},
         "http_version": "1.1",
-        "method": request.method,
+        "method": method,
         "scheme": url.scheme,
         "path": url.path,
         "query_string": url.query,
-        "headers": [(name.lower(), value) for name, value in request.headers.raw],
+        "headers": [(name.lower(), value) for name, value in headers],
         IN_PROCESS: True,
     }
