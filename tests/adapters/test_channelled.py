@@ -10,6 +10,7 @@ from llguidance import LLMatcher
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
+from art_hipfire.models.masks import GrammarMasks
 from hipfire_adapters.common.records import Turn
 from hipfire_adapters.dialects.served_template import served_template
 from hipfire_adapters.errors import TurnError
@@ -214,6 +215,20 @@ async def test_harmonys_messages_become_one(messages, reasoning, content, calls,
     assert (said.reasoning, said.content, len(said.calls), seen.flags) == (reasoning, content, calls, flags)
 
 
+@pytest.mark.parametrize(
+    ("field", "written"),
+    [
+        ({"type": "integer", "enum": [1, 2], "default": 2}, "size: number, // default: 2,"),
+        ({"type": "string", "enum": ["s", None], "default": None}, ", // default: null,"),
+        ({"oneOf": [INTEGER, STRING], "default": 2}, "// default: 2,"),
+        ({"type": "string", "enum": ["s", "m"], "default": "s"}, 'size: "s" | "m", // default: s,'),
+    ],
+)
+async def test_harmony_takes_a_choice_with_any_default(field, written):
+    d = dialogue("gpt-oss")
+    assert written in d.prompt(await d.ask(ASK, tools=[tool("order", size=field, items=STRING)]))
+
+
 async def test_harmony_takes_a_tool_without_a_description_and_a_late_system_message():
     d = dialogue("gpt-oss")
     bare = {"type": "function", "function": {"name": "ping"}}
@@ -308,7 +323,21 @@ async def test_a_grammar_allows_what_the_request_does(family):
         grammar = await grammar_of(d, **body)
         for thought in ("", d.think()):
             ids = {name: d.tokenizer.encode(thought + action) for name, action in actions.items()}
-            assert {name for name in ids if d.sampler.allows(grammar, ids[name])} == expected
+            assert {
+                name for name in ids if d.sampler.allows(grammar, ids[name], d.pipeline.stop_ids)
+            } == expected
+
+
+@both
+async def test_a_grammar_ends_a_call_and_an_answer_each_with_its_own_token(family):
+    d = dialogue(family)
+    masks = GrammarMasks(d.tokenizer, len(d.tokenizer))
+    grammar = await grammar_of(d, response_format={"type": "json_object"}, parallel_tool_calls=False)
+    for action, has_calls in ((d.call("ping"), True), (d.answer("{}"), False)):
+        matcher = masks.start(grammar, d.pipeline.stop_ids)
+        for token in d.tokenizer.encode(d.think() + action):
+            matcher.take(token)
+        assert d.pipeline.dialect.ends_turn([matcher.choices()], has_calls)
 
 
 @both
@@ -316,8 +345,10 @@ async def test_a_thinking_budget_binds(family):
     d = dialogue(family)
     grammar = await grammar_of(d, thinking_token_budget=20)
     for action in (d.answer(), d.call("ping")):
-        assert d.sampler.allows(grammar, d.sampler.bytewise(d.think("a" * 5) + action))
-        assert not d.sampler.allows(grammar, d.sampler.bytewise(d.think("a" * 25) + action))
+        assert d.sampler.allows(grammar, d.sampler.bytewise(d.think("a" * 5) + action), d.pipeline.stop_ids)
+        assert not d.sampler.allows(
+            grammar, d.sampler.bytewise(d.think("a" * 25) + action), d.pipeline.stop_ids
+        )
 
 
 @both

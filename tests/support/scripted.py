@@ -64,8 +64,10 @@ class ScriptedSampler:
             self._trie = from_tokenizer(self.tokenizer)
         return self._trie
 
-    def allows(self, grammar, ids):
-        """Whether `ids` are a whole sentence of the grammar."""
+    def allows(self, grammar, ids, ends=()):
+        """Whether `ids` are a whole sentence of the grammar, as they are or with one of the tokens `ends`."""
+        if any(self.allows(grammar, [*ids, end]) for end in ends):
+            return True
         matcher = LLMatcher(self.trie(), grammar, log_level=0, limits=LIMITS)
         assert not matcher.is_error(), matcher.get_error()
         return matcher.try_consume_tokens(list(ids)) == len(ids) and matcher.is_accepting()
@@ -107,9 +109,12 @@ class ScriptedSampler:
             )
         ids = [step for step in steps if isinstance(step, int) and step not in params.stop_ids]
         fails = any(isinstance(step, BaseException) for step in steps)
+        ends = [step for step in steps if step in params.stop_ids][:1] or params.stop_ids
         if params.grammar and not fails and not self.allows(params.grammar, ids):
-            raise SamplerError(f"the grammar forbids {self.tokenizer.decode(ids)!r}")
-        return [*steps, *params.stop_ids[:1]]
+            ends = [end for end in ends if self.allows(params.grammar, [*ids, end])]
+            if not ends:
+                raise SamplerError(f"the grammar forbids {self.tokenizer.decode(ids)!r}")
+        return [*steps, *ends[:1]]
 
     def _chunk(self, request, ids, cached, finish):
         logprobs = tuple(-(1 + id % 7) / 8 for id in ids)

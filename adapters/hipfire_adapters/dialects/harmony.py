@@ -39,10 +39,22 @@ _ASSISTANT = f"{START}assistant"
 _FUNCTIONS = "functions."
 
 _BEFORE_TEMPLATE = """\
-{#- The template fails on a tool that has no description. -#}
+{#- The template fails on a tool that has no description, and on a choice whose default is not a string. -#}
 {%- set chat.tools = [] -%}
 {%- for tool in tools or [] -%}
     {%- set function = dict(tool['function'], description=tool['function']['description'] or '') -%}
+    {%- set parameters = function['parameters'] -%}
+    {%- if parameters is mapping and parameters['properties'] is mapping -%}
+        {%- set chat.fields = [] -%}
+        {%- for name, field in parameters['properties'] | items -%}
+            {%- if field is mapping and (field['enum'] or field['oneOf']) and 'default' in field -%}
+                {%- set value = field['default'] -%}
+                {%- set field = dict(field, default=value if value is string else value | tojson) -%}
+            {%- endif -%}
+            {%- set chat.fields = chat.fields + [(name, field)] -%}
+        {%- endfor -%}
+        {%- set function = dict(function, parameters=dict(parameters, properties=dict(chat.fields))) -%}
+    {%- endif -%}
     {%- set chat.tools = chat.tools + [{'type': 'function', 'function': function}] -%}
 {%- endfor -%}
 {%- set tools = chat.tools -%}
@@ -154,7 +166,7 @@ class HarmonyDialect(Dialect):
         rules = []
         if allowed.tools:
             call, rules = tool_rules(allowed, self._call_rules)
-            rules.append(f"call: {call}")
+            rules.append(f"call: {call} <[{self.codec.added[END_OF_CALLS]}]>")
             options.append("call")
         if allowed.free_text:
             options.append(f'{channel} "final" {message} {lark.ANYTHING}?')

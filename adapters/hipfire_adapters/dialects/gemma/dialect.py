@@ -77,6 +77,7 @@ class GemmaDialect(Dialect):
             any_tool, rules = tool_rules(allowed, self._calls.rules)
             rules.append(f"call: <[{self.tag_ids[CALL_START]}]> {any_tool} <[{self.tag_ids[CALL_END]}]>")
             calls = "call" if allowed.single_call else "call+"
+            calls += f" <[{self.codec.added[RESULT_START]}]>"
             options.append(f"{lark.ANYTHING}? {calls}" if allowed.free_text else calls)
         if allowed.free_text:
             options.append(f"{lark.ANYTHING}?")
