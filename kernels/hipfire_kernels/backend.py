@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hipfire_kernels.activation import Activation
 from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, ExpertRoutes, PackedLora, Segments, Tree
-from hipfire_kernels.packed import QuantizedWeight, Weight
+from hipfire_kernels.packed import ExpertWeight, QuantizedWeight, Weight
 from hipfire_kernels.q8 import Q8Pool
 
 
@@ -52,7 +52,7 @@ class KernelBackend(Protocol):
     def grouped_linear(
         self,
         x: Tensor,
-        weight: Tensor | QuantizedWeight,
+        weight: ExpertWeight,
         routes: ExpertRoutes,
         bias: Tensor | None = None,
         scales: Tensor | None = None,

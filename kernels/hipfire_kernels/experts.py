@@ -8,7 +8,7 @@ from torch import Tensor
 from hipfire_kernels.activation import SILU, Activation
 from hipfire_kernels.backend import KernelBackend
 from hipfire_kernels.layout import ExpertRoutes
-from hipfire_kernels.packed import QuantizedWeight, unrotate
+from hipfire_kernels.packed import ExpertWeight, QuantizedWeight, unrotate
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,8 +16,8 @@ class ExpertWeights:
     """Frozen experts, each down(glu(up(x))), and their router, whose last row gates a shared expert."""
 
     router: Tensor  # [experts + 1, hidden]; without a shared expert, the last row must be zeros
-    up: Tensor | QuantizedWeight  # [experts, 2 * width, hidden]
-    down: Tensor | QuantizedWeight  # [experts, hidden, width]
+    up: ExpertWeight  # [experts, 2 * width, hidden]
+    down: ExpertWeight  # [experts, hidden, width]
     top: int  # how many experts a row uses
     normalize: bool = True  # whether the softmax is over a row's top experts, or else over all
     activation: Activation = SILU
@@ -94,7 +94,7 @@ class ExpertWeights:
 def _expert_linear(
     backend: KernelBackend,
     x: Tensor,
-    weight: Tensor | QuantizedWeight,
+    weight: ExpertWeight,
     routes: ExpertRoutes,
     bias: Tensor | None,
     scales: Tensor | None = None,
@@ -113,7 +113,7 @@ def _expert_linear(
 def _expert_input_gradient(
     backend: KernelBackend,
     grad: Tensor,
-    weight: Tensor | QuantizedWeight,
+    weight: ExpertWeight,
     routes: ExpertRoutes,
     scales: Tensor | None = None,
 ) -> Tensor:

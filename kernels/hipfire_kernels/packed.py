@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hipfire_kernels.mxfp4 import Mxfp4Weight
+
 GROUP = 256  # MQ4 rotates this many inputs together
 Q8_GROUP = 32
 _CHUNK_VALUES = 1 << 24  # values that are quantised at once
@@ -110,6 +112,7 @@ class StackedWeights:
 
 
 Weight = Tensor | QuantizedWeight | StackedWeights
+ExpertWeight = Tensor | QuantizedWeight | Mxfp4Weight  # [experts, outputs, inputs]
 
 
 def concatenate(parts: Sequence[Tensor | QuantizedWeight]) -> Weight:

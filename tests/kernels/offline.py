@@ -18,6 +18,7 @@ from hipfire_kernels import gpu
 from hipfire_kernels.activation import GELU_TANH, SILU, Activation
 from hipfire_kernels.gpu import tiles
 from hipfire_kernels.layout import AttentionOptions, PackedLora, Segment, Segments, Tree
+from hipfire_kernels.mxfp4 import Mxfp4Weight
 from hipfire_kernels.packed import QuantizedWeight
 from hipfire_kernels.q8 import Q8Pool
 from hipfire_kernels.short_step import StepShape
@@ -181,7 +182,16 @@ def experts():
         gpu.combine(gpu.grouped_linear(wide, weight, routes, transposed=True), weights, x, x)
 
 
-PARTS = (linear, packed, rows, attention, other_attention, deltanet, experts)
+def mxfp4_experts():
+    """At gpt-oss-20b's shapes."""
+    weight = Mxfp4Weight.empty((32, 5760, 2880), torch.bfloat16, META)
+    for rows in (2, 17, 129, 257, 1025):
+        _, routes = gpu.route(floats(rows, 33), 4, floats(32))
+        wide = gpu.grouped_linear(empty(rows, 2880), weight, routes, empty(32, 5760), floats(32))
+    gpu.grouped_linear(wide, weight, routes, transposed=True)
+
+
+PARTS = (linear, packed, rows, attention, other_attention, deltanet, experts, mxfp4_experts)
 
 if __name__ == "__main__":
     with compiling(sys.argv[1]) as compiled:

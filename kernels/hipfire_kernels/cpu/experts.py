@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from hipfire_kernels.cpu.linear import dequantize, linear
+from hipfire_kernels.cpu.linear import linear
 from hipfire_kernels.cpu.rows import reciprocal_sigmoid
 from hipfire_kernels.layout import ExpertRoutes
-from hipfire_kernels.packed import QuantizedWeight
+from hipfire_kernels.packed import ExpertWeight
 
 
 def route(logits: Tensor, top: int, bias: Tensor | None = None) -> tuple[Tensor, ExpertRoutes]:
@@ -25,7 +25,7 @@ def route(logits: Tensor, top: int, bias: Tensor | None = None) -> tuple[Tensor,
 
 def grouped_linear(
     x: Tensor,
-    weight: Tensor | QuantizedWeight,
+    weight: ExpertWeight,
     routes: ExpertRoutes,
     bias: Tensor | None = None,
     scales: Tensor | None = None,
@@ -37,9 +37,7 @@ def grouped_linear(
     out = x.new_empty(len(rows), weight.shape[2 if transposed else 1])
     for expert, (start, end) in enumerate(routes.spans.tolist()):
         if start < end:
-            matrix = (
-                dequantize(weight[expert], x.dtype) if isinstance(weight, QuantizedWeight) else weight[expert]
-            )
+            matrix = weight[expert] if isinstance(weight, Tensor) else weight[expert].values().to(x.dtype)
             product = linear(rows[start:end], matrix.T if transposed else matrix, None, None, None)
             if scales is not None:
                 product *= scales[expert]

@@ -10,14 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hipfire_kernels.gpu import tiles
+from hipfire_kernels.gpu import mxfp4, tiles
 from hipfire_kernels.gpu.common import cdiv, dot, forward_options, next_power_of_two, wait_for_previous_kernel
 from hipfire_kernels.gpu.unpack import mq4_group, mq4_half, scale_words
 from hipfire_kernels.layout import ExpertRoutes
-from hipfire_kernels.packed import QuantizedWeight
+from hipfire_kernels.mxfp4 import Mxfp4Weight
+from hipfire_kernels.packed import ExpertWeight
 
 # Up to this many rows, every pair takes a tile of its own, which saves sorting the pairs.
 _FEW_ROWS = 4
+_SCRATCH_WEIGHTS = 1 << 28  # the most MXFP4 weights that a backward pass unpacks at once
 
 
 @triton.jit
@@ -156,6 +158,23 @@ def _grouped_linear_mq4(
 
 
 @triton.jit
+def _grouped_linear_mxfp4(
+    x, codes, exponents, bias, scales, out, chosen, order, spans,
+    N: tl.constexpr, K: tl.constexpr, E: tl.constexpr, WIDTH: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr,
+):  # fmt: skip
+    wait_for_previous_kernel()
+    column_tiles = tl.cdiv(N, BN)
+    expert, pair, valid = _tile_pairs(tl.program_id(0) // column_tiles, chosen, order, spans, E, WIDTH, BM)
+    if expert < E:
+        n = tl.program_id(0) % column_tiles * BN + tl.arange(0, BN)[:, None]
+        first = expert.to(tl.int64) * (tl.cdiv(K, 128) * N)
+        xs = x + (pair // PAIRS_PER_ROW)[None, :] * K
+        acc = mxfp4.mxfp4_product(xs, valid[None, :], codes + first * 32, exponents + first, n, N, K)
+        _store_products(acc, bias, scales, out, expert, pair[None, :], valid[None, :], n, N)
+
+
+@triton.jit
 def _combine(
     routed,
     weights,
@@ -201,7 +220,7 @@ def route(logits: Tensor, top: int, bias: Tensor | None = None) -> tuple[Tensor,
 
 def grouped_linear(
     x: Tensor,
-    weight: Tensor | QuantizedWeight,
+    weight: ExpertWeight,
     routes: ExpertRoutes,
     bias: Tensor | None = None,
     scales: Tensor | None = None,
@@ -209,23 +228,52 @@ def grouped_linear(
 ) -> Tensor:
     """Multiply each pair's input by its expert's weight and scale, and add the expert's bias."""
     experts, outputs, inputs = weight.shape
-    pairs = routes.chosen.numel()
-    outputs, inputs = (inputs, outputs) if transposed else (outputs, inputs)
-    w, headers = (
-        (weight.codes, scale_words(weight)) if isinstance(weight, QuantizedWeight) else (weight, None)
-    )
-    tile = tiles.expert_tile(len(routes.chosen), x, headers is not None, transposed)
+    out = x.new_empty((routes.chosen.numel(), inputs if transposed else outputs), dtype=weight.dtype)
+    if not (transposed and isinstance(weight, Mxfp4Weight)):
+        _multiply(x, weight, routes, bias, scales, out, transposed)
+        return out
+    # Only training comes here. Its many rows repay unpacking a few experts at a time into a scratch tensor.
+    step = max(1, _SCRATCH_WEIGHTS // (outputs * inputs))
+    for start in range(0, experts, step):
+        part = slice(start, start + step)
+        if routes.spans is None:
+            part_routes = routes._replace(chosen=(routes.chosen - start) % experts)
+        else:
+            part_routes = routes._replace(spans=routes.spans[part])
+        part_bias, part_scales = (None if tensor is None else tensor[part] for tensor in (bias, scales))
+        _multiply(x, mxfp4.dequantize(weight[part]), part_routes, part_bias, part_scales, out, transposed)
+    return out
+
+
+def _multiply(
+    x: Tensor,
+    weight: ExpertWeight,
+    routes: ExpertRoutes,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    out: Tensor,
+    transposed: bool,
+) -> None:
+    """Fill the rows of `out` whose pairs go to one of the weight's experts."""
+    experts = weight.shape[0]
+    pairs, outputs = out.shape
+    tile = tiles.expert_tile(len(routes.chosen), x, weight, transposed)
     max_tiles = pairs if routes.order is None else min(pairs, pairs // tile.rows + experts)
     grid = (max_tiles * cdiv(outputs, tile.columns),)
-    out = x.new_empty((pairs, outputs), dtype=weight.dtype)
-    tensors = x.contiguous(), w, headers, bias, scales, out, *routes
-    sizes = outputs, inputs, experts, next_power_of_two(experts), pairs // len(x)
+    x = x.contiguous()
+    tensors = bias, scales, out, *routes
+    sizes = outputs, x.shape[1], experts, next_power_of_two(experts), pairs // len(x)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, **forward_options(x)}
+    if isinstance(weight, Mxfp4Weight):
+        exponents = mxfp4.exponent_words(weight)
+        _grouped_linear_mxfp4[grid](x, weight.codes, exponents, *tensors, *sizes, *tile[:2], **options)
+        return
+    w, headers = (weight, None) if isinstance(weight, Tensor) else (weight.codes, scale_words(weight))
     if headers is None or transposed:
-        _grouped_linear[grid](*tensors, *(w.mT if transposed else w).stride(), *sizes, *tile[:3], **options)
+        strides = (w.mT if transposed else w).stride()
+        _grouped_linear[grid](x, w, headers, *tensors, *strides, *sizes, *tile[:3], **options)
     else:
-        _grouped_linear_mq4[grid](*tensors, *sizes, *tile[:2], **options)
-    return out
+        _grouped_linear_mq4[grid](x, w, headers, *tensors, *sizes, *tile[:2], **options)
 
 
 def combine(routed: Tensor, weights: Tensor, shared: Tensor, residual: Tensor) -> Tensor:

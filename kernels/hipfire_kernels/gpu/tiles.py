@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from hipfire_kernels.packed import GROUP, QuantizedWeight
+from hipfire_kernels.mxfp4 import Mxfp4Weight
+from hipfire_kernels.packed import GROUP, ExpertWeight, QuantizedWeight
 
 
 class Tile(NamedTuple):
@@ -46,6 +47,15 @@ _EXPERTS_SMALL_SMEM = {
     256: (Tile(16, 64, 128, 4, 3), Tile(16, 64, 256, 4, 2)),
     1 << 31: (Tile(64, 128, 32, 4, 3), Tile(32, 128, 256, 4, 2)),
 }
+# These are for MXFP4 experts. In gpt-oss-20b, an expert sees an eighth of the rows.
+_MXFP4_LARGE_SMEM = {
+    16: Tile(8, 32, 128, 2, 4),
+    64: Tile(16, 64, 128, 2, 4),
+    256: Tile(32, 128, 128, 4, 4),
+    1024: Tile(64, 128, 128, 4, 3),
+    1 << 31: Tile(128, 128, 128, 4, 3),
+}
+_MXFP4_SMALL_SMEM = {128: Tile(16, 64, 128, 4, 3), 1 << 31: Tile(64, 128, 128, 4, 2)}
 _PARALLEL_ROWS = 1024
 RECUR_TILE = Tile(0, 64, 0, 4, 3)  # columns are value dims
 _FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
@@ -130,10 +140,14 @@ def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), rows <= _PARALLEL_ROWS
 
 
-def expert_tile(rows: int, x: torch.Tensor, packed: bool, transposed: bool) -> Tile:
+def expert_tile(rows: int, x: torch.Tensor, weight: ExpertWeight, transposed: bool) -> Tile:
     """Return the experts' tile for a batch of `rows`, of which each expert sees only a few."""
     if x.dtype == torch.float32:
         return Tile(16, 32, 32, 4, 1)
+    if isinstance(weight, Mxfp4Weight):
+        by_rows = _MXFP4_LARGE_SMEM if has_large_shared_memory(x.device) else _MXFP4_SMALL_SMEM
+        return next(tile for max_rows, tile in by_rows.items() if rows <= max_rows)
+    packed = isinstance(weight, QuantizedWeight)
     if packed and transposed:  # at most 128 columns, which share a scale
         return Tile(128, 128, 64, 4, 3) if has_large_shared_memory(x.device) else Tile(64, 128, 32, 4, 3)
     table = _EXPERTS_LARGE_SMEM if has_large_shared_memory(x.device) else _EXPERTS_SMALL_SMEM
