@@ -129,17 +129,23 @@ def test_a_file_with_every_type_and_awq_scales(quantized, name, tmp_path):
     assert errors(scored(file), wanted).max() < 2e-4
 
 
-def test_six_bit_tensors_are_unpacked_and_the_others_stay_packed(quantized, tmp_path, device, monkeypatch):
+def test_three_and_six_bit_tensors_are_unpacked_and_the_others_stay_packed(
+    quantized, tmp_path, device, monkeypatch
+):
     monkeypatch.setattr(quantized_blocks, "_CHUNK", 3 << 13)  # A tensor is then read in several parts.
     architecture, metadata, tensors = second.read(quantized(MODELS[1])[1])
     for key, stored in list(tensors.items()):
         if key.endswith(("lm_head.weight", "0.linear_attn.in_proj_qkv.weight")) or f"{LAYER}.mlp.exp" in key:
             tensors[key] = second.encode(second.decode(stored), 15 if "down_proj" in key else 47)
+        elif ".layers.2.mlp.experts." in key:  # graded, as in hipfire's .mq4p
+            value = second.decode(stored)
+            tensors[key] = second.encode(value, (15, 13, 20)[int(key.split(".")[-3]) % 3])
+            assert np.linalg.norm(second.decode(tensors[key]) - value) < 0.3 * np.linalg.norm(value)
     tensors["lm_head.awq_scale.weight"] = second.encode(np.linspace(0.5, 2, 256), 1)
     file = second.write(tmp_path / "other.mq4", architecture, metadata, tensors)
     assert errors(scored(file, device), scored(unpacked(file, tmp_path))).max() < 2e-4
     layers = load_network(str(file), device="cpu").layers
-    assert [type(layer.experts.up) for layer in layers[:2]] == [torch.Tensor, QuantizedWeight]
+    assert [type(layer.experts.up) for layer in layers[:3]] == [torch.Tensor, QuantizedWeight, torch.Tensor]
 
     head = tensors["lm_head.weight"]
     tensors["lm_head.weight"] = second.Stored(47, head.shape, b"\xff\xff" + head.data[2:])

@@ -11,6 +11,7 @@ import numpy as np
 PLAIN = {1: "<f2", 2: "<f4"}
 # type: (bits in a code, whether each half of a group has its own float16 scale and minimum)
 ROTATED = {13: (4, False), 44: (4, True), 15: (6, False), 47: (6, True)}
+CODEBOOK = 20  # rotated too: 8 float16 values, and a 3-bit index into them for each weight
 
 
 def signs(seed):
@@ -29,6 +30,23 @@ def _butterflies(groups):
     return x.reshape(-1, 256) / 16
 
 
+def _rotate(flat):
+    return (_butterflies(flat.reshape(-1, 256) * signs(42)) * signs(1042)).astype(np.float32)
+
+
+def _unrotate(rotated):
+    return _butterflies(rotated.reshape(-1, 256) * signs(1042)) * signs(42)
+
+
+def _pack_bits(q, bits):
+    return np.packbits(np.unpackbits(q[..., None], 2, bits, "little").reshape(len(q), -1), 1, "little")
+
+
+def _unpack_bits(body, bits):
+    stream = np.unpackbits(body, 1, bitorder="little").reshape(-1, bits)
+    return np.packbits(stream, 1, "little").reshape(len(body), -1)
+
+
 @dataclass
 class Stored:
     type: int
@@ -37,7 +55,7 @@ class Stored:
 
     @property
     def group(self):
-        return 256 if self.type in ROTATED else 32 if self.type == 3 else 0
+        return 256 if self.type in (*ROTATED, CODEBOOK) else 32 if self.type == 3 else 0
 
 
 def encode(array, kind):
@@ -48,8 +66,12 @@ def encode(array, kind):
         groups = flat.reshape(-1, 32)
         header = (np.abs(groups).max(1, keepdims=True) / np.float32(127)).astype("<f2")
         body = np.rint(groups / header).clip(-127, 127).astype(np.int8)
+    elif kind == CODEBOOK:
+        rotated = _rotate(flat)
+        header = np.sort(rotated)[:, 16::32].astype("<f2")
+        body = _pack_bits(np.abs(rotated[..., None] - header[:, None]).argmin(2).astype(np.uint8), 3)
     else:
-        rotated = (_butterflies(flat.reshape(-1, 256) * signs(42)) * signs(1042)).astype(np.float32)
+        rotated = _rotate(flat)
         bits, halves = ROTATED[kind]
         top = 2**bits - 1
         spans, number = (rotated.reshape(-1, 2, 128), "<f2") if halves else (rotated[:, None], "<f4")
@@ -60,8 +82,7 @@ def encode(array, kind):
         )
         q = np.rint((spans - low) / scale).clip(0, top).astype(np.uint8).reshape(-1, 256)
         header = np.concatenate([scale, low], 2).reshape(len(q), -1)
-        stream = np.unpackbits(q[..., None], 2, bits, "little").reshape(len(q), -1)
-        body = np.packbits(stream, 1, "little")
+        body = _pack_bits(q, bits)
     return Stored(kind, array.shape, np.hstack([header.view(np.uint8), body.view(np.uint8)]).tobytes())
 
 
@@ -74,14 +95,16 @@ def decode(stored):
     elif stored.type == 3:
         blocks = np.frombuffer(stored.data, [("scale", "<f2", (1,)), ("q", "i1", (32,))])
         flat = blocks["q"] * blocks["scale"].astype(np.float64)
+    elif stored.type == CODEBOOK:
+        blocks = np.frombuffer(stored.data, [("values", "<f2", (8,)), ("q", "u1", (96,))])
+        flat = _unrotate(np.take_along_axis(blocks["values"], _unpack_bits(blocks["q"], 3), 1))
     else:
         bits, halves = ROTATED[stored.type]
         header = ("<f2", (2, 2)) if halves else ("<f4", (1, 2))
         blocks = np.frombuffer(stored.data, [("header", *header), ("q", "u1", (32 * bits,))])
-        stream = np.unpackbits(blocks["q"], 1, bitorder="little").reshape(-1, bits)
-        q, header = np.packbits(stream, 1, "little"), blocks["header"].astype(np.float64)
+        q, header = _unpack_bits(blocks["q"], bits), blocks["header"].astype(np.float64)
         rotated = q.reshape(*header.shape[:2], -1) * header[..., :1] + header[..., 1:]
-        flat = _butterflies(rotated.reshape(-1, 256) * signs(1042)) * signs(42)
+        flat = _unrotate(rotated)
     return flat.astype(np.float32).reshape(stored.shape)
 
 

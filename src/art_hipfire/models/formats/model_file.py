@@ -29,6 +29,7 @@ class TensorType(IntEnum):
     MQ4_F32 = 13  # A block has one scale and one minimum, in float32.
     MQ6_F32 = 15  # Like MQ4_F32, with 6 bits a value.
     BF16 = 16
+    MQ3_CODEBOOK = 20  # Rotated like MQ4. A block has 8 values in float16, and 3-bit indices into them.
     MQ4 = 44  # Each half of a block has its own scale and minimum, in float16.
     MQ6 = 47  # Like MQ4, with 6 bits a value.
 
@@ -52,6 +53,7 @@ _BLOCKS = {
     TensorType.MQ4: (256, 136),
     TensorType.MQ6_F32: (256, 200),
     TensorType.MQ6: (256, 200),
+    TensorType.MQ3_CODEBOOK: (256, 112),
 }
 
 

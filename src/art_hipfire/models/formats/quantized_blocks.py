@@ -13,7 +13,11 @@ from art_hipfire.models.formats.source import ModelError
 from hipfire_kernels.packed import QuantizedWeight, pack_nibbles, unrotate
 
 _PLAIN = {TensorType.F16: torch.float16, TensorType.F32: torch.float32, TensorType.BF16: torch.bfloat16}
-_MQ6_SCALES = {TensorType.MQ6: torch.float16, TensorType.MQ6_F32: torch.float32}
+_UNPACKED_SCALES = {
+    TensorType.MQ6: torch.float16,
+    TensorType.MQ6_F32: torch.float32,
+    TensorType.MQ3_CODEBOOK: torch.float16,
+}
 _CHUNK = 1 << 23  # How many values are converted at once, which bounds the temporary memory.
 
 
@@ -54,8 +58,8 @@ def read_tensor(
         if not plain.isfinite().all():
             raise ModelError(f"{entry.name} has a value that is not finite")
         return plain
-    if entry.type in _MQ6_SCALES:
-        return _read_mq6(file, entry)
+    if entry.type in _UNPACKED_SCALES:
+        return _read_unpacked(file, entry)
     values, size = entry.type.block
     q8 = entry.type == TensorType.Q8
     count = entry.type.size(entry.shape) // size
@@ -79,20 +83,26 @@ def read_tensor(
     return QuantizedWeight(codes.view(*entry.shape[:-1], -1), scales.view(*entry.shape[:-1], -1), dtype)
 
 
-def _read_mq6(file: BinaryIO, entry: TensorEntry) -> Tensor:
-    """The ordinary float32 weight, since no kernel reads 6 bits."""
+def _read_unpacked(file: BinaryIO, entry: TensorEntry) -> Tensor:
+    """The ordinary float32 weight, since no kernel reads 3 or 6 bits."""
     values, size = entry.type.block
     weight = torch.empty(entry.type.size(entry.shape) // size, values)
+    has_codebook = entry.type == TensorType.MQ3_CODEBOOK
+    bits = 3 if has_codebook else 6
     for part in weight.split(_CHUNK // values):
-        header, body = _read(file, len(part) * size).view(-1, size).tensor_split([8], dim=1)
-        scales = header.contiguous().view(_MQ6_SCALES[entry.type])
+        header, body = _read(file, len(part) * size).view(-1, size).tensor_split([size - 32 * bits], dim=1)
+        scales = header.contiguous().view(_UNPACKED_SCALES[entry.type])
         if not scales.half().isfinite().all():
             raise ModelError(f"{entry.name} has a scale that is not a finite float16")
-        # Three bytes hold four codes, the first in the lowest bits.
-        low, middle, high = body.unflatten(1, (-1, 3)).unbind(2)
-        codes = torch.stack([low, low >> 6 | middle << 2, middle >> 4 | high << 4, high >> 2], 2) & 63
-        scale, minimum = scales.float().view(len(part), -1, 1, 2).unbind(3)
-        rotated = codes.view(len(part), scale.shape[1], -1) * scale + minimum
+        # Three bytes hold a whole number of codes, the first in the lowest bits.
+        low, middle, high = body.int().unflatten(1, (-1, 3, 1)).unbind(2)
+        shifts = torch.arange(0, 24, bits, dtype=torch.int32)
+        codes = ((low | middle << 8 | high << 16) >> shifts).flatten(1) & (1 << bits) - 1
+        if has_codebook:
+            rotated = scales.float().gather(1, codes.long())
+        else:
+            scale, minimum = scales.float().view(len(part), -1, 1, 2).unbind(3)
+            rotated = codes.view(len(part), scale.shape[1], -1) * scale + minimum
         part.copy_(unrotate(rotated.flatten(1), None))
     return weight.flatten()[: math.prod(entry.shape)].view(entry.shape)
 
