@@ -71,6 +71,11 @@ class KernelBackend(Protocol):
     ) -> Tensor:
         """Apply RMSNorm and then an optional SiLU gate. `next_weight` is a hint that changes no bit."""
 
+    def rms_norm_add(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor, factor: Tensor | None
+    ) -> Tensor:
+        """Apply RMSNorm, add the residual, and multiply by an optional factor."""
+
     def rms_norm_backward(
         self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, gate: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
@@ -174,14 +179,24 @@ class KernelBackend(Protocol):
         `dstates` [slots, heads, value dim, key dim] is used as in `convolve_backward`.
         """
 
+    def softcap(self, logits: Tensor, cap: float) -> Tensor:
+        """Replace float32 logits with cap * tanh(logits / cap), in place."""
+
     def log_softmax(self, logits: Tensor, scales: Tensor, masks: Tensor | None) -> Tensor:
         """Scale and mask the logits, possibly in place, and return their log-probabilities."""
 
     def entropy(self, logprobs: Tensor) -> Tensor:
         """Return the entropy of each row of log-probabilities."""
 
-    def logprob_gradient(self, logprobs: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return onehot(token) - exp(logprobs[row]) for each row and token."""
+    def logprob_gradient(
+        self,
+        logprobs: Tensor,
+        rows: Tensor,
+        tokens: Tensor,
+        dtype: torch.dtype,
+        factors: Tensor | None = None,
+    ) -> Tensor:
+        """Return onehot(token) - exp(logprobs[row]) for each row and token, times any factors[row]."""
 
     def keep_largest(self, scores: Tensor, thresholds: Tensor, ties: Tensor) -> None:
         """Keep each row's scores above its threshold and the first `ties` at it. Ban the others, in place."""

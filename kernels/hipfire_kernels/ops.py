@@ -220,6 +220,22 @@ def rms_norm(
     )
 
 
+def rms_norm_add(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor, factor: Tensor | None = None
+) -> Tensor:
+    """Compute (rms_norm(x) + residual) * factor, where `factor` is one float32 value."""
+    backend = _backend(x.device)
+
+    def backward(grad: Tensor, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        if factor is not None:
+            grad = grad * factor.squeeze()
+        return backend.rms_norm_backward(grad, x, weight, eps, None)[0], grad
+
+    return _apply(
+        lambda x, residual: backend.rms_norm_add(x, weight, eps, residual, factor), backward, x, residual
+    )
+
+
 def glu(x: Tensor, activation: Activation, next_weight: Weight | None = None) -> Tensor:
     """Apply a gated linear unit to rows [gate | up]. `next_weight` is as for `rms_norm`."""
     backend = _backend(x.device)
@@ -395,6 +411,16 @@ def tree_recur(qk: Tensor, v: Tensor, gates: Tensor, tree: Tree, carries: Carrie
     return _apply(forward, backward, qk, v, gates)
 
 
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """Replace float32 logits [rows, vocab] with cap * tanh(logits / cap), in place. Not differentiable."""
+    return _backend(logits.device).softcap(logits, cap)
+
+
+def softcap_derivative(capped: Tensor, cap: float) -> Tensor:
+    """Return the derivative of `softcap` at each logit, given its result."""
+    return torch.addcmul(capped.new_ones(()), capped, capped, value=-1 / cap**2)
+
+
 def log_softmax(logits: Tensor, scales: Tensor, masks: Tensor | None = None) -> Tensor:
     """Return the log-probabilities of logits [rows, vocab] * scales [rows]. Not differentiable.
 
@@ -408,9 +434,14 @@ def entropy(logprobs: Tensor) -> Tensor:
     return _backend(logprobs.device).entropy(logprobs)
 
 
-def logprob_gradient(logprobs: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the gradient of each logprobs[row, token] with respect to the row's logits: onehot - p."""
-    return _backend(logprobs.device).logprob_gradient(logprobs, rows, tokens, dtype)
+def logprob_gradient(
+    logprobs: Tensor, rows: Tensor, tokens: Tensor, dtype: torch.dtype, factors: Tensor | None = None
+) -> Tensor:
+    """Return the gradient of each logprobs[row, token] with respect to the row's logits: onehot - p.
+
+    `factors`, which are contiguous and have the shape of `logprobs`, multiply the gradient.
+    """
+    return _backend(logprobs.device).logprob_gradient(logprobs, rows, tokens, dtype, factors)
 
 
 def keep_largest(scores: Tensor, thresholds: Tensor, ties: Tensor) -> None:

@@ -168,7 +168,10 @@ def assert_sized_like_the_loaded_model(model, device, dtype, kv=None, weights=No
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_forecast_equals_the_loaded_models_figures(checkpoint, name, device):
     outline = assert_sized_like_the_loaded_model(checkpoint(name), device, "bfloat16")
-    assert outline.parameters == reference_of(checkpoint(name)).num_parameters()
+    stored = reference_of(checkpoint(name)).state_dict(keep_vars=True)  # Gemma's layer scalars are buffers
+    assert outline.parameters == sum(
+        x.numel() for x in {stored[key] for key in stored if "vision" not in key}
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-published-tied", "qwen3.5-moe"])

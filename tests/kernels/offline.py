@@ -127,6 +127,10 @@ def rows():
     gpu.rope(empty(9, 16, 256), floats(9, 32), floats(9, 32))
     gpu.delta_gates(empty(9, 64), floats(32), floats(32))
     gpu.draw(gpu.log_softmax(floats(2, 248320), floats(2), None), empty(2, dtype=torch.int64))
+    for factor in (None, floats(1)):
+        gpu.rms_norm_add(empty(9, 2816), floats(2816), 1e-6, empty(9, 2816), factor)
+    capped = gpu.softcap(floats(2, 262144), 30.0)
+    gpu.logprob_gradient(capped, *empty(2, 16, dtype=torch.int64), x.dtype, capped)
     gpu.entropy(floats(2, 248320))
     gpu.logprob_gradient(floats(2, 248320), *empty(2, 16, dtype=torch.int64), x.dtype)
     gpu.keep_largest(floats(2, 248320), floats(2), empty(2, dtype=torch.int64))

@@ -74,6 +74,40 @@ _QWEN3_EXPERTS = {
     "norm_topk_prob": True,
 }
 _TIED = {"tie_word_embeddings": True}
+_GEMMA = _TIED | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 24,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 5.0,  # low, so that it bends a small model's logits
+    "hidden_size_per_layer_input": 0,
+}
+# As in E2B. A layer that shares keys and values must read the later of the two sliding layers before it.
+_GEMMA_SMALL = _GEMMA | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *2 * _GEMMA["layer_types"]],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+}
+# As in 26B-A4B.
+_GEMMA_EXPERTS = _GEMMA | {
+    "hidden_size": 96,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 48,
+}
+_GEMMA_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "position_embedding_size": 4,
+}
 
 # name: (tokenizer family, transformers' model class, its configuration)
 _RECIPES = {
@@ -91,6 +125,8 @@ _RECIPES = {
     "qwen3.5-moe": ("qwen3.5", "Qwen3_5MoeForCausalLM", _HYBRID | _EXPERTS),
     "qwen3.5-moe-published": ("qwen3.5", "Qwen3_5MoeForCausalLM", _PUBLISHED | _EXPERTS),
     "qwen3-moe": ("qwen3", "Qwen3MoeForCausalLM", _ROPE | _QWEN3_EXPERTS),
+    "gemma4": ("gemma4", "Gemma4ForCausalLM", _GEMMA_SMALL),
+    "gemma4-moe": ("gemma4", "Gemma4ForCausalLM", _GEMMA_EXPERTS),
 }
 ARCHITECTURES = tuple(_RECIPES)
 
@@ -111,6 +147,11 @@ def new_model(name, tokenizer, **overrides):
         **settings(name),
         **overrides,
     }
+    if name.startswith("gemma4"):
+        fields = {
+            "vocab_size_per_layer_input": fields["vocab_size"],
+            "pad_token_id": tokenizer.pad_token_id,
+        } | fields
     fields = deepcopy({key: value for key, value in fields.items() if value is not None})
     return model_class(model_class.config_class(**fields)).eval()
 
@@ -118,8 +159,14 @@ def new_model(name, tokenizer, **overrides):
 @torch.no_grad()
 def _randomise(model):
     """Fresh models have unit norms, zero biases and decays that forget at once, all of which hide faults."""
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):
+    is_gemma = isinstance(model, transformers.Gemma4ForCausalLM)
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in (*model.named_parameters(), *scalars):
+        if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            weight.uniform_(0.5, 1.5)
+        elif is_gemma and "k_norm" in name:  # Gemma's keys hold the scale that others apply to the scores.
+            weight.add_(0.3 * torch.randn_like(weight)).mul_(len(weight) ** -0.5)
+        elif name.endswith("A_log"):
             weight.copy_(torch.linspace(0.02, 2.0, len(weight)).log())
         elif name.endswith("dt_bias"):
             weight.normal_(-1.0, 1.0)
@@ -178,6 +225,27 @@ def save_published(model, head, folder):
     config.save_pretrained(folder)
 
 
+def save_wrapped_gemma(model, folder):
+    """Gemma 4 as on the Hub: beside a vision tower, and with the global layers' sizes in two fields."""
+    config = transformers.Gemma4Config(
+        text_config=deepcopy(model.config),
+        vision_config=dict(_GEMMA_VISION),
+        tie_word_embeddings=model.config.tie_word_embeddings,
+    )
+    wrapper = transformers.Gemma4ForConditionalGeneration(config)
+    wrapper.model.language_model.load_state_dict(model.model.state_dict())
+    wrapper.lm_head.load_state_dict(model.lm_head.state_dict())
+    wrapper.bfloat16().save_pretrained(folder)
+    raw = json.loads((folder / "config.json").read_text())
+    del raw["text_config"]["per_layer_config"]
+    last = model.config.per_layer_config[-1]
+    raw["text_config"] |= {
+        "global_head_dim": last.head_dim,
+        "num_global_key_value_heads": last.num_key_value_heads,
+    }
+    (folder / "config.json").write_text(json.dumps(raw))
+
+
 def build_checkpoint(name, folder, seed=0, **overrides):
     """Save one of ARCHITECTURES with its tokenizer. `overrides` are fields of transformers' configuration."""
     folder = Path(folder)
@@ -185,6 +253,8 @@ def build_checkpoint(name, folder, seed=0, **overrides):
     model = random_model(name, seed, **overrides)
     if "published" in name:
         save_published(model, random_head(model), folder)
+    elif name == "gemma4-moe":
+        save_wrapped_gemma(model, folder)
     else:
         # Sampling defaults that the engine must not pick up.
         model.generation_config.update(do_sample=True, temperature=0.6, top_k=20, top_p=0.9)

@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from art_hipfire.common.cancellation import JobCancelled, cancellable
+from art_hipfire.models.formats.checkpoint import plain_name
 from art_hipfire.models.reshaping import Reshaping, Truncation
 from art_hipfire.train import activations
 from art_hipfire.train import logprob_model as scorer_module
@@ -76,7 +77,7 @@ def flat_backward(model, episodes):
     values = [torch.cat([flat_scores(model, sample) for sample in episode], 1) for episode in episodes]
     sum(loss(index, *scores) for index, scores in enumerate(values)).backward()
     return [scores.detach() for scores in values], {
-        name.removeprefix("base_model.model.").replace(".default", ""): weight.grad
+        plain_name(name.removeprefix("base_model.model.").replace(".default", "")): weight.grad
         for name, weight in model.named_parameters()
         if weight.requires_grad
     }

@@ -28,10 +28,12 @@ from hipfire_kernels.cpu.rows import (
     glu,
     glu_backward,
     rms_norm,
+    rms_norm_add,
     rms_norm_backward,
     rope,
     sigmoid_gate,
     sigmoid_gate_backward,
+    softcap,
 )
 from hipfire_kernels.cpu.sampling import draw, entropy, keep_largest, log_softmax
 
@@ -60,12 +62,14 @@ __all__ = [
     "recur_backward",
     "recur_chunk",
     "rms_norm",
+    "rms_norm_add",
     "rms_norm_backward",
     "rope",
     "rotate",
     "route",
     "sigmoid_gate",
     "sigmoid_gate_backward",
+    "softcap",
     "state_shape",
     "store_kv",
     "store_q8",

@@ -36,6 +36,12 @@ def rms_norm(
     return out.to(x.dtype)
 
 
+def rms_norm_add(x: Tensor, weight: Tensor, eps: float, residual: Tensor, factor: Tensor | None) -> Tensor:
+    """Apply RMSNorm, add the residual, and multiply by an optional factor."""
+    out = rms_norm(x.float(), weight, eps, None).add_(residual)
+    return (out if factor is None else out.mul_(factor)).to(x.dtype)
+
+
 def rms_norm_backward(
     grad: Tensor, x: Tensor, weight: Tensor, eps: float, gate: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
@@ -94,6 +100,11 @@ def sigmoid_gate_backward(grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor
     sigmoid = gate.float().sigmoid()
     dx = grad * sigmoid
     return dx.to(x.dtype), (dx * x * (1 - sigmoid)).to(gate.dtype)
+
+
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """Replace float32 logits with cap * tanh(logits / cap), in place."""
+    return logits.mul_(2 / cap).exp_().add_(1).reciprocal_().mul_(-2 * cap).add_(cap)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

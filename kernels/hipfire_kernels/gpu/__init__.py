@@ -23,10 +23,12 @@ from hipfire_kernels.gpu.rows import (
     glu,
     glu_backward,
     rms_norm,
+    rms_norm_add,
     rms_norm_backward,
     rope,
     sigmoid_gate,
     sigmoid_gate_backward,
+    softcap,
 )
 from hipfire_kernels.gpu.sampling import draw, entropy, keep_largest, log_softmax
 from hipfire_kernels.gpu.tiles import warmup_rows
@@ -56,12 +58,14 @@ __all__ = [
     "recur_backward",
     "recur_chunk",
     "rms_norm",
+    "rms_norm_add",
     "rms_norm_backward",
     "rope",
     "rotate",
     "route",
     "sigmoid_gate",
     "sigmoid_gate_backward",
+    "softcap",
     "span_limits",
     "state_shape",
     "store_kv",

@@ -34,7 +34,7 @@ def _vectors(count, heads, dim, VECTORS: tl.constexpr, WIDTH: tl.constexpr):
 @triton.jit(do_not_specialize=["count"])
 def _norm(
     x, weight, gate, grad, out, dgate, eps, count, heads, dim, x_row, x_head, gate_row, gate_head, grad_row,
-    grad_head, matrix, rotated,
+    grad_head, matrix, rotated, residual, factor,
     VECTORS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     if rotated is not None:
@@ -51,6 +51,10 @@ def _norm(
         result = normed * w
         if gate is not None:
             result *= z * tl.sigmoid(z)
+        if residual is not None:
+            result += tl.load(residual + offsets, mask, 0.0).to(tl.float32)
+        if factor is not None:
+            result *= tl.load(factor)
     else:
         dnormed = tl.load(grad + row * grad_row + head * grad_head + column, mask, 0.0).to(tl.float32) * w
         if gate is not None:
@@ -144,6 +148,15 @@ def _rope(
     )
 
 
+@triton.jit
+def _softcap(logits, row_size, VOCAB: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr):
+    wait_for_previous_kernel()
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pointers = logits + tl.program_id(0).to(tl.int64) * row_size + token
+    doubled = tl.load(pointers, token < VOCAB, 0.0) * (2 / CAP)
+    tl.store(pointers, CAP - 2 * CAP / (tl.exp(doubled) + 1), token < VOCAB)
+
+
 def _shape(x: Tensor) -> tuple[int, int, int]:
     """Return (rows * heads, heads, dim) of x [rows, (heads,) dim]."""
     heads = x.shape[1] if x.dim() == 3 else 1
@@ -165,6 +178,8 @@ def _run_norm(
     gate: Tensor | None,
     grad: Tensor | None,
     next_weight: Weight | None = None,
+    residual: Tensor | None = None,
+    factor: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     count, heads, dim = _shape(x)
     out = _empty_contiguous(x)
@@ -174,7 +189,7 @@ def _run_norm(
     slices, *rotation_args = fuse_rotation(out, next_weight)
     _norm[(cdiv(count, vectors), 1, slices)](
         x, weight, gate, grad, out, dgate, eps, count, heads, dim, *_strides(x), *_strides(gate),
-        *_strides(grad), *rotation_args,
+        *_strides(grad), *rotation_args, residual, factor,
         vectors, width, num_warps=4 if width <= 2048 else 8, **forward_options(x),
     )  # fmt: skip
     return out, dgate
@@ -185,6 +200,11 @@ def rms_norm(
 ) -> Tensor:
     """Apply RMSNorm and then an optional SiLU gate."""
     return _run_norm(x, weight, eps, gate, None, next_weight)[0]
+
+
+def rms_norm_add(x: Tensor, weight: Tensor, eps: float, residual: Tensor, factor: Tensor | None) -> Tensor:
+    """Apply RMSNorm, add the residual, and multiply by an optional factor."""
+    return _run_norm(x, weight, eps, None, None, residual=residual.contiguous(), factor=factor)[0]
 
 
 def rms_norm_backward(
@@ -244,6 +264,13 @@ def sigmoid_gate_backward(grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor
     dgate = _empty_contiguous(gate)
     _run_gate(x, gate, grad.contiguous(), dx, dgate, activation=None)
     return dx, dgate
+
+
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """Replace float32 logits with cap * tanh(logits / cap), in place."""
+    rows, vocab = logits.shape
+    _softcap[(rows, cdiv(vocab, 2048))](logits, logits.stride(0), vocab, cap, 2048, **forward_options(logits))
+    return logits
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from art_hipfire.models.decoder import Loras, Network
+from art_hipfire.models.decoder import Network
+from art_hipfire.models.layers.weights import Loras
 from art_hipfire.models.lora import Lora
 from hipfire_kernels import ops
 from hipfire_kernels.layout import PackedLora

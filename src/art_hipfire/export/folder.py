@@ -85,11 +85,13 @@ def export_run(
         if merged:
             write_merged(resolve(base_model), adapter, stage, merged_dtype)
         else:
+            base = read_config(base_model)
             adapter.write(
                 stage,
                 base_name,
-                wrapped=read_config(base_model).wrapped,
+                wrapped=base.wrapped,
                 target_modules=read_json(checkpoint.folder / CONFIG_FILE)["target_modules"],
+                exclude_modules=base.lookalike_modules,
                 revision=revision,
             )
         if merged_dtype:

@@ -9,10 +9,17 @@ from art_hipfire.models.families.registry import find_family
 from art_hipfire.models.families.rope import max_positions
 from art_hipfire.models.formats import fp8
 from art_hipfire.models.formats.source import ModelError
-from art_hipfire.models.specs import AttentionSpec, DeltaNetSpec, LayerSpec, require_valid
+from art_hipfire.models.specs import (
+    AttentionSpec,
+    DeltaNetSpec,
+    EndsSpec,
+    LayerSpec,
+    require_size,
+    require_valid,
+)
 from hipfire_kernels.packed import Q8_GROUP
 
-# These fields change the arithmetic in transformers, vLLM or SGLang, and no family reads them.
+# These fields change the arithmetic in transformers, vLLM or SGLang, and most families do not read them.
 # Each has the values that mean what the decoder computes. Null counts as absent.
 FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
@@ -24,13 +31,12 @@ FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     "attn_output_gate": (False,),
 }
 
-# The limit is far beyond any model, and small enough that a damaged config fails quickly.
-_MAX_SIZE = 1 << 18
 _SIZE_FIELDS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "shared_expert_intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "num_experts", "moe_intermediate_size"),
     *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
     "num_local_experts",  # transformers' other name for num_experts
+    *("global_head_dim", "num_global_key_value_heads"),
 )
 
 
@@ -43,6 +49,7 @@ class DecoderConfig:
     context: int
     hidden: int
     layers: tuple[LayerSpec, ...]
+    ends: EndsSpec
     tied: bool  # The LM head is the embedding matrix.
     wrapped: bool  # The text model lies inside a multimodal wrapper, as in the published Qwen3.5.
     fp8_block: fp8.Block | None = None  # Set if the checkpoint stores matrices in FP8.
@@ -63,6 +70,7 @@ class DecoderConfig:
                 vocab=text_config.vocab_size,
                 hidden=text_config.hidden_size,
                 layers=family.read_layers(text_config),
+                ends=family.read_ends(text_config),
                 context=_context(text_config),
                 tied=bool(raw.get("tie_word_embeddings", text_config.tie_word_embeddings)),
                 wrapped=bool(raw.get("text_config")),
@@ -106,6 +114,20 @@ class DecoderConfig:
         """The checkpoint's name for the module or parameter that has this role in this layer."""
         return self.family.tensor_names[role].format(layer=layer)
 
+    @property
+    def lookalike_modules(self) -> str | None:
+        """PEFT's `exclude_modules` for an adapter of the text model."""
+        return self.family.lookalike_modules if self.wrapped else None
+
+    def unused_modules(self) -> set[str]:
+        """The key and value modules of layers that share another's. A checkpoint may store them anyway."""
+        return {
+            self.tensor_name(role, number)
+            for number, layer in enumerate(self.layers)
+            if isinstance(layer.mixer, AttentionSpec) and layer.mixer.kv_source is not None
+            for role in ("key", "value", "key_norm")
+        }
+
     def with_kv(self, kv: str | None) -> "DecoderConfig":
         """A copy whose keys and values are "q8", or in the network's dtype for "auto" and None."""
         if kv not in (None, "auto", "q8"):
@@ -121,7 +143,7 @@ class DecoderConfig:
 def _check_fixed_fields(family: Family, fields: dict[str, Any]) -> None:
     for name, supported in {**FIXED_FIELDS, **family.fixed_fields}.items():
         value = fields.get(name)
-        if value is not None and value not in supported:
+        if value is not None and value not in supported and name not in family.read_fields:
             values = " or ".join(map(json.dumps, supported)) or "null"
             raise ModelError(f"unsupported {name} {json.dumps(value)} in config.json: it must be {values}")
 
@@ -136,7 +158,7 @@ def _text_config(family: Family, raw: dict[str, Any]) -> Any:
     for name in _SIZE_FIELDS:
         size = fields.get(name)
         if isinstance(size, int):
-            require_valid(0 < size <= _MAX_SIZE, f"{name} must be from 1 to {_MAX_SIZE:,}, not {size}")
+            require_size(name, size)
     try:
         return AutoConfig.for_model(family.model_type, **fields)
     except Exception as error:  # transformers' validators raise several unrelated types.

@@ -113,6 +113,7 @@ def load_network(
             )
         checkpoint = open_reader()
         network = Network(with_stored_head(config, checkpoint, model), partial(load, checkpoint))
+        checkpoint.skip(config.unused_modules())
         checkpoint.check_all_read()
         if speculate in ("auto", "mtp") and supports_mtp(config):
             with unless_mtp_is_faulty(required=speculate == "mtp"):

@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from art_hipfire.models.decoder import LmHead, Loras, Network, Projection
+from art_hipfire.models.decoder import Network
 from art_hipfire.models.formats.checkpoint import plain_name
 from art_hipfire.models.formats.peft_files import TENSORS_FILE, PeftAdapter
 from art_hipfire.models.formats.source import ModelError
+from art_hipfire.models.layers.weights import LmHead, Loras, Projection
 from hipfire_kernels import ops
 from hipfire_kernels.layout import PackedLora
 
@@ -33,6 +34,7 @@ class LoraSpec:
     target_modules: tuple[str, ...] | None = None  # None selects every projection, but not the LM head.
     wrapped: bool = False  # The base is inside a multimodal wrapper. `Lora.create` and `Lora.load` set this.
     mixed_mlps: bool = False  # Only some of the base's layers have experts. The same two set this.
+    lookalike_modules: str | None = None  # What PEFT must leave out of the wrapper. They set this too.
 
     def __post_init__(self) -> None:
         if not isinstance(self.rank, int) or not 1 <= self.rank <= _MAX_RANK:
@@ -108,7 +110,13 @@ class Lora:
         if config.mixed_mlps:
             # PEFT takes a bare "up_proj" to mean the routed experts too, and would give them new adapters.
             targets = [f"mlp.{target}" if target in _MLP_KINDS else target for target in targets]
-        stored.write(Path(folder), base_model, wrapped=config.wrapped, target_modules=targets)
+        stored.write(
+            Path(folder),
+            base_model,
+            wrapped=config.wrapped,
+            target_modules=targets,
+            exclude_modules=config.lookalike_modules,
+        )
 
     def trainable(self) -> "Lora":
         """A copy whose tensors require gradients."""
@@ -180,7 +188,10 @@ def projection_kinds(network: Network) -> list[str]:
 def _for_network(config: LoraSpec, network: Network) -> LoraSpec:
     """`config` with the facts about the base that `Lora.save` needs."""
     mixed_mlps = len({layer.experts is None for layer in network.layers}) > 1
-    return replace(config, wrapped=network.config.wrapped, mixed_mlps=mixed_mlps)
+    base = network.config
+    return replace(
+        config, wrapped=base.wrapped, mixed_mlps=mixed_mlps, lookalike_modules=base.lookalike_modules
+    )
 
 
 def _factors(packed: PackedLora) -> tuple[Tensor, Tensor]:

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from art_hipfire.models.config import DecoderConfig
-from art_hipfire.models.decoder import Attention, Layer, Network, Past, RmsNorm, TensorLoader, WeightSource
+from art_hipfire.models.decoder import Network
 from art_hipfire.models.families.qwen3_5 import QWEN3_5
 from art_hipfire.models.families.qwen3_5_moe import QWEN3_5_MOE
 from art_hipfire.models.formats.source import MTP_PREFIX
+from art_hipfire.models.layers.layer import Layer
+from art_hipfire.models.layers.mixers import Attention, Past
+from art_hipfire.models.layers.weights import RmsNorm, TensorLoader, WeightSource
 from hipfire_kernels import ops
 from hipfire_kernels.packed import GROUP, QuantizedWeight, StackedWeights, quantize
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from art_hipfire.models.decoder import TensorLoader
 from art_hipfire.models.formats.source import ModelError
+from art_hipfire.models.layers.weights import TensorLoader
 from hipfire_kernels.packed import GROUP, Q8_GROUP, QuantizedWeight, quantize
 
-_EMBEDDING = "model.embed_tokens.weight"
-_ROUTERS = (".mlp.gate.weight", ".shared_expert_gate.weight")
+_EMBEDDINGS = ("model.embed_tokens.weight", "model.embed_tokens_per_layer.weight")
+_ROUTERS = (".mlp.gate.weight", ".shared_expert_gate.weight", ".router.proj.weight")
 
 
 def wants_mq4(weights: str | None) -> bool:
@@ -30,7 +30,7 @@ def quantize_weight(
     if isinstance(weight, QuantizedWeight):
         return weight
     width = weight.shape[-1]
-    mq4 = width % GROUP == 0 and name != _EMBEDDING and not name.endswith(_ROUTERS)
+    mq4 = width % GROUP == 0 and name not in _EMBEDDINGS and not name.endswith(_ROUTERS)
     # The kernels for experts read MQ4 but not Q8.
     packable = mq4 if is_routed_experts(name) else weight.ndim == 2 and width % Q8_GROUP == 0
     result = quantize(weight, "mq4" if mq4 else "q8", dtype, device) if packable else weight
@@ -48,7 +48,7 @@ def for_kernels(
         return weight.to(device, dtype, copy=True)
     if is_routed_experts(name):
         stays_packed = weight.rotated
-    elif name == _EMBEDDING:
+    elif name in _EMBEDDINGS:
         stays_packed = not weight.rotated
     else:
         stays_packed = len(weight.shape) == 2 and not name.endswith(_ROUTERS)

@@ -9,11 +9,19 @@ from dataclasses import dataclass
 from art_hipfire.models.formats.source import ModelError
 from hipfire_kernels.activation import SILU, Activation
 
+# The limit is far beyond any model, and small enough that a damaged config fails quickly.
+_MAX_SIZE = 1 << 18
+
 
 def require_valid(condition: bool, rule: str) -> None:
     """Raises ModelError, which states `rule`, unless config.json meets the condition."""
     if not condition:
         raise ModelError(f"invalid config.json: {rule}")
+
+
+def require_size(name: str, size: int) -> None:
+    """Raises ModelError unless config.json's field of this name is a plausible size."""
+    require_valid(0 < size <= _MAX_SIZE, f"{name} must be from 1 to {_MAX_SIZE:,}, not {size}")
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,8 @@ class AttentionSpec:
     sinks: bool = False  # Each head has a learned logit, which takes a share of the softmax and has no value.
     scale: float | None = None  # Multiplies the scores. None means 1 / sqrt(head_dim).
     kv_source: int | None = None  # The number of an earlier layer, whose keys and values this one reads.
+    value_norm: bool = False  # `qk_norm` also applies to each head's value, with no weight.
+    key_as_value: bool = False  # The key projection also gives the values, before its norm and RoPE.
 
     def __post_init__(self) -> None:
         rotated = 2 * len(self.rope.frequencies)
@@ -74,7 +84,8 @@ class AttentionSpec:
         query = self.heads * self.head_dim * (2 if self.output_gate else 1)
         if self.kv_source is not None:
             return {"query": query}
-        return {"query": query, "key": self.kv_heads * self.head_dim, "value": self.kv_heads * self.head_dim}
+        roles = ("key",) if self.key_as_value else ("key", "value")
+        return {"query": query} | dict.fromkeys(roles, self.kv_heads * self.head_dim)
 
 
 @dataclass(frozen=True)
@@ -156,3 +167,42 @@ class LayerSpec:
     def dense_mlp(self) -> MlpSpec | None:
         """The MLP that every token runs through. In a layer with experts, it is the shared expert, if any."""
         return self.mlp.shared if isinstance(self.mlp, ExpertsSpec) else self.mlp
+
+    @property
+    def routed_experts(self) -> ExpertsSpec | None:
+        """The layer's experts, if it has any."""
+        return self.mlp if isinstance(self.mlp, ExpertsSpec) else None
+
+
+@dataclass(frozen=True)
+class SandwichLayerSpec(LayerSpec):
+    """A layer that normalises both ends of each branch, as in `x += norm(mixer(norm(x)))`.
+
+    A learned scalar multiplies its output.
+    """
+
+    mlp: MlpSpec
+    experts: ExpertsSpec | None = None  # These run beside the MLP, between norms of their own.
+
+    @property
+    def routed_experts(self) -> ExpertsSpec | None:
+        """The layer's experts, if it has any."""
+        return self.experts
+
+
+@dataclass(frozen=True)
+class EndsSpec:
+    """What a decoder does before its first layer and after its last, beyond a lookup and a product."""
+
+    embedding_scale: float = 1.0
+    # If not 0, each token also has an embedding of this size for each layer, which gates a third branch.
+    per_layer_embedding: int = 0
+    logit_softcap: float | None = None  # Logits become `cap * tanh(logit / cap)`.
+
+    def __post_init__(self) -> None:
+        if self.per_layer_embedding:
+            require_size("hidden_size_per_layer_input", self.per_layer_embedding)
+        require_valid(
+            self.logit_softcap is None or 0 < self.logit_softcap < math.inf,
+            "final_logit_softcapping must be a positive number",
+        )

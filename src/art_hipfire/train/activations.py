@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from art_hipfire.models.decoder import Layer, Network
+from art_hipfire.models.decoder import Network
+from art_hipfire.models.layers.layer import Layer
 from hipfire_kernels.backward.recompute import dropping_cheap_results
 from hipfire_kernels.layout import Tree
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from art_hipfire.common.cancellation import check_cancelled
 from art_hipfire.models import reshaping
-from art_hipfire.models.decoder import Loras, Network
+from art_hipfire.models.decoder import Network
+from art_hipfire.models.layers.weights import Loras
 from art_hipfire.models.masks import GrammarMasks, Mask, stack
 from art_hipfire.models.reshaping import Repeats, Reshaping, Truncation
 from art_hipfire.train.samples import ReshapedDraw
@@ -54,6 +55,7 @@ class _LogprobChunk(NamedTuple):
     target_cells: tuple[Tensor, Tensor]  # the targets' rows and columns in `logprobs`
     draws: list[ReshapedDraw | None]  # for each distribution
     repeats: Repeats | None
+    cap_derivative: Tensor | None  # of the model's softcap at each logit, if a gradient needs it
 
 
 def logprobs(
@@ -86,16 +88,12 @@ def scores(
     )
     parts = []
     slopes = []
-    for chunk in _chunks(network, loras, masks, hidden, targets):
+    for chunk in _chunks(network, loras, masks, hidden, targets, for_gradient=anticipate):
         parts.append(_chunk_scores(chunk))
         if anticipate:
             most = 2 * len(chunk.logprobs)
             for rows, tokens in zip(*(index.split(most) for index in chunk.target_cells), strict=True):
-                slopes.append(
-                    ops.input_gradient(
-                        ops.logprob_gradient(chunk.logprobs, rows, tokens, hidden.dtype), network.head.weight
-                    )
-                )
+                slopes.append(_slopes(network, chunk, rows, tokens))
     joined = torch.cat(slopes) if slopes else None
     return TokenScores(*torch.stack([torch.cat(values) for values in zip(*parts, strict=True)]).cpu()), joined
 
@@ -129,10 +127,13 @@ def gradient(
     lora = loras.get(network.head)
     factors = cast(list[Tensor], [lora.a, lora.b] if lora else [])
     factor_grads = [torch.zeros_like(factor, dtype=torch.float32) for factor in factors]
-    for chunk in _chunks(network, loras, masks, hidden, targets):
+    for chunk in _chunks(network, loras, masks, hidden, targets, for_gradient=True):
         by_target = TokenScores(*scaled[:, chunk.targets])
         by_distribution = TokenScores(*totals[:, chunk.distributions, None])
-        logits_grad = _logits_gradient(chunk, by_target, by_distribution, uses_entropy).to(hidden.dtype)
+        logits_grad = _logits_gradient(chunk, by_target, by_distribution, uses_entropy)
+        if chunk.cap_derivative is not None:
+            logits_grad.mul_(chunk.cap_derivative)
+        logits_grad = logits_grad.to(hidden.dtype)
         row_grads.append(ops.input_gradient(logits_grad, network.head.weight))
         if factors:
             inputs = hidden[rows[chunk.distributions]]
@@ -143,6 +144,11 @@ def gradient(
         (hidden, _sum_by_row(hidden, rows, torch.cat(row_grads))),
         *zip(factors, factor_grads, strict=True),
     ]
+
+
+def _slopes(network: Network, chunk: _LogprobChunk, rows: Tensor, tokens: Tensor) -> Tensor:
+    logits_grad = ops.logprob_gradient(chunk.logprobs, rows, tokens, network.dtype, chunk.cap_derivative)
+    return ops.input_gradient(logits_grad, network.head.weight)
 
 
 def _sum_by_row(hidden: Tensor, rows: Tensor, grads: Tensor) -> Tensor:
@@ -217,10 +223,17 @@ def _find_repeats(logits: Tensor, draws: list[ReshapedDraw | None]) -> Repeats |
 
 
 def _chunks(
-    network: Network, loras: Loras, masks: GrammarMasks, hidden: Tensor, targets: HeadTargets
+    network: Network,
+    loras: Loras,
+    masks: GrammarMasks,
+    hidden: Tensor,
+    targets: HeadTargets,
+    for_gradient: bool = False,
 ) -> Iterator[_LogprobChunk]:
     device = hidden.device
-    chunk_logits = _CHUNK_LOGITS[device.type] // (2 if any(targets.draws) else 1)  # reshaping takes a copy
+    cap = network.config.ends.logit_softcap
+    copies = 1 + any(targets.draws) + bool(cap)  # reshaping takes a copy, and so does a softcap's derivative
+    chunk_logits = _CHUNK_LOGITS[device.type] // copies
     size = max(32, chunk_logits // network.config.vocab // 128 * 128)
     rows, scales, distributions, tokens = (
         x.to(device, non_blocking=True)
@@ -230,8 +243,10 @@ def _chunks(
         check_cancelled()
         chunk = slice(start, start + size)
         in_chunk = slice(*np.searchsorted(targets.distributions.numpy(), [chunk.start, chunk.stop]))
-        logits = masks.ban(network.logits(hidden[rows[chunk]], loras))
+        logits = network.logits(hidden[rows[chunk]], loras)
+        cap_derivative = ops.softcap_derivative(logits, cap) if cap and for_gradient else None
+        logits = masks.ban(logits)
         repeats = _find_repeats(logits, targets.draws[chunk])
         table = ops.log_softmax(logits, scales[chunk], stack(targets.masks[chunk], device))
         cells = (distributions[in_chunk] - start, tokens[in_chunk])
-        yield _LogprobChunk(chunk, in_chunk, table, cells, targets.draws[chunk], repeats)
+        yield _LogprobChunk(chunk, in_chunk, table, cells, targets.draws[chunk], repeats, cap_derivative)

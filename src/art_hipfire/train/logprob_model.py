@@ -1,6 +1,7 @@
 """Log-probabilities of sampled tokens, and their gradients, over prefix trees."""
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
@@ -14,7 +15,9 @@ from torch import Tensor
 
 from art_hipfire.common.cancellation import check_cancelled
 from art_hipfire.common.progress import compiling
-from art_hipfire.models.decoder import Layer, Loras, Network
+from art_hipfire.models.decoder import Network
+from art_hipfire.models.layers.layer import Layer
+from art_hipfire.models.layers.weights import Loras
 from art_hipfire.models.lora import Lora
 from art_hipfire.models.masks import GrammarMasks
 from art_hipfire.models.tokens import Tokens
@@ -203,7 +206,7 @@ class LogprobModel:
         return TreePast(microbatch.tree, self._network.config, inherited, exported)
 
     def _hidden(
-        self, tokens: Tensor, past: TreePast, loras: Loras, run_layer: Callable[..., Tensor] = Layer.__call__
+        self, tokens: Tensor, past: TreePast, loras: Loras, run_layer: Callable[..., Tensor] = operator.call
     ) -> Tensor:
         job_context = copy_context()  # on a GPU, autograd calls hooks from a thread of its own
 

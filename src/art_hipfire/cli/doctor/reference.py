@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 from art_hipfire.cli.doctor.outline import Outline
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.formats import fp8
-from art_hipfire.models.formats.checkpoint import TensorReader
+from art_hipfire.models.formats.checkpoint import TensorReader, plain_name
 from art_hipfire.models.formats.source import resolve
 from art_hipfire.models.quantizing_loader import quantize_weight
 from hipfire_kernels.packed import QuantizedWeight
@@ -27,7 +27,8 @@ class NoReferenceError(Exception):
 def reference_bytes(outline: Outline) -> int:
     """The host memory for a `Reference`: its weights, and room to convert the largest module to float32."""
     config = outline.config
-    largest = max(config.vocab * config.hidden, outline.parameters // len(config.layers))
+    widest_table = max(config.hidden, len(config.layers) * config.ends.per_layer_embedding)
+    largest = max(config.vocab * widest_table, outline.parameters // len(config.layers))
     return outline.parameters * outline.dtype.itemsize + 3 * 4 * largest + (1 << 30)
 
 
@@ -46,12 +47,15 @@ class Reference:
         self._model, report = loaded
         if network.config.fp8_block:
             _check_scales(self._model, report["unexpected_keys"], network.config.fp8_block)
-        self._names = {parameter: name for name, parameter in self._model.named_parameters()}
+        for module in self._model.modules():
+            if hasattr(module, "embed_scale"):  # Gemma rounds this to the dtype that it was loaded in.
+                module.embed_scale = module.embed_scale.to(network.dtype)
+        self._names = {parameter: plain_name(name) for name, parameter in self._model.named_parameters()}
 
     @torch.no_grad()
     def logits(self, tokens: Sequence[int], dtype: torch.dtype, *, mq4: bool) -> Tensor:
         """[tokens, vocab], computed in `dtype`. With `mq4`, on the values that `weights="mq4"` rounds to."""
-        decoder = self._model.model
+        decoder = self._model.get_decoder()
         held: dict[nn.Parameter, Tensor] = {}
         with _as_no_reference(), ExitStack() as stack:
             block = self._network.config.fp8_block
@@ -68,7 +72,8 @@ class Reference:
                     parameter, values = held.popitem()
                     parameter.data = values
 
-            for module in (decoder.embed_tokens, *decoder.layers, decoder.norm, self._model.lm_head):
+            outer = [module for module in decoder.children() if module is not decoder.layers]
+            for module in (*outer, *decoder.layers, self._model.lm_head):
                 stack.enter_context(module.register_forward_pre_hook(convert))
                 stack.enter_context(module.register_forward_hook(restore))
             return self._model(torch.tensor([tokens]), use_cache=False).logits[0].float()

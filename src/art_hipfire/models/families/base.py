@@ -9,7 +9,7 @@ from typing import Any
 
 from art_hipfire.models.families.rope import max_positions, read_rope
 from art_hipfire.models.formats.source import ModelError
-from art_hipfire.models.specs import AttentionSpec, LayerSpec, MlpSpec, NormSpec
+from art_hipfire.models.specs import AttentionSpec, EndsSpec, LayerSpec, MlpSpec, NormSpec, require_size
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -21,20 +21,27 @@ class Family:
         model_type: transformers' name for the text model's configuration.
         aliases: The other values of `model_type` that config.json may have.
         read_layers: Builds the layers from a `text_config`, or raises ModelError.
+        read_ends: Reads what happens outside the layers from a `text_config`.
         tensor_names: For each role, the name of a module, or of a parameter that belongs to no module of its
             own. `{layer}` stands for the layer's number.
         hipfire_id: The architecture id in the header of hipfire's model file, or None if it has none.
         fixed_fields: Fields that would change the arithmetic and that `read_layers` does not read, each
             with the values that mean what the decoder computes. They extend `config.FIXED_FIELDS`.
+        read_fields: The fields of `config.FIXED_FIELDS` that this family does read.
+        lookalike_modules: A regular expression for the modules of the multimodal wrapper that PEFT would
+            take for the text model's, because their names end alike.
     """
 
     name: str
     model_type: str
     aliases: tuple[str, ...] = ()
     read_layers: Callable[[Any], tuple[LayerSpec, ...]]
+    read_ends: Callable[[Any], EndsSpec] = lambda _: EndsSpec()
     tensor_names: Mapping[str, str]
     hipfire_id: int | None
     fixed_fields: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    read_fields: tuple[str, ...] = ()
+    lookalike_modules: str | None = None
 
 
 def read_layer_types(text_config: Any, supported: tuple[str, ...] = ("full_attention",)) -> list[str]:
@@ -43,6 +50,20 @@ def read_layer_types(text_config: Any, supported: tuple[str, ...] = ("full_atten
     if unknown := set(types).difference(supported):
         raise ModelError(f"unsupported layer type {min(unknown)!r}")
     return types
+
+
+def layer_type_config(text_config: Any, layer_type: str, varying: tuple[str, ...]) -> Any:
+    """The config of one type of layer. Its `per_layer_config` may set only the sizes in `varying`."""
+    try:
+        own = text_config.per_layer_config[layer_type]
+    except ValueError as error:
+        raise ModelError(f"unsupported per_layer_config: {error}") from error
+    others = set(text_config.per_layer_attributes or ()).difference(varying)
+    if others or getattr(own, "skip", None):
+        raise ModelError(f"unsupported per_layer_config: it cannot set {min(others, default='skip')}")
+    for name in varying:
+        require_size(name, getattr(own, name))
+    return own
 
 
 def refuse_sliding_window(text_config: Any) -> None:

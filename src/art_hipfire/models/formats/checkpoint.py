@@ -1,6 +1,6 @@
 """A model's tensors by name, from safetensors or from hipfire's model file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -90,6 +90,10 @@ class TensorReader:
             raise ModelError(f"{key} has the unsupported type {tensor.dtype}")
         sidecar = f"{name.removesuffix('.weight')}.awq_scale.weight"
         return self._with_awq(tensor, sidecar) if sidecar in self.keys else tensor
+
+    def skip(self, modules: Container[str]) -> None:
+        """Counts the tensors of these modules as read, if the checkpoint has any."""
+        self._unread -= {key for name, key in self.keys.items() if name.rpartition(".")[0] in modules}
 
     def check_all_read(self) -> None:
         """Raises ModelError if a wanted tensor was never asked for."""

@@ -75,6 +75,7 @@ class PeftAdapter:
         *,
         wrapped: bool,
         target_modules: Iterable[str] | None = None,
+        exclude_modules: str | None = None,
         revision: str | None = None,
     ) -> None:
         """Writes a PEFT folder. `wrapped` says that the base is published inside a multimodal wrapper.
@@ -93,6 +94,8 @@ class PeftAdapter:
             "lora_alpha": self.alpha,
             "target_modules": sorted(targets),
         }
+        if exclude_modules:
+            config["exclude_modules"] = exclude_modules
         if revision:
             config["revision"] = revision
         tensors = {name: tensor.detach().cpu() for name, tensor in self.tensors.items()}

@@ -14,7 +14,11 @@ from typing import Any
 from art_hipfire.models.formats.model_file import ModelFileContents, read_contents
 
 MTP_PREFIX = "mtp."
-NON_TEXT_PREFIXES = ("model.visual.", "visual.", MTP_PREFIX)  # What the decoder itself does not read.
+# What the decoder itself does not read.
+NON_TEXT_PREFIXES = (
+    *("model.visual.", "visual.", MTP_PREFIX),
+    *("model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio."),
+)
 SHARD_INDEX_FILE = "model.safetensors.index.json"
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = "model*.safetensors"

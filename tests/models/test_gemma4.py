@@ -1,0 +1,201 @@
+"""Gemma 4's options. Its two published forms are among the architectures that every parity test runs on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import art_hipfire as art
+from art_hipfire.cli.doctor.comparison import compare_logits
+from art_hipfire.cli.quantize.writer import write_model_file
+from art_hipfire.export.merge import write_merged
+from art_hipfire.models.config import DecoderConfig
+from art_hipfire.models.formats.peft_files import PeftAdapter
+from art_hipfire.models.formats.source import ModelError
+from art_hipfire.models.loading import load_network
+from art_hipfire.models.lora import Lora
+from art_hipfire.train import activations, head
+from hipfire_kernels.packed import QuantizedWeight
+from tests.engine.test_invariance import Size, assert_invariant
+from tests.models.test_decoder import TOKENS, assert_logits_agree
+from tests.models.test_lora import assert_peft_agrees
+from tests.support import errand
+from tests.support.checkpoints import build_checkpoint
+from tests.support.networks import (
+    network_of,
+    random_adapter,
+    reference_logits,
+    reference_of,
+    scorer_of,
+    tokenizer_of,
+)
+from tests.train.test_logprob_model import (
+    assert_gradients_agree,
+    assert_tree_agrees_with_peft,
+    forest,
+    tree_backward,
+)
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(unexpected adapter keys|tie_word_embeddings|save_embedding)"
+)
+
+EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+DEFAULT_ROPE = {"rope_type": "default", "rope_theta": 1e5}
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory):
+    """All options at once, with the values that no published size has."""
+    fields = EXPERTS | {
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "attention_bias": True,
+        "use_double_wide_mlp": False,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 0.05,
+        "rope_parameters": {"sliding_attention": LINEAR_ROPE, "full_attention": DEFAULT_ROPE},
+    }
+    return str(build_checkpoint("gemma4", tmp_path_factory.mktemp("everything"), **fields))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"hidden_activation": "gelu"}, "unsupported hidden_activation"),
+        ({"use_bidirectional_attention": "all"}, "unsupported use_bidirectional_attention"),
+        ({"attn_logit_softcapping": 50.0}, "unsupported attn_logit_softcapping"),
+        ({"vocab_size_per_layer_input": 100}, "unsupported vocab_size_per_layer_input"),
+        ({"per_layer_config": {"5": {"head_dim": 512}}}, "unsupported per_layer_config.*layer 11"),
+        ({"num_hidden_layers": 6, "per_layer_config": {"5": {"rms_norm_eps": 0.1}}}, "set rms_norm_eps"),
+        ({"num_hidden_layers": 6, "per_layer_config": {"5": {"skip": ["mlp"]}}}, "set skip"),
+        ({"num_hidden_layers": 6, "per_layer_config": {"5": {"head_dim": 10**10}}}, "head_dim must be"),
+        ({"num_kv_shared_layers": 30}, "num_kv_shared_layers"),
+        ({"num_kv_shared_layers": 25}, "num_kv_shared_layers"),
+        ({"num_kv_shared_layers": -1}, "num_kv_shared_layers"),
+        ({"enable_moe_block": True}, "moe_intermediate_size"),
+        (EXPERTS | {"top_k_experts": 5}, "top_k_experts"),
+        ({"final_logit_softcapping": 0.0}, "final_logit_softcapping"),
+        ({"hidden_size_per_layer_input": -1}, "hidden_size_per_layer_input"),
+        ({"sliding_window": 0}, "sliding_window"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(fields, cause, wrapped):
+    raw = (
+        {"model_type": "gemma4", "text_config": fields}
+        if wrapped
+        else {"model_type": "gemma4_text", **fields}
+    )
+    with pytest.raises(ModelError, match=cause):
+        DecoderConfig.parse(raw)
+
+
+@pytest.mark.slow
+def test_all_options_together_agree_with_peft(everything, device, tmp_path):
+    assert_tree_agrees_with_peft(everything, device, tmp_path)
+
+
+def test_a_model_with_no_option_agrees(device, tmp_path):
+    fields = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None}
+    assert_logits_agree(str(build_checkpoint("gemma4", tmp_path, **fields)), TOKENS[:70], device)
+
+
+def test_recomputation_changes_no_bit(everything, device, monkeypatch):
+    network = network_of(everything, device)
+    episodes, adapter = forest(tokenizer_of(everything).eos_token_id)[3:6], random_adapter(network)
+    results = []
+    for per_token in (0, 2 * network.product_bytes(), 5 * network.product_bytes(), 1 << 30):
+        monkeypatch.setattr(activations, "_budget", lambda _, tree, n=per_token: n * len(tree.positions))
+        results.append(tree_backward(scorer_of(everything, device), episodes, adapter))
+    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+
+
+def test_the_softcap_is_in_the_slopes_that_the_head_prepares(checkpoint, device, monkeypatch):
+    folder = checkpoint("gemma4-moe")
+    scorer, adapter = scorer_of(folder, device), random_adapter(network_of(folder, device))
+    batch = scorer.prepare(forest(tokenizer_of(folder).eos_token_id)[-1:])
+    gradients = []
+    for anticipates in (True, False):
+        monkeypatch.setitem(head._ANTICIPATES, device, anticipates)
+        gradients.append(scorer.gradients(batch, adapter, lambda _, logprobs, *__: logprobs.sum())[0])
+    assert_gradients_agree(*gradients)
+
+
+@torch.no_grad()
+def test_stored_keys_and_values_of_a_layer_that_shares_are_left_out(checkpoint, tmp_path):
+    """The published small models have them. A stray tensor of any other layer is still refused."""
+    folder = shutil.copytree(checkpoint("gemma4"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    for name in ("k_proj", "v_proj", "k_norm"):
+        tensors[f"model.layers.3.self_attn.{name}.weight"] = torch.ones(3)
+    save_file(tensors, folder / "model.safetensors")
+    assert (
+        scorer_of(str(folder), "cpu")
+        .logits(TOKENS[:9])
+        .equal(scorer_of(checkpoint("gemma4"), "cpu").logits(TOKENS[:9]))
+    )
+    save_file(tensors | {"model.layers.2.self_attn.k_proj.bias": torch.ones(3)}, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=r"1 tensors .* model.layers.2.self_attn.k_proj.bias"):
+        load_network(str(folder), device="cpu")
+
+
+def test_we_load_pefts_default_adapter_for_the_published_class(checkpoint, tmp_path):
+    folder = checkpoint("gemma4-moe")
+    torch.manual_seed(0)
+    peft_model = peft.get_peft_model(reference_of(folder), peft.LoraConfig(r=4, init_lora_weights=False))
+    peft_model.save_pretrained(tmp_path)
+    assert_peft_agrees(folder, Lora.load(tmp_path, network_of(folder, "cpu")), peft_model, "cpu")
+
+
+@torch.no_grad()
+def test_transformers_loads_an_adapter_and_a_merged_export(checkpoint, tmp_path):
+    folder, tokens = checkpoint("gemma4-moe"), TOKENS[:40]
+    adapter = random_adapter(network_of(folder, "cpu"), target_modules=("all-linear", "lm_head"))
+    adapter.save(tmp_path / "adapter", folder)
+    adapted = reference_of(folder)
+    adapted.load_adapter(str(tmp_path / "adapter"))
+    merged = shutil.copytree(folder, tmp_path / "merged")
+    write_merged(Path(folder), PeftAdapter.read(tmp_path / "adapter"), merged, torch.float32)
+    assert not json.loads((merged / "config.json").read_text())["tie_word_embeddings"]
+    ours = scorer_of(folder, "cpu").logits(tokens, adapter)
+    for model in (adapted, reference_of(merged)):
+        torch.testing.assert_close(reference_logits(model, tokens), ours, rtol=0, atol=1e-4)
+
+
+def test_a_model_file_is_refused_by_name(checkpoint, tmp_path):
+    with pytest.raises(ModelError, match=r"no architecture id for gemma4.*--weights mq4"):
+        write_model_file(checkpoint("gemma4"), tmp_path / "model.mq4")
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+async def test_all_options_together_keep_rule_1_with_q8_kv_and_spilling(everything, device):
+    await assert_invariant(everything, device, "bfloat16 kv=q8", seeds=(0, 1), size=Size(spilled=3))
+
+
+@pytest.mark.slow
+async def test_a_run_on_mq4_weights_reports_no_gap(device, tmp_path):
+    fields = EXPERTS | {"hidden_size": 256, "hidden_size_per_layer_input": 256, "attention_k_eq_v": True}
+    folder = str(build_checkpoint("gemma4", tmp_path / "model", **fields))
+
+    async def rollout(number):
+        messages = [{"role": "user", "content": f"{number}: say something, and take your time over it."}]
+        reply = await errand.ask(model, messages=messages)
+        return art.Trajectory(messages_and_choices=[*messages, reply], reward=number % 2)
+
+    async with errand.new_backend(tmp_path / "runs", device=device, weights="mq4", context=96) as backend:
+        model = await errand.new_model(backend, folder)
+        for _ in range(2):  # the second step samples with a trained adapter
+            groups = await art.gather_trajectory_groups([art.trajectory_group(map(rollout, range(4)))])
+            result = await backend.train(model, groups, learning_rate=1e-3, verbose=False)
+            assert result.metrics["parity/tokens"] > 10 and result.metrics["parity/logprob_gap_max"] == 0
+        network = backend._runtimes[folder].network
+        assert isinstance(network.per_layer_embeddings.table, QuantizedWeight)
+        assert network.layers[0].experts.up.rotated
+        assert compare_logits(folder, network, tokenizer_of(folder), mq4=True).agrees
