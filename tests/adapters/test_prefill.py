@@ -24,6 +24,18 @@ async def test_the_prompt_is_that_of_transformers_and_the_reply_is_the_rest(fami
     assert (choice["message"]["content"], history(choice)) == (" yes", ("new", None))
 
 
+@pytest.mark.parametrize(
+    ("family", "args"), [("gemma4_v3", {}), ("gemma4", {"enable_thinking": True}), ("gpt-oss", {})]
+)
+async def test_an_answer_gets_no_empty_thought_that_the_template_would_not_write(family, args):
+    d, messages = Dialogue(family), [*ASK, begun("Sure:")]
+    body = {"tools": None, "session": "s", "chat_template_kwargs": args}
+    first = await d.ask(messages, d.sampler.bytewise(" yes"), echo=True, **body, **CONTINUE)
+    stock = d.tokenizer.apply_chat_template(messages, continue_final_message=True, return_dict=False, **args)
+    assert first["prompt_token_ids"] == stock and first["message"] == begun("Sure: yes")
+    assert extends(await d.ask([*ASK, first["message"], *ASK], **body), first)
+
+
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3"])
 @pytest.mark.parametrize(
     ("prefill", "sample", "whole"),

@@ -199,6 +199,11 @@ class ChatRenderer:
         key = ("generation prompt", frame.args, frame.stand_in)
         return self._texts.get(key, lambda: self._after_stand_in([], frame, add_generation_prompt=True))
 
+    def answer_opening(self, frame: Frame) -> str:
+        """The text between the generation prompt and an answer that has no reasoning."""
+        before = self.render_turn(ANSWER, frame).partition(ANSWER.content)[0]
+        return before.partition(self.generation_prompt(frame))[2] if self.generation_prompt(frame) else before
+
     def thinking(self, frame: Frame) -> Thinking:
         """How a sample starts: after the frame's prompt if that is known, else after its stand-in history."""
         if frame.thinking:

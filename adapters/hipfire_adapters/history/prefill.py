@@ -9,11 +9,12 @@ from hipfire_adapters.common.records import Message, Turn
 from hipfire_adapters.dialects.codec import Piece
 from hipfire_adapters.dialects.dialect import Dialect
 from hipfire_adapters.dialects.reasoning import Thinking
+from hipfire_adapters.dialects.renderer import Frame
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.history.splice import Prompt
 
 
-def with_prefill(dialect: Dialect, prompt: Prompt, turn: Turn, limit: int) -> Prompt:
+def with_prefill(dialect: Dialect, prompt: Prompt, turn: Turn, frame: Frame, limit: int) -> Prompt:
     """The prompt with the turn's prefill, if it has one. Raises TurnError if that cannot be continued."""
     prefill = turn.prefill
     if prefill is None:
@@ -23,7 +24,7 @@ def with_prefill(dialect: Dialect, prompt: Prompt, turn: Turn, limit: int) -> Pr
             f"The message that is to be continued {problem}.", code="unsupported", param="messages"
         )
     codec = dialect.codec
-    text, thinking = _spell(dialect, prefill, prompt.thinking)
+    text, thinking = _spell(dialect, prefill, frame, prompt.thinking)
     codec.require_room(text, limit)
     # The prompt's last plain text is tokenised again with the prefill, since one token may span both.
     ids = prompt.pieces[-1].ids
@@ -51,13 +52,17 @@ def _problem(dialect: Dialect, prefill: Message, turn: Turn, thinking: Thinking)
     return None
 
 
-def _spell(dialect: Dialect, prefill: Message, thinking: Thinking) -> tuple[str, Thinking]:
+def _spell(dialect: Dialect, prefill: Message, frame: Frame, thinking: Thinking) -> tuple[str, Thinking]:
     """The prefill as the model would have sampled it, and the state that it leaves."""
     think = dialect.renderer.think
     content = dialect.codec.guard(prefill.content)
     reasoning = dialect.codec.guard(prefill.reasoning)
     if thinking == "off" or not (content or reasoning):
         return content, thinking
+    if thinking == "possible" and not reasoning:
+        opening = dialect.renderer.answer_opening(frame)
+        if think.start not in opening:  # The template writes no empty thought before an answer.
+            return opening + content, "off"
     start = think.start + think.after_start if thinking == "possible" else ""
     if not content:
         return start + reasoning, "open"

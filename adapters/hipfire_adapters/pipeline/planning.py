@@ -54,7 +54,7 @@ class TurnPlanner:
         self, turn: Turn, frame: Frame, capabilities: Capabilities, session: str | None, spliced: SpliceResult
     ) -> TurnPlan:
         """Add the grammar, the sampling parameters and the digests that identify the request."""
-        prompt = with_prefill(self.dialect, spliced.prompt, turn, capabilities.context)
+        prompt = with_prefill(self.dialect, spliced.prompt, turn, frame, capabilities.context)
         ids = prompt.ids()
         if len(ids) >= capabilities.context:
             raise too_long(len(ids), capabilities.context)
