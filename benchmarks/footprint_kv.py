@@ -42,7 +42,7 @@ def pretend_prefilled(stack: Stack, prompt: w.Ids) -> None:
     core = stack.engine._core
     attention = stack.network.config.attention_layers[0]
     cache = core.scheduler.cache
-    pools = core._runner._pools
+    pools = core._runner.pools
     pages = cache.pages.allocate(len(prompt))
     state = int(cache.states.allocate(1)[0])
     node = cache.insert(cache.root((stack.state.adapter.key, "")), np.array(prompt, np.int32), pages)

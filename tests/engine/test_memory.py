@@ -36,7 +36,7 @@ def lender(checkpoint, device, monkeypatch):
 
 
 def state_slots(engine):
-    pools = engine._core._runner._pools
+    pools = engine._core._runner.pools
     (count,) = {len(pool) - 1 for pool in pools.states + pools.conv_states}
     return count
 
@@ -85,10 +85,10 @@ async def test_a_step_that_the_loan_leaves_no_room_fails_no_request(lender, monk
     alone = [await cold(lender, asked) for asked in CROWD]
     run = ModelRunner.run
 
-    def fail_while_borrowing(runner, chunks, transfers):
+    def fail_while_borrowing(runner, chunks):
         if state_slots(lender) > 3 and max(chunk.end for chunk in chunks) > 28:
             raise torch.OutOfMemoryError
-        return run(runner, chunks, transfers)
+        return run(runner, chunks)
 
     monkeypatch.setattr(ModelRunner, "run", fail_while_borrowing)
     assert await together(lender, *CROWD) == alone
@@ -102,7 +102,7 @@ async def test_a_loan_outlasts_a_pause_and_not_a_long_rest(lender, monkeypatch):
     monkeypatch.setattr(worker, "_IDLE_LOAN_SECONDS", 0.01)
     await sample(lender, CROWD[0])
     async with asyncio.timeout(5):
-        while len(lender._core._runner._pools.states[-1]) > 4:
+        while len(lender._core._runner.pools.states[-1]) > 4:
             await asyncio.sleep(0.01)
     assert (lender.stats()["borrowings"], state_slots(lender)) == (1, 3)
 

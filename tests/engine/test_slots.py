@@ -197,11 +197,12 @@ async def test_no_graph_outlives_the_adapter_buffers_that_it_reads(folder, monke
 
     with engine_of(folder, "cpu") as engine:
         runner = engine._core._runner
-        runner._lora_slots._stacked, runner._graphs = True, {1: "captured before the buffers grew"}
+        runner._lora_slots._stacked = True
+        runner.launcher._graphs = {1: "captured before the buffers grew"}
         monkeypatch.setattr(runner._lora_slots, "_write", fail)
         with pytest.raises(SamplerError, match="out of memory"):
             await sample(engine, request(PROMPT), random_adapter(network_of(folder, "cpu"), 1))
-        assert not runner._graphs
+        assert not runner.launcher._graphs
 
 
 async def test_a_dead_engine_fails_every_waiter_and_every_later_call(folder, device, monkeypatch):
@@ -268,7 +269,7 @@ def test_a_context_that_cannot_be_held_is_refused(folder, settings):
 async def test_a_cuda_capture_survives_an_earlier_engine_becoming_garbage(folder, monkeypatch):
     with engine_of(folder, "cuda") as engine:
         expected = await sample(engine, request(PROMPT))
-        graphs = list(engine._core._runner._graphs.captured.values())
+        graphs = list(engine._core._runner.launcher._graphs.captured.values())
     rope = ops.rope
 
     def littering(*arguments):

@@ -34,7 +34,7 @@ class Result:
 def engine_of(folder, device, dtype="float32", **settings):
     """An engine that must account for every slot, page and snapshot when the block ends."""
     network = network_of(folder, device, dtype)
-    settings = {"slots": 8, "context": 512, "spill_gib": 0} | settings
+    settings = {"slots": 8, "context": 512, "spill_gib": 0, "speculate": "off"} | settings
     engine = Engine(network, masks_of(folder, network), EngineSettings(**settings))
     try:
         yield engine

@@ -14,12 +14,12 @@ def prompt_engine(monkeypatch, tokenizer, respond):
         text = respond(tokenizer.decode(request.prompt))
         return [*tokenizer.encode(text, add_special_tokens=False), request.params.stop_ids[0]]
 
-    def next_token(sequence):
+    def next_token(sequence, position):
         ids = script(sequence.request)
         # The engine may draw once more before it has read the stop token.
-        return ids[min(sequence.length - sequence.prompt_length, len(ids) - 1)]
+        return ids[min(position - sequence.prompt_length, len(ids) - 1)]
 
     # The token takes the place of the noise's key.
-    monkeypatch.setattr(sampling, "_noise_key", next_token)
+    monkeypatch.setattr(sampling, "noise_key", next_token)
     ops = SimpleNamespace(log_softmax=sampling.ops.log_softmax, draw=lambda scores, keys: keys)
     monkeypatch.setattr(sampling, "ops", ops)

@@ -10,9 +10,11 @@ from torch import Tensor
 from art_hipfire.engine.memory import EngineSettings, plan_memory
 from art_hipfire.engine.prompt_logprobs import PROMPT_LOGIT_ROWS, prompt_logprobs
 from art_hipfire.engine.runner import ModelRunner
-from art_hipfire.engine.sampling import SampledTokens
-from art_hipfire.engine.scheduler import ScheduledChunk, Scheduler, Slot
-from art_hipfire.engine.sequence import Sequence
+from art_hipfire.engine.sampling import Draws, SampledTokens
+from art_hipfire.engine.scheduler import ScheduledChunk, Scheduler
+from art_hipfire.engine.sequence import SampledToken, Sequence
+from art_hipfire.engine.speculation.speculator import Speculator
+from art_hipfire.engine.speculation.verification import count_accepted, masks_after_drafts
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.masks import GrammarMasks
 from hipfire_adapters.sampling import SampleChunk, SamplerError
@@ -21,6 +23,7 @@ _COUNTERS = (
     "steps",
     "graph_replays",
     "graph_captures",
+    "graph_misses",
     "mixed_adapter_steps",
     "prefill_cuts",
     "preemptions",
@@ -60,7 +63,9 @@ class EngineCore:
         self._runner = ModelRunner(
             network, self.plan, self.scheduler.page_table, settings.graphs, self.counts
         )
+        self._speculator = Speculator(network, settings, self.plan, self._runner, self.counts)
         self._runner.warm_up()
+        self._speculator.warm_up()
         self._overlap = network.device.type == "cuda" if settings.overlap is None else settings.overlap
         self._in_flight: SampledTokens | None = None  # sampled on the device, and not yet read
         self.borrowing = False  # whether the state pools reach into the trainer's share of memory
@@ -94,36 +99,44 @@ class EngineCore:
 
         With overlap, the previous step's tokens are read only after this step has started on the device. If
         one of them ends its sequence, that final token has then been computed too, which the conversation's
-        next turn needs anyway.
+        next turn needs anyway. A step with drafts does not overlap, since it decides the next positions.
         """
         self._borrow_memory()
-        chunks = self.scheduler.schedule()
+        self.scheduler.admit()
+        drafts = self._speculator.choose(self.scheduler.running)
+        if drafts and self._in_flight:
+            self._deliver_in_flight()
+            self._retire()
+            drafts = self._speculator.choose(self.scheduler.running)
+        chunks = self.scheduler.schedule(drafts)
+        # The delta rule walks a chunk's tokens in order, so the longest chunks start first.
+        ordered = sorted(chunks, key=lambda chunk: chunk.start - chunk.end)
+        drafted = [chunk for chunk in ordered if chunk.drafts] if drafts else []
         sampled = None
         request_error = None
         self.counts["steps"] += bool(chunks)
         try:
-            sampled = self._run(chunks)
+            sampled = self._run(ordered, drafted)
         except Exception as error:
             request_error = _as_request_error(error)
             self._deliver_in_flight()
             self.scheduler.abandon(chunks)
-            if not self.borrowing:  # Otherwise the loan is to blame, and all are retried without it.
+            if drafted:  # The drafts may be to blame, so all are retried without any.
+                self._speculator.suspend()
+            elif not self.borrowing:  # Otherwise the loan is to blame, and all are retried without it.
                 # Only the largest chunk's request fails. The others are retried in a step that is smaller.
-                largest = max(chunks, key=lambda chunk: chunk.end - chunk.start)
-                self._errors[largest.slot.sequence] = request_error
+                self._errors[ordered[0].slot.sequence] = request_error
         else:
-            self.scheduler.commit(chunks, failed=self._errors)
-        if sampled:
+            plain = [chunk for chunk in chunks if not chunk.drafts] if drafted else chunks
+            self.scheduler.commit(plain, failed=self._errors)
+        if sampled and (drafted or not self._overlap):
+            self._verify(sampled, drafted)
+        elif sampled:
             self._in_flight = sampled
             placeholders = self._runner.hold_tokens(sampled.tokens)
             for sequence, placeholder in zip(sampled.sequences, placeholders, strict=True):
                 sequence.append_placeholder(placeholder)
-        if not self._overlap:
-            self._deliver_in_flight()
-        while self._errors:
-            self._fail(*self._errors.popitem())
-        for sequence in self.scheduler.finished():
-            self._finish(sequence)
+        self._retire()
         if request_error and self.borrowing:
             self.return_memory()
 
@@ -132,6 +145,7 @@ class EngineCore:
 
         With `spill`, the snapshots in that memory move to the host.
         """
+        self._speculator.pause()
         self._may_borrow = not self.busy or (self._may_borrow and not self.borrowing)
         if self.borrowing:
             self.borrowing = False
@@ -158,19 +172,24 @@ class EngineCore:
             self.scheduler.grow()
             self.counts["borrowings"] += 1
 
-    def _run(self, chunks: list[ScheduledChunk]) -> SampledTokens | None:
+    def _run(self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk]) -> SampledTokens | None:
         """Start the forward pass, deliver the previous step's tokens, and start sampling."""
-        # The delta rule walks a chunk's tokens in order, so the longest chunks start first.
-        chunks = sorted(chunks, key=lambda chunk: chunk.start - chunk.end)
         if not self._overlap:
             self._flush()
-        hidden = self._runner.run(chunks, self.scheduler.cache.transfers) if chunks else None
+        hidden = None
+        if chunks:
+            self._runner.prepare(chunks, self.scheduler.cache.transfers)
+            with self._speculator.drafting(chunks, drafted):
+                hidden = self._runner.run(chunks)
         # The callers that this wakes compete for the interpreter, so the device gets its work before that.
         self._flush()
         self._deliver_in_flight()
         if hidden is None:
             return None
-        sampling: dict[int, Slot] = {}  # by the row of `hidden` to sample from
+        draft_masks = masks_after_drafts(drafted, self._masks)
+        rows = []  # of `hidden`, to sample from
+        slots = []
+        draws = Draws([], [], [])
         end = 0
         for chunk in chunks:
             start = end
@@ -178,14 +197,18 @@ class EngineCore:
             sequence = chunk.slot.sequence
             if sequence.scores_prompt:
                 self._score_prompt(chunk, hidden[start:end])
-            elif chunk.end == sequence.length and not sequence.finish and sequence not in self._errors:
-                sampling[end - 1] = chunk.slot
-        if not sampling:
+            elif chunk.end >= sequence.length and not sequence.finish and sequence not in self._errors:
+                for length, mask in enumerate(draft_masks.get(sequence) or [sequence.mask], sequence.length):
+                    rows.append(end - 1 - chunk.end + length)
+                    slots.append(chunk.slot)
+                    draws.sequences.append(sequence)
+                    draws.lengths.append(length)
+                    draws.masks.append(mask)
+        if not rows:
             return None
-        logits = self._runner.logits(
-            self._runner.select_rows(hidden, list(sampling)), list(sampling.values())
-        )
-        return SampledTokens(self._masks.ban(logits), [slot.sequence for slot in sampling.values()])
+        logits = self._runner.logits(self._runner.select_rows(hidden, rows), slots)
+        self._speculator.step_started(chunks, drafted)
+        return SampledTokens(self._masks.ban(logits), draws)
 
     def _score_prompt(self, chunk: ScheduledChunk, hidden: Tensor) -> None:
         """Record the logprobs of the prompt tokens that a chunk's hidden states predict."""
@@ -201,24 +224,50 @@ class EngineCore:
                 return
             sequence.prompt_logprobs += scored
 
+    def _verify(self, sampled: SampledTokens, drafted: list[ScheduledChunk]) -> None:
+        """Wait for a step's tokens. Deliver each sequence's right drafts, and the token after them."""
+        tokens = sampled.read()
+        verdicts = count_accepted(sampled.sequences, tokens)
+        accepted = [verdicts[chunk.slot.sequence][1] for chunk in drafted]
+        self._speculator.step_ended(accepted)
+        for chunk, count in zip(drafted, accepted, strict=True):
+            self.scheduler.commit_verified(chunk, valid_end=chunk.slot.sequence.length + count)
+        next_rows = []
+        for sequence, (first_row, count) in verdicts.items():
+            try:
+                for row in range(first_row, first_row + count):
+                    sequence.append_sampled(tokens[row], sampled.top_logprobs(row))
+                    if sequence.matcher:
+                        sequence.matcher.take(tokens[row].id)
+                next_rows.append(first_row + count)
+            except Exception as error:
+                self._errors[sequence] = _as_request_error(error)
+        self._deliver(sampled, tokens, next_rows)
+
     def _deliver_in_flight(self) -> None:
-        """Wait for the tokens that were sampled last, and deliver them."""
+        """Wait for the tokens that stand behind placeholders, and deliver them."""
         sampled = self._in_flight
         self._in_flight = None
-        if sampled is None:
-            return
+        if sampled:
+            tokens = sampled.read()
+            self._speculator.step_ended(accepted=[])
+            # A sequence that was aborted meanwhile has lost its placeholder.
+            rows = [row for row, sequence in enumerate(sampled.sequences) if sequence.has_placeholder]
+            self._deliver(sampled, tokens, rows)
+
+    def _deliver(self, sampled: SampledTokens, tokens: list[SampledToken], rows: list[int]) -> None:
+        """Append the tokens of `rows` to their sequences, and send what is to be streamed."""
         going_on = []
-        for row, (sequence, token) in enumerate(sampled.read()):
-            if not sequence.has_placeholder:  # it was aborted meanwhile
-                continue
+        for row in rows:
+            sequence = sampled.sequences[row]
+            token = tokens[row]
             try:
                 if not math.isfinite(token.logprob):
-                    raise SamplerError(f"the model's logits at position {sequence.length - 1} are not finite")
-                sequence.resolve_placeholder(token, sampled.top_logprobs(row))
+                    position = sequence.length - sequence.has_placeholder
+                    raise SamplerError(f"the model's logits at position {position} are not finite")
+                sequence.append_sampled(token, sampled.top_logprobs(row))
                 if not sequence.finish:
                     going_on.append(sequence)
-            except SamplerError as error:
-                self._errors[sequence] = error
             except Exception as error:
                 self._errors[sequence] = _as_request_error(error)
         self._advance_grammars([sequence for sequence in going_on if sequence.matcher])
@@ -239,8 +288,16 @@ class EngineCore:
                     forced.append(sequence)
             sequences = forced
 
+    def _retire(self) -> None:
+        """Answer the sequences that have failed or finished."""
+        while self._errors:
+            self._fail(*self._errors.popitem())
+        for sequence in self.scheduler.finished():
+            self._finish(sequence)
+
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
+        self._speculator.finish(sequence)
         cached = self._send(sequence, last=True).cached_tokens
         self.counts.update(finished=1, prompt_tokens=sequence.prompt_length, cached_tokens=cached)
 
@@ -258,6 +315,8 @@ class EngineCore:
 
 def _as_request_error(error: Exception) -> SamplerError:
     """Turn running out of memory into one request's error. Raises any other error, which ends the engine."""
+    if isinstance(error, SamplerError):
+        return error
     # torch has no exception class for a failed allocation on the CPU.
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
         return SamplerError(f"out of memory in a step: {error}")

@@ -2,54 +2,55 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from hipfire_kernels.short_step import StepShape
-
-Forward = Callable[[Tensor, StepShape], Tensor]
+Forward = Callable[[Tensor], Tensor]
 _CAPTURE_BYTES = 1 << 30
 
 
 class StepGraphs:
-    """One graph for each shape of step that has come up twice. All share their inputs, output and memory."""
+    """One graph for each kind of step that has come up twice. All share their inputs and their memory."""
 
-    def __init__(self, inputs: Tensor, hidden: Tensor, counts: Counter[str]) -> None:
-        """`inputs` and `hidden` are buffers that fit the largest step."""
+    def __init__(self, inputs: Tensor, counts: Counter[str]) -> None:
+        """`inputs` is a buffer that fits the largest step."""
         self._inputs = inputs
-        self._hidden = hidden
         self._counts = counts
         self._stream = torch.cuda.Stream()  # only captures on the same stream reuse each other's memory
-        self._compiled: set[StepShape] = set()
-        self.captured: dict[StepShape, torch.cuda.CUDAGraph] = {}
+        self._compiled: set[Hashable] = set()
+        self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
-    def run(self, forward: Forward, inputs: Tensor, shape: StepShape) -> Tensor:
-        """Return `forward(inputs on the device, shape)`, which the next call may overwrite."""
+    def run(self, key: Hashable, forward: Forward, inputs: Tensor, output: Tensor) -> Tensor:
+        """Return `forward(inputs on the device)`, possibly as the first rows of `output`.
+
+        Calls with equal keys must launch the same kernels.
+        """
         self._inputs[: len(inputs)].copy_(inputs, non_blocking=True)
-        if shape not in self._compiled:  # kernels cannot be compiled during a capture
-            hidden = forward(self._inputs, shape)
-            self._compiled.add(shape)
-            return hidden
-        if shape not in self.captured:
-            self._capture(forward, shape)
-        self.captured[shape].replay()
+        if key not in self.captured:
+            self._counts["graph_misses"] += 1
+            if key not in self._compiled:  # kernels cannot be compiled during a capture
+                result = forward(self._inputs)
+                self._compiled.add(key)
+                return result
+            self._capture(key, forward, output)
+        self.captured[key].replay()
         self._counts["graph_replays"] += 1
-        return self._hidden
+        return output
 
-    def prepare(self, forward: Forward, inputs: Tensor, shape: StepShape) -> None:
-        """Compile and capture now, so that the first real step of this shape does not wait."""
-        self._compiled.discard(shape)
-        self.run(forward, inputs, shape)
-        self._capture(forward, shape)
+    def prepare(self, key: Hashable, forward: Forward, inputs: Tensor, output: Tensor) -> None:
+        """Compile and capture now, so that the first real step of this kind does not wait."""
+        self._compiled.discard(key)
+        self.run(key, forward, inputs, output)
+        self._capture(key, forward, output)
 
     def clear(self) -> None:
         """Drop all graphs, because a buffer that they read has moved."""
         self.captured.clear()
 
-    def _capture(self, forward: Forward, shape: StepShape) -> None:
+    def _capture(self, key: Hashable, forward: Forward, output: Tensor) -> None:
         graph = torch.cuda.CUDAGraph()
         pool = next((other.pool() for other in self.captured.values()), None)
         if _unreserved_bytes() < _CAPTURE_BYTES:
@@ -58,10 +59,11 @@ class StepGraphs:
         with _gc_disabled(), torch.cuda.stream(self._stream):
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
-                self._hidden[: shape.rows] = forward(self._inputs, shape)
+                result = forward(self._inputs)
+                output[: len(result)] = result
             finally:
                 graph.capture_end()
-        self.captured[shape] = graph
+        self.captured[key] = graph
         self._counts["graph_captures"] += 1
 
 

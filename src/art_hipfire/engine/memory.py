@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from art_hipfire.models.decoder import Network
+from art_hipfire.models.specs import AttentionSpec
 from hipfire_kernels import ops
 from hipfire_kernels.packed import Q8_GROUP
 
@@ -18,6 +19,7 @@ _MOST_GRAPH_ROWS = 1024  # a longer step takes the device longer than it takes t
 _DEFAULT_SPILL_BYTES = 8 << 30
 SPANS_PER_ROW = 16  # partial results of attention that the largest graph has room for
 MAX_DRAFT_DEPTH = 7
+MAX_VERIFIED_ROWS = 512  # that a step with drafts samples from; each takes a row of logits
 
 Speculate = Literal["auto", "off", "ngram", "mtp"]
 
@@ -75,6 +77,8 @@ class MemoryPlan:
     graph_rows: int  # the most tokens in a short step
     adapters: int
     recurrent: bool  # whether the model has layers with a recurrent state
+    recur_chunk: int  # a recurrent state serves every position back to the last multiple of this
+    max_drafts: int  # for one sequence in one step
     min_shared_tokens: int  # the shortest common prefix for which a sequence waits a step to share it
     token_bytes: int  # one token's KV
     state_bytes: int  # one recurrent state
@@ -97,7 +101,7 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
     context = wanted_context(network, settings)
     chunk = _chunk(network, settings)
     token_bytes = _token_bytes(network)
-    state_bytes = _state_bytes(network)
+    state_bytes = _state_bytes(network, _max_drafts(settings))
     budget = _budget(network, max(context, network.tree_tokens()) if settings.training else 0, settings)
     lendable = _budget(network, 0, settings) - budget
     row_bytes = _graph_row_bytes(network)
@@ -144,6 +148,8 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
         graph_rows=max(graph_rows, slots),
         adapters=settings.adapters,
         recurrent=bool(state_bytes),
+        recur_chunk=ops.recur_chunk(network.device),
+        max_drafts=_max_drafts(settings),
         min_shared_tokens=16 if gpu else 3,
         token_bytes=token_bytes,
         state_bytes=state_bytes,
@@ -159,14 +165,23 @@ def wanted_context(network: Network, settings: EngineSettings) -> int:
     return settings.context or min(longest, _DEFAULT_CONTEXT)
 
 
+def cached_layers(network: Network) -> list[AttentionSpec]:
+    """Return the layers that have a KV pool. That of an MTP head comes last."""
+    return [*network.config.kv_layers, *([network.mtp.spec] if network.mtp else [])]
+
+
 def sequence_bytes(network: Network, tokens: int) -> int:
     """Return what one running sequence of this length takes in the pools."""
-    return tokens * _token_bytes(network) + _state_bytes(network)
+    return tokens * _token_bytes(network) + _state_bytes(network, MAX_DRAFT_DEPTH)
 
 
 def sampling_bytes(network: Network, settings: EngineSettings) -> int:
     """Return an estimate of what the largest step of sampling takes beside the weights and the pools."""
     return _chunk(network, settings) * network.activation_bytes() + (1 << 30)
+
+
+def _max_drafts(settings: EngineSettings) -> int:
+    return 0 if settings.speculate == "off" else settings.draft_depth or MAX_DRAFT_DEPTH
 
 
 def _chunk(network: Network, settings: EngineSettings) -> int:
@@ -192,20 +207,20 @@ def _graph_row_bytes(network: Network) -> int:
 def _token_bytes(network: Network) -> int:
     """Return the size of one token's keys and values in all layers."""
     total = 0
-    for attention in network.config.kv_layers:
+    for attention in cached_layers(network):
         dim = attention.head_dim
         vector_bytes = dim + dim // Q8_GROUP * 2 if network.config.kv_q8 else dim * network.dtype.itemsize
         total += 2 * attention.kv_heads * vector_bytes
     return total
 
 
-def _state_bytes(network: Network) -> int:
+def _state_bytes(network: Network, max_drafts: int) -> int:
     """Return the size of one sequence's recurrent state in all layers."""
     total = 0
     for delta in network.config.delta_net_layers:
         shape = ops.state_shape(delta.value_heads, delta.key_dim, delta.value_dim, network.embedding)
         total += 4 * math.prod(shape)
-        total += network.dtype.itemsize * (delta.conv_kernel_size - 1) * delta.channels
+        total += network.dtype.itemsize * (delta.conv_kernel_size - 1 + max_drafts) * delta.channels
     return total
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from art_hipfire.engine.memory import MemoryPlan
+from art_hipfire.engine.memory import MemoryPlan, cached_layers
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops
 from hipfire_kernels.layout import AttentionOptions, Segments
@@ -25,7 +25,7 @@ class DevicePools:
         empty = network.embedding.new_empty
         self.table = torch.zeros(plan.slots + 1, plan.context, dtype=torch.int32, device=network.device)
         self.kv: list[Tensor | Q8Pool] = []
-        for attention in config.kv_layers:
+        for attention in cached_layers(network):
             shape = plan.kv_tokens + 1, attention.kv_heads, attention.head_dim
             self.kv.append(Q8Pool.empty(*shape, network.device) if config.kv_q8 else empty(2, *shape))
         self.conv_states: list[Tensor] = []
@@ -33,7 +33,8 @@ class DevicePools:
         state_slots = plan.states + 1
         for delta in config.delta_net_layers:
             shape = ops.state_shape(delta.value_heads, delta.key_dim, delta.value_dim, network.embedding)
-            self.conv_states.append(empty(state_slots, delta.conv_kernel_size - 1, delta.channels))
+            ring = delta.conv_kernel_size - 1 + plan.max_drafts  # so that rejected drafts overwrite nothing
+            self.conv_states.append(empty(state_slots, ring, delta.channels))
             self.states.append(empty(state_slots, *shape, dtype=torch.float32))
             self.conv_states[-1][0] = 0
             self.states[-1][0] = 0
@@ -66,6 +67,7 @@ class PagedPast:
     """How the model's layers reach earlier tokens during one step of the engine."""
 
     pools: DevicePools
+    table: Tensor  # the page of each sequence's token at each position
     segments: Segments
     pages: Tensor  # the page that receives each row's key and value
 
@@ -76,7 +78,7 @@ class PagedPast:
         pool = self.pools.kv[layer]
         if k is not None and v is not None:
             ops.store_kv(k, v, pool, self.pages)
-        return ops.paged_attention(q, pool, self.pools.table, self.segments, options)
+        return ops.paged_attention(q, pool, self.table, self.segments, options)
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
         """Continue each sequence's causal convolution from its state."""

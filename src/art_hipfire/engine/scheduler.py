@@ -1,7 +1,7 @@
 """Continuous batching: which sequences advance in a step, and by how many tokens. Handles no tensors."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ _NEAR_END = 8  # a snapshot this close to the end of a prompt serves its repeats
 class Slot:
     """A running sequence.
 
-    The slot owns `pages[node.end:computed]`, and the cache owns the pages before those.
+    The slot owns `pages[node.end : computed + lag]`, and the cache owns the pages before those.
     """
 
     sequence: Sequence
@@ -31,6 +31,7 @@ class Slot:
     pages: Tokens  # that row
     resumed_from: RadixNode | None = None  # where an earlier request's work ended
     computed: int = 0  # tokens whose KV and state exist
+    lag: int = 0  # verified tokens after `computed`, which have KV but must go through the state again
     uploaded: int = 0  # how many of `pages` are in the device's page table
     state: int = 0  # the state slot that holds the recurrent state at `computed`
     owns_state: bool = False  # if not, `state` is a snapshot or the zero state, and is read-only
@@ -45,6 +46,11 @@ class ScheduledChunk(NamedTuple):
     end: int
     source: int
     target: int
+
+    @property
+    def drafts(self) -> int:
+        """How many of the last tokens are drafts. Valid until the step's tokens have been delivered."""
+        return max(self.end - self.slot.sequence.length, 0)
 
 
 class Scheduler:
@@ -61,10 +67,17 @@ class Scheduler:
         self._slot_limit = plan.own_slots
         self._lora_indices: dict[int, int] = {}  # LoRA key -> index, least recently used first
 
-    def schedule(self) -> list[ScheduledChunk]:
-        """Choose one step's chunks and reserve their pages and states. Follow with `commit` or `abandon`."""
+    def admit(self) -> None:
+        """Give slots to as many waiting sequences as there is room for."""
         while self.waiting and self._admit(self.waiting.next):
             self.waiting.remove(self.waiting.next)
+
+    def schedule(self, drafts: Mapping[Sequence, int]) -> list[ScheduledChunk]:
+        """Choose one step's chunks and reserve their pages and states.
+
+        A sequence in `drafts` gets up to so many more tokens. Follow with `commit`, or with `commit_verified`
+        for a chunk with drafts, or with `abandon`.
+        """
         chunks = []
         budget = self._plan.chunk
         followers = self._followers()
@@ -76,12 +89,14 @@ class Scheduler:
             if wanted > 1:
                 wanted = self._next_stop(slot) - slot.computed
                 count = wanted if wanted == 1 else min(wanted, budget)
-            if count and self._make_room(slot, count):
+            if count and self._make_room(slot, count - slot.lag):
                 if count < wanted:
                     slot.fork_points.add(slot.computed + count)
                     self._counts["prefill_cuts"] += 1
                 budget = budget - count if budget > count else 0
                 chunks.append(self._allocate_chunk(slot, count))
+        if drafts:  # Drafts come last, so that they take only what no sequence needs.
+            chunks = [self._with_drafts(chunk, drafts.get(chunk.slot.sequence, 0)) for chunk in chunks]
         return chunks
 
     def commit(self, chunks: list[ScheduledChunk], failed: Container[Sequence]) -> None:
@@ -101,12 +116,23 @@ class Scheduler:
             if reusable or end in slot.fork_points:
                 self._publish(slot)
 
+    def commit_verified(self, chunk: ScheduledChunk, valid_end: int) -> None:
+        """Record a chunk whose drafts were right up to `valid_end`, and free what the others took."""
+        slot, start, end, _, target = chunk
+        self.cache.pages.release(slot.pages[valid_end:end])
+        slot.uploaded = valid_end
+        if self._plan.recurrent and valid_end < self._rewind_limit(end):
+            self.cache.states.release([target])
+            slot.lag = valid_end - start
+        else:
+            slot.computed = valid_end
+            self._adopt_state(slot, target)
+
     def abandon(self, chunks: list[ScheduledChunk]) -> None:
         """Send the sequences of a failed step back to the queue, since their states may be half written."""
         for slot, _, end, _, target in reversed(chunks):
             slot.computed = end
-            slot.state = target
-            slot.owns_state = bool(target)
+            self._adopt_state(slot, target)
             self.remove(slot.sequence, keep=False)
             self.waiting.add(slot.sequence, first=True)
 
@@ -218,6 +244,7 @@ class Scheduler:
             self.cache.move_reference(slot.node, node)
             slot.node = node
             slot.computed = node.end
+            slot.lag = 0
             slot.uploaded = min(slot.uploaded, start)
             slot.state = node.state
             slot.owns_state = False
@@ -238,7 +265,7 @@ class Scheduler:
         min_shared = self._plan.min_shared_tokens
         can_share = not self._plan.recurrent or self._plan.snapshots > 0
         for sequence, slot in self.running.items():
-            if sequence.length - slot.computed <= 1:
+            if sequence.length - slot.computed - slot.lag <= 1:
                 continue
             self._resume_from_cache(slot)
             tokens = sequence.tokens
@@ -287,16 +314,46 @@ class Scheduler:
         start = slot.computed
         source = slot.state
         target = slot.state
-        if count == 1:
-            slot.pages[start] = self.cache.pages.allocate_one()
-        else:
-            slot.pages[start : start + count] = self.cache.pages.allocate(count)
+        if count - slot.lag == 1:
+            slot.pages[start + slot.lag] = self.cache.pages.allocate_one()
+        elif count > slot.lag:
+            slot.pages[start + slot.lag : start + count] = self.cache.pages.allocate(count - slot.lag)
+        slot.lag = max(slot.lag - count, 0)
         if self._plan.recurrent and not slot.owns_state:
             target = self.cache.states.allocate_one()
             if start and not source:  # the snapshot to resume from is on the host
                 source = target
                 self.cache.restore(slot.node, source)
         return ScheduledChunk(slot, start, start + count, source, target)
+
+    def _with_drafts(self, chunk: ScheduledChunk, count: int) -> ScheduledChunk:
+        """Extend a chunk by `count` drafts, unless that would cost a snapshot or pages that are in use."""
+        slot, start, end, source, target = chunk
+        sequence = slot.sequence
+        if not count or end < sequence.length or not self.cache.reserve(count):
+            return chunk
+        if self._plan.recurrent:
+            wants_snapshot = end in sequence.snapshot_points or end in slot.fork_points
+            if wants_snapshot or source != slot.state:
+                return chunk
+            # A state cannot be rewound past its limit. If a draft lies before that, the step writes another
+            # state, and the present one is there to go back to.
+            if end < self._rewind_limit(end + count) and source == target:
+                if not (self.cache.states.free or self.cache.evict_snapshot(self._states_in_use())):
+                    return chunk
+                target = self.cache.states.allocate_one()
+        slot.pages[end : end + count] = self.cache.pages.allocate(count)
+        return ScheduledChunk(slot, start, end + count, source, target)
+
+    def _rewind_limit(self, end: int) -> int:
+        """Return the earliest position from which a state that was left at `end` can continue."""
+        return end - end % self._plan.recur_chunk
+
+    def _adopt_state(self, slot: Slot, state: int) -> None:
+        if slot.owns_state and slot.state != state:
+            self.cache.states.release([slot.state])
+        slot.state = state
+        slot.owns_state = bool(state)
 
     def _publish(self, slot: Slot) -> None:
         """Hand the slot's pages and state to the cache. The slot's next step then writes to a fresh state."""
@@ -314,6 +371,6 @@ class Scheduler:
             slot.owns_state = not self.cache.keep_snapshot(node, slot.state, self._states_in_use())
 
     def _release(self, slot: Slot) -> None:
-        self.cache.pages.release(slot.pages[slot.node.end : slot.computed])
+        self.cache.pages.release(slot.pages[slot.node.end : slot.computed + slot.lag])
         if slot.owns_state:
             self.cache.states.release([slot.state])

@@ -97,9 +97,9 @@ class Sequence:
         self.has_placeholder = True
         self.finish = "length" if self.length == self.capacity else None
 
-    def resolve_placeholder(self, token: SampledToken, top: TopLogprobs) -> None:
-        """Replace the placeholder with the sampled token. The caller advances the grammar past it."""
-        self.length = self.length - 1
+    def append_sampled(self, token: SampledToken, top: TopLogprobs) -> None:
+        """Add a token, in place of any placeholder. The caller advances the grammar past it."""
+        self.length -= self.has_placeholder
         self.has_placeholder = False
         self._append(token, top)
         self._count_cached_tokens()

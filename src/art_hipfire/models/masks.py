@@ -1,5 +1,6 @@
 """Which tokens may come next. The engine samples under these masks, and the trainer replays them."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
@@ -58,18 +59,7 @@ class GrammarMasks:
 
         No token may be a stop token.
         """
-        inner = [matcher._matcher for matcher in matchers]
-        self._executor.consume_token_par(list(zip(inner, tokens, strict=True)))
-        masks = np.empty((len(matchers), self._words), np.int32)
-        fill_next_token_bitmask_par(self._executor, list(zip(inner, count(), strict=False)), masks)
-        results: list[Mask | int | InvalidSampleError] = []
-        for matcher, token, mask in zip(matchers, tokens, masks, strict=True):
-            matcher._taken.append(token)
-            try:
-                results.append(matcher.choices() if matcher._matcher.is_error() else matcher._read(mask))
-            except InvalidSampleError as error:
-                results.append(error)
-        return results
+        return GrammarMatcher.advance_together(self._executor, matchers, tokens) if matchers else []
 
     @cached_property
     def _executor(self) -> LLExecutor:
@@ -128,6 +118,31 @@ class GrammarMatcher:
             if self._matcher.is_error():
                 self._recover()
 
+    def fork(self) -> "GrammarMatcher":
+        """Return a matcher at the same position that advances on its own."""
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        fork._taken = self._taken.copy()
+        return fork
+
+    @staticmethod
+    def advance_together(
+        executor: LLExecutor, matchers: Sequence["GrammarMatcher"], tokens: Sequence[int]
+    ) -> list[Mask | int | InvalidSampleError]:
+        """`GrammarMasks.advance`, on the threads of `executor`."""
+        inner = [matcher._matcher for matcher in matchers]
+        executor.consume_token_par(list(zip(inner, tokens, strict=True)))
+        masks = np.empty((len(matchers), matchers[0]._words), np.int32)
+        fill_next_token_bitmask_par(executor, list(zip(inner, count(), strict=False)), masks)
+        results: list[Mask | int | InvalidSampleError] = []
+        for matcher, token, mask in zip(matchers, tokens, masks, strict=True):
+            matcher._taken.append(token)
+            try:
+                results.append(matcher.choices() if matcher._matcher.is_error() else matcher._read(mask))
+            except InvalidSampleError as error:
+                results.append(error)
+        return results
+
     def _read(self, mask: Mask) -> Mask | int:
         """The only token that the current mask allows, or else the mask."""
         if self._matcher.is_stopped():
@@ -144,6 +159,11 @@ class GrammarMatcher:
         if lexer_failed(self._matcher):
             self._matcher = self._grammar.replay(self._taken)
         _raise_if_failed(self._matcher)
+
+
+def allows(mask: Mask, token: int) -> bool:
+    """Whether the token's bit is set."""
+    return bool(mask.item(token // 32) >> token % 32 & 1)
 
 
 def stack(masks: Sequence[Mask | None], device: torch.device) -> torch.Tensor | None:

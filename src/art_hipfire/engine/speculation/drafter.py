@@ -1,0 +1,42 @@
+"""The interface of whatever guesses a sequence's next tokens. A wrong guess costs time, and nothing else."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from art_hipfire.engine.scheduler import ScheduledChunk
+from art_hipfire.engine.sequence import Sequence
+
+MOST_KINDS = 32
+
+
+class DraftOffer(NamedTuple):
+    """What a drafter could draft for each of several sequences."""
+
+    lengths: np.ndarray
+    kinds: np.ndarray  # from 0 to MOST_KINDS - 1; acceptance is measured for each kind of draft
+
+
+class Drafter(Protocol):
+    """A source of drafts."""
+
+    runs_model: bool  # whether each level of depth costs a pass on the device
+
+    def offer(self, sequences: list[Sequence], depth: int) -> DraftOffer:
+        """Say, without using the device, what `draft` could give. A last token may be a placeholder."""
+
+    def draft(self, chunks: list[ScheduledChunk]) -> Tensor:
+        """Return tokens [chunks, most drafts] on any device, for sequences of the last offer.
+
+        Row i continues the sequence of chunk i, and its first `chunks[i].drafts` tokens count.
+        """
+
+    def follow(self, chunks: list[ScheduledChunk]) -> None:
+        """Take note of the chunks of a step that is about to run, with drafts or without."""
+
+    def finish(self, sequence: Sequence) -> None:
+        """Take note of a sequence that has ended."""
+
+    def warm_up(self) -> None:
+        """Compile the drafter's kernels."""

@@ -1,0 +1,64 @@
+"""Which drafts are drawn against, and which of them are accepted."""
+
+import math
+from itertools import groupby, takewhile
+
+import numpy as np
+
+from art_hipfire.engine.scheduler import ScheduledChunk
+from art_hipfire.engine.sequence import SampledToken, Sequence
+from art_hipfire.models.masks import GrammarMasks, Mask, allows
+
+
+def masks_after_drafts(
+    chunks: list[ScheduledChunk], masks: GrammarMasks
+) -> dict[Sequence, list[Mask | None]]:
+    """Return each sequence's present mask, and then one for every draft that a draw may follow.
+
+    No draw follows a draft that ends the turn, asks for a snapshot, breaks the grammar or makes the grammar
+    force a token. If the engine draws that token itself, it ends the step as it would without drafts.
+    """
+    found: dict[Sequence, list[Mask | None]] = {}
+    walks = []  # (the masks so far, a copy of the grammar's matcher, the drafts)
+    for chunk in chunks:
+        sequence = chunk.slot.sequence
+        drafts = _ordinary_drafts(sequence, chunk.end)
+        if sequence.matcher and sequence.mask is not None:
+            found[sequence] = [sequence.mask]
+            if drafts and allows(sequence.mask, drafts[0]):
+                walks.append((found[sequence], sequence.matcher.fork(), drafts))
+        else:
+            found[sequence] = [None] * (1 + len(drafts))
+    while walks:
+        tokens = [drafts[len(own) - 1] for own, _, drafts in walks]
+        results = masks.advance([matcher for _, matcher, _ in walks], tokens)
+        going_on = []
+        for (own, matcher, drafts), mask in zip(walks, results, strict=True):
+            if isinstance(mask, np.ndarray):
+                own.append(mask)
+                if len(own) <= len(drafts) and allows(mask, drafts[len(own) - 1]):
+                    going_on.append((own, matcher, drafts))
+        walks = going_on
+    return found
+
+
+def count_accepted(sequences: list[Sequence], tokens: list[SampledToken]) -> dict[Sequence, tuple[int, int]]:
+    """Given each row's sequence and draw, return each sequence's first row and its right drafts."""
+    verdicts = {}
+    for sequence, own_rows in groupby(range(len(tokens)), sequences.__getitem__):
+        first, *later = own_rows
+        accepted = 0
+        for draft in sequence.buffer[sequence.length :][: len(later)].tolist():
+            drawn = tokens[first + accepted]
+            if drawn.id != draft or not math.isfinite(drawn.logprob):
+                break
+            accepted += 1
+        verdicts[sequence] = first, accepted
+    return verdicts
+
+
+def _ordinary_drafts(sequence: Sequence, end: int) -> list[int]:
+    special = (*sequence.params.stop_ids, *sequence.request.diverges_after)
+    return list(
+        takewhile(lambda token: token not in special, sequence.buffer[sequence.length : end].tolist())
+    )

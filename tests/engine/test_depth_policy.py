@@ -1,0 +1,73 @@
+"""The depth of speculation, on a simulated device whose costs the policy does not know."""
+
+import numpy as np
+import pytest
+
+from art_hipfire.engine.speculation.drafter import DraftOffer
+from art_hipfire.engine.speculation.policy import DepthPolicy
+
+
+def large_model(sequences, rows, drafts, passes):
+    return (
+        max(6.5 + 1.2 * (rows > 16), 2 + 0.022 * rows) + 0.03 * sequences + 0.5 * (drafts > 0) + 0.5 * passes
+    )
+
+
+def compute_bound(sequences, rows, drafts, passes):
+    return 1 + 5 * rows
+
+
+def simulate(policy, device, sequences, accuracy, steps=600):
+    """Returns the speed-up over plain steps, and the mean depth."""
+    rng = np.random.default_rng(0)
+    offer = DraftOffer(np.full(sequences, 7), np.zeros(sequences, int))
+    tokens = seconds = drafted = 0
+    for _ in range(steps):
+        counts = policy.choose(offer, sequences, sequences, 512 - sequences, runs_model=True)
+        right = (rng.random((sequences, 7)) < accuracy).cumprod(1).sum(1)
+        accepted = np.minimum(right, counts)
+        shape = sequences, sequences + counts.sum(), counts.sum(), counts.max()
+        policy.acceptance.record(offer.kinds, counts, accepted)
+        policy.costs.record(
+            *shape, seconds=device(*shape) * rng.lognormal(0, 0.1) * (30 if rng.random() < 0.01 else 1)
+        )
+        tokens += sequences + accepted.sum()
+        seconds += device(*shape)
+        drafted += counts.mean()
+    return tokens / seconds * device(sequences, sequences, 0, 0) / sequences, drafted / steps
+
+
+def best_speed_up(device, sequences, accuracy):
+    shapes = [(sequences, sequences * (1 + k), sequences * k, k) for k in range(8)]
+    rates = [sum(accuracy**i for i in range(k + 1)) / device(*shape) for k, shape in enumerate(shapes)]
+    return max(rates) / rates[0]
+
+
+@pytest.mark.parametrize("sequences", [1, 16, 64])
+def test_the_depth_is_near_the_best_one(sequences):
+    speed_up, _ = simulate(DepthPolicy(7, on_gpu=True), large_model, sequences, 0.7)
+    assert speed_up > 0.92 * best_speed_up(large_model, sequences, 0.7) > 1.3
+
+
+def test_drafts_are_deep_in_the_tail_and_absent_from_a_full_batch():
+    policy = DepthPolicy(7, on_gpu=True)
+    assert simulate(policy, large_model, 400, 0.7)[1] == 0
+    assert simulate(policy, large_model, 2, 0.7)[1] > 3
+
+
+@pytest.mark.parametrize("sequences", [1, 16, 128])
+def test_drafts_that_never_match_cost_little(sequences):
+    assert simulate(DepthPolicy(7, on_gpu=True), large_model, sequences, 0)[0] > 0.98
+
+
+def test_right_drafts_are_dropped_where_they_cost_more_than_they_save():
+    assert simulate(DepthPolicy(7, on_gpu=True), compute_bound, 4, 0.7)[0] > 0.93
+
+
+def test_a_drafter_that_turns_bad_is_turned_off_and_comes_back_when_it_recovers():
+    policy = DepthPolicy(7, on_gpu=True)
+    simulate(policy, large_model, 8, 0.8)
+    simulate(policy, large_model, 8, 0, steps=200)
+    assert simulate(policy, large_model, 8, 0)[1] < 0.1
+    simulate(policy, large_model, 8, 0.8, steps=1000)
+    assert simulate(policy, large_model, 8, 0.8)[0] > 1.8
