@@ -1,0 +1,90 @@
+"""The engine's own drafters: what they draft, and that they too change no bit."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from art_hipfire.engine.speculation.mtp import MtpDrafter
+from tests.engine.test_speculation import assert_same_bits
+from tests.models.test_mtp import DENSE, MOE, WholeSequence
+from tests.support.engines import engine_of, request, sample, together
+from tests.support.networks import network_of, random_tokens, reference_of
+
+HOT = 8.0  # At this temperature the noise decides most draws, so even a random head is often right.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "dtype", "settings"),
+    [
+        (DENSE, "bfloat16 speculate=mtp", {}),
+        (MOE, "bfloat16 speculate=mtp kv=q8", {}),
+        ("qwen3.5", "bfloat16", {}),
+    ],
+    ids=["mtp", "mtp-moe-q8", "ngram"],
+)
+async def test_they_change_no_bit(checkpoint, name, dtype, settings, device):
+    assert await assert_same_bits(checkpoint(name), device, dtype, (0, 1), {}, **settings) > 0
+
+
+async def test_the_head_drafts_from_the_whole_sequence(checkpoint, device, monkeypatch):
+    """Through cut prefills, rejections and other sequences, each pass gives the logits of the direct formula."""
+    folder, dtype = checkpoint(DENSE), "float32 speculate=mtp"
+    head = network_of(folder, device, dtype).mtp
+    draft, logits, passes, steps = MtpDrafter.draft, head.logits, [], []
+
+    def noting_draft(self, chunks):
+        passes.clear()
+        drafts = draft(self, chunks)
+        for row, chunk in enumerate(chunks):
+            own = [x[row] for x in passes[: chunk.drafts]]
+            steps.append((chunk.slot.sequence.tokens.tolist(), drafts[row].tolist(), own))
+        return drafts
+
+    def noting_logits(hidden):
+        result = logits(hidden)
+        passes.append(result.clone())
+        return result
+
+    monkeypatch.setattr(MtpDrafter, "draft", noting_draft)
+    monkeypatch.setattr(head, "logits", noting_logits)
+    requests = [request(random_tokens(n, n), 20, seed=n, temperature=t) for n, t in ((27, HOT), (1, 0.7))]
+    with engine_of(folder, device, dtype, speculate="mtp", draft_depth=3, chunk=13, graphs=False) as engine:
+        await together(engine, *requests)
+        counts = engine.stats()
+    assert 0 < counts["accepted_drafts"] < counts["drafted_tokens"]
+
+    decoder = reference_of(folder).model
+    for tokens, drafts, own in steps:
+        with torch.no_grad():
+            hidden = decoder(torch.tensor([tokens[:-1]])).last_hidden_state[0].to(device)
+            for depth, got in enumerate(own):
+                inputs = torch.tensor(tokens[1:] + drafts[:depth], device=device)
+                last = head(inputs, hidden, torch.arange(len(inputs), device=device), WholeSequence())[-1:]
+                torch.testing.assert_close(got, logits(last)[0], atol=2e-3, rtol=0)
+                hidden = torch.cat([hidden, last])
+
+
+async def test_the_head_races_with_the_noise_of_the_draw(checkpoint, device):
+    """With noise of its own, a draft would be right once in a thousand."""
+    settings = {"speculate": "auto", "draft_depth": 2}
+    with engine_of(checkpoint(DENSE), device, "float32 speculate=mtp", **settings) as engine:
+        await sample(engine, request(random_tokens(9), 40, seed=1, temperature=100 * HOT))
+        counts = engine.stats()
+    assert counts["accepted_drafts"] > 0.8 * counts["drafted_tokens"] > 0
+
+
+async def test_ngram_drafts_from_an_earlier_rollout_of_the_same_tenant_only(checkpoint, device):
+    asked = request(random_tokens(9), 40, seed=1, temperature=HOT, tenant="a")
+    with engine_of(checkpoint("llama"), device, speculate="ngram", draft_depth=4) as engine:
+        first = await sample(engine, asked)
+        assert await sample(engine, replace(asked, tenant="b")) == first
+        assert engine.stats()["accepted_drafts"] == 0
+        assert await sample(engine, asked) == first
+        assert engine.stats()["accepted_drafts"] >= 28
+
+
+async def test_mtp_without_a_head_is_refused(checkpoint):
+    with pytest.raises(ValueError, match="MTP head"), engine_of(checkpoint("llama"), "cpu", speculate="mtp"):
+        pass
