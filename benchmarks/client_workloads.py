@@ -29,10 +29,13 @@ class Batch:
     after call. A reply that is cut off releases no call, so a tool's result comes as a user's message.
     """
 
-    def __init__(self, served: ServedModel, workload: RolloutWorkload, strict: bool = False) -> None:
+    def __init__(
+        self, served: ServedModel, workload: RolloutWorkload, strict: bool = False, number: int | None = None
+    ) -> None:
+        """Batches with the same `number` have the same texts."""
         self._served = served
         self._workload = workload
-        self._number = next(_batches)
+        self._number = next(_batches) if number is None else number
         tools = list(TOOLS[-workload.tools :]) if strict else None
         self._options = {"tools": tools, "tool_choice": "required"} if strict else {}
 
@@ -100,11 +103,11 @@ class Batch:
 
 
 async def rollouts(
-    served: ServedModel, name: str, workload: RolloutWorkload, strict: bool = False
+    served: ServedModel, name: str, workload: RolloutWorkload, strict: bool = False, number: int | None = None
 ) -> tuple[Figures, list[art.TrajectoryGroup]]:
     """Samples a batch from an empty cache. Returns its figures, with the engine's, and its groups."""
     await served.empty_cache()
-    batch = Batch(served, workload, strict)
+    batch = Batch(served, workload, strict, number)
     before = served.runtime.stats()
     start = time.perf_counter()
     groups = await art.gather_trajectory_groups(map(batch.group, range(workload.groups)), pbar_desc=None)

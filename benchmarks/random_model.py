@@ -15,6 +15,7 @@ import vocabulary
 import workloads as w
 
 import art_hipfire as art
+from art_hipfire.engine.memory import Speculate
 from art_hipfire.local import LocalBackend
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
@@ -38,6 +39,8 @@ def random_tensor(
     tensor = torch.empty(size, dtype=dtype or default, device=device)
     if name.endswith("A_log"):
         return tensor.uniform_(-5, 1)
+    if name == "mtp.norm.weight":
+        return tensor.fill_(100)
     return tensor.normal_(float(name.endswith("linear_attn.norm.weight")), 0.5 if "conv1d" in name else 0.02)
 
 
@@ -46,7 +49,8 @@ def random_network(shape: str, device: str = "cuda", *, mtp: bool = True) -> Net
 
     The first channel of the residual stream is a positive constant, which counts against the end tokens.
     Unlike `ignore_eos` this holds under a grammar, and unlike a logit bias it costs the sampler nothing.
-    With `mtp`, a Qwen3.5 has an MTP head, as the published checkpoints do.
+    With `mtp`, a Qwen3.5 has an MTP head, as the published checkpoints do. Its logits are so large that
+    the noise which it shares with the real draw decides nothing, so its drafts never match.
     """
 
     def take(name: str, size: tuple[int, ...], dtype: torch.dtype | None) -> torch.Tensor:
@@ -96,7 +100,7 @@ class ServedModel:
 
 
 @asynccontextmanager
-async def serve(network: Network, shape: str) -> AsyncGenerator[ServedModel]:
+async def serve(network: Network, shape: str, speculate: Speculate = "auto") -> AsyncGenerator[ServedModel]:
     """A `LocalBackend` with default settings, which is handed `network` in place of reading a checkpoint."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -107,7 +111,7 @@ async def serve(network: Network, shape: str) -> AsyncGenerator[ServedModel]:
         model = art.TrainableModel(
             name="random", project="benchmark", base_model=name, initial_adapter=str(folder / "adapter")
         )
-        async with LocalBackend(path=folder / "runs") as backend:
+        async with LocalBackend(path=folder / "runs", speculate=speculate) as backend:
             with (
                 patch("art_hipfire.runtime.runtime.load_network", lambda *_, **__: network),
                 patch("art_hipfire.runtime.base.Pipeline", partial(Pipeline, policy=_CERTIFY_ALL)),

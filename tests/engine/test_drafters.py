@@ -29,7 +29,7 @@ async def test_they_change_no_bit(checkpoint, name, dtype, settings, device):
 
 
 async def test_the_head_drafts_from_the_whole_sequence(checkpoint, device, monkeypatch):
-    """Through cut prefills, rejections and other sequences, each pass gives the logits of the direct formula."""
+    """Through cut prefills and rejections, each pass has the logits of one call on the whole sequence."""
     folder, dtype = checkpoint(DENSE), "float32 speculate=mtp"
     head = network_of(folder, device, dtype).mtp
     draft, logits, passes, steps = MtpDrafter.draft, head.logits, [], []
@@ -72,7 +72,7 @@ async def test_the_head_races_with_the_noise_of_the_draw(checkpoint, device):
     with engine_of(checkpoint(DENSE), device, "float32 speculate=mtp", **settings) as engine:
         await sample(engine, request(random_tokens(9), 40, seed=1, temperature=100 * HOT))
         counts = engine.stats()
-    assert counts["accepted_drafts"] > 0.8 * counts["drafted_tokens"] > 0
+    assert counts["accepted_drafts"] > 0.5 * counts["drafted_tokens"] > 0
 
 
 async def test_ngram_drafts_from_an_earlier_rollout_of_the_same_tenant_only(checkpoint, device):

@@ -61,18 +61,21 @@ def _entropy(logprobs, entropies, row_size, VOCAB: tl.constexpr, BLOCK: tl.const
 
 @triton.jit
 def _keep_largest(scores, thresholds, ties, row_size, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """Walk one row in order, counting the scores that equal its threshold."""
+    """Ban one block's scores. Only a block that holds the threshold counts the ties before it."""
     row = tl.program_id(0).to(tl.int64)
+    scores += row * row_size
     threshold = tl.load(thresholds + row)
-    ties_left = tl.load(ties + row).to(tl.int32)
-    for start in range(0, VOCAB, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        pointers = scores + row * row_size + token
-        score = tl.load(pointers, token < VOCAB, float("-inf"))
-        tied = (score == threshold).to(tl.int32)
-        banned = (score < threshold) | ((tied != 0) & (tl.cumsum(tied, 0) > ties_left))
-        tl.store(pointers, tl.where(banned, float("-inf"), score), token < VOCAB)
-        ties_left -= tl.sum(tied)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    score = tl.load(scores + token, token < VOCAB, float("-inf"))
+    banned = score < threshold
+    tied = ((score == threshold) & (threshold > float("-inf"))).to(tl.int32)
+    if tl.max(tied) > 0:
+        # Earlier blocks are banning their ties meanwhile, but only those beyond the limit.
+        earlier = tl.zeros((BLOCK,), tl.int32)
+        for start in tl.range(0, tl.program_id(1) * BLOCK, BLOCK, num_stages=4):
+            earlier += (tl.load(scores + start + tl.arange(0, BLOCK)) == threshold).to(tl.int32)
+        banned |= (tied != 0) & (tl.sum(earlier) + tl.cumsum(tied, 0) > tl.load(ties + row))
+    tl.store(scores + token, tl.where(banned, float("-inf"), score), token < VOCAB)
 
 
 @triton.jit
@@ -128,7 +131,7 @@ def entropy(logprobs: Tensor) -> Tensor:
 def keep_largest(scores: Tensor, thresholds: Tensor, ties: Tensor) -> None:
     """Keep each row's scores above its threshold and the first `ties` at it. Ban the others, in place."""
     rows, vocab = scores.shape
-    _keep_largest[(rows,)](scores, thresholds, ties, scores.stride(0), vocab, _BLOCK, num_warps=8)
+    _keep_largest[(rows, cdiv(vocab, _BLOCK))](scores, thresholds, ties, scores.stride(0), vocab, _BLOCK)
 
 
 def draw(scores: Tensor, keys: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from hipfire_adapters.sampling import SamplingParams
 from hipfire_kernels import ops
 
 _SMALL_TOP_K = 256  # rows that keep no more than this never wait for another row's long sort
+_BLOCK = 128  # scores
 _SORTED_AT_ONCE = 1 << 22  # scores; each takes about 50 bytes meanwhile
 
 
@@ -162,6 +163,13 @@ def _largest(scores: Tensor, width: int) -> Tensor:
     """Each row's `width` largest scores, in descending order."""
     if width > _SMALL_TOP_K and scores.device.type == "cpu":  # numpy sorts many times faster than torch
         return -torch.from_numpy(np.sort(-scores.numpy())[:, :width])
+    whole = scores.shape[1] // _BLOCK * _BLOCK
+    if 4 * width * _BLOCK <= whole:
+        # The largest scores lie in the blocks with the largest maxima, and those take one pass to find.
+        blocks = scores[:, :whole].unflatten(1, (-1, _BLOCK))
+        best = blocks.amax(2).topk(width, sorted=False).indices
+        candidates = blocks.gather(1, best[:, :, None].expand(-1, -1, _BLOCK)).flatten(1)
+        scores = torch.cat([candidates, scores[:, whole:]], 1)
     return scores.topk(width).values
 
 

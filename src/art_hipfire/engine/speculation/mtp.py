@@ -44,7 +44,9 @@ class MtpDrafter:
         # After the rings come the states that the head itself gave in its last pass.
         self._ring = plan.max_drafts + 2
         self._own_states = (plan.slots + 1) * self._ring
-        self._hidden = network.embedding.new_zeros(self._own_states + MAX_VERIFIED_ROWS, network.config.hidden)
+        self._hidden = network.embedding.new_zeros(
+            self._own_states + MAX_VERIFIED_ROWS, network.config.hidden
+        )
         self._drafts = runner.pools.table.new_zeros(MAX_VERIFIED_ROWS)
         self._followed: WeakSet[Slot] = WeakSet()
         self._program = StepProgram(self._pass, _PADDING, runner.page_table[:, 1:], self._drafts)
@@ -59,7 +61,10 @@ class MtpDrafter:
         """Start the passes. A chunk with fewer drafts than the others repeats its last position."""
         sequences = [chunk.slot.sequence for chunk in chunks]
         slots, lengths, counts, tokens = np.array(
-            [(chunk.slot.number, x.length, chunk.drafts, x.last_token) for chunk, x in zip(chunks, sequences, strict=True)]
+            [
+                (chunk.slot.number, x.length, chunk.drafts, x.last_token)
+                for chunk, x in zip(chunks, sequences, strict=True)
+            ]
         ).T
         scales = np.array([1 / (x.params.temperature or 1.0) for x in sequences], np.float32).view(np.int32)
         rows = np.arange(len(chunks))
@@ -109,7 +114,9 @@ class MtpDrafter:
         rings = table_indices // self._context * self._ring
         # Within a chunk, the indices of adjacent rows are adjacent.
         continues = table_indices.roll(1) == table_indices - 1
-        before = torch.where(continues[:, None], hidden.roll(1, 0), self._hidden[rings + (positions - 1) % self._ring])
+        before = torch.where(
+            continues[:, None], hidden.roll(1, 0), self._hidden[rings + (positions - 1) % self._ring]
+        )
         k, v = self._head.keys_and_values(tokens, before, positions - 1)
         ops.store_kv(k, v, self._runner.pools.kv[-1], pages)
         # Only a chunk's last rows go into its ring. The others go to that of slot 0, which nothing reads.

@@ -111,7 +111,17 @@ def _features(sequences: int, rows: Any, drafts: Any, passes: Any) -> tuple[Any,
     """A step that verifies also pays for the host's work, which a plain step overlaps."""
     verifies = drafts > 0
     compute_bound = (rows - _MEMORY_BOUND_ROWS) * (rows > _MEMORY_BOUND_ROWS)
-    return 1, sequences, rows, rows > _SMALLEST_TILE, compute_bound, verifies, verifies * sequences, drafts, passes
+    return (
+        1,
+        sequences,
+        rows,
+        rows > _SMALLEST_TILE,
+        compute_bound,
+        verifies,
+        verifies * sequences,
+        drafts,
+        passes,
+    )
 
 
 class DepthPolicy:

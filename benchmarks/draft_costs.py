@@ -1,0 +1,183 @@
+"""What speculation costs at Qwen3.5-9B's shapes, and what it gains under simulated acceptance.
+
+    python benchmarks/draft_costs.py --json costs.json [--only verify one_slot agent wide]
+
+Random weights cannot draft, so the simulated drafter runs the MTP head for its real cost, and then replaces
+each draft with the token that a run without speculation gave, 70% of the time. The script fails if any token
+or logprob differs between the runs. `wide` only measures the time without speculation, for gpu.py's to be
+compared with.
+"""
+
+import argparse
+import asyncio
+import copy
+import sys
+import time
+from collections.abc import Generator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import client_workloads as client
+import numpy as np
+import torch
+import workloads as w
+from engine_workloads import Stack, decode_seconds
+from gpu import TINY, Sizes, release
+from random_model import random_network, serve
+from results import Results
+from workloads import Figures
+
+from art_hipfire.engine import EngineSettings
+from art_hipfire.engine.scheduler import ScheduledChunk
+from art_hipfire.engine.speculation import speculator
+from art_hipfire.engine.speculation.drafter import DraftOffer
+from art_hipfire.engine.speculation.mtp import MtpDrafter
+from art_hipfire.engine.speculation.ngram import NgramDrafter
+from art_hipfire.models.decoder import Network
+
+ACCURACY = 0.7
+Answers = dict[int, w.Ids]  # by the request's seed
+
+
+class FreeDrafter(NgramDrafter):
+    """Always drafts token 0, at no cost."""
+
+    def offer(self, sequences: list[Any], depth: int) -> DraftOffer:
+        return DraftOffer(np.full(len(sequences), depth), np.zeros(len(sequences), int))
+
+    def draft(self, chunks: list[ScheduledChunk]) -> torch.Tensor:
+        return torch.zeros(len(chunks), max(chunk.drafts for chunk in chunks), dtype=torch.int32)
+
+
+class SimulatedDrafter(MtpDrafter):
+    """Its drafts reach the engine only when the head's passes have ended, as real ones do."""
+
+    def __init__(self, answers: Answers, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._answers = answers
+        self._rng = np.random.default_rng(0)
+
+    def draft(self, chunks: list[ScheduledChunk]) -> torch.Tensor:
+        drafts = super().draft(chunks)
+        simulated = np.zeros(drafts.shape, np.int32)
+        for row, chunk in zip(simulated, chunks, strict=True):
+            sequence = chunk.slot.sequence
+            start = sequence.length - sequence.prompt_length
+            right = self._answers.get(sequence.params.seed, ())[start : start + len(row)]
+            row[: len(right)] = right
+        simulated ^= self._rng.random(simulated.shape) >= ACCURACY
+        return drafts.copy_(
+            self._runner.launcher.pinned(simulated.ravel()).view_as(drafts), non_blocking=True
+        )
+
+
+def simulating(answers: Answers) -> Any:
+    return patch.object(
+        speculator, "new_drafter", lambda net, _, *rest: SimulatedDrafter(answers, net, *rest)
+    )
+
+
+@contextmanager
+def running(network: Network, **settings: Any) -> Generator[Stack]:
+    torch.manual_seed(0)  # for the adapter
+    stack = Stack(network, EngineSettings(**settings))
+    try:
+        yield stack
+    finally:
+        stack.engine.close()
+        release()
+
+
+async def verify(plain: Network, _: Network, sizes: Sizes, repeats: int, results: Results) -> None:
+    """A step of 4 tokens a row against a plain one. No draft is right, so each step gives one token."""
+    context, count = 2048 // sizes.divisor, max(64 // sizes.divisor, 12)
+    for name, settings in (("plain", {"speculate": "off"}), ("verify", {"draft_depth": 3})):
+        with patch.object(speculator, "NgramDrafter", FreeDrafter), running(plain, **settings) as stack:
+            for rows in (16, 8, 4, 1):
+                await decode_seconds(stack, rows, context, 12)
+                for _ in range(repeats):
+                    results.add({f"{name}_{rows}_s": await decode_seconds(stack, rows, context, count)})
+
+
+async def one_slot(plain: Network, with_head: Network, sizes: Sizes, repeats: int, results: Results) -> None:
+    prompt = w.tokens(512 // sizes.divisor, below=plain.config.vocab // 2)
+    count = max(256 // sizes.divisor, 40)
+
+    async def decode(stack: Stack, name: str) -> tuple[Any, ...]:
+        """The first run warms up."""
+        for repeat in range(1 + repeats):
+            before = stack.engine.stats()
+            started = time.perf_counter()
+            chunks = [chunk for _, chunk in await stack.sample(prompt, count, seed=1)]
+            seconds = time.perf_counter() - started
+            if repeat:
+                results.add({f"{name}_s": seconds / count} | _drafts(name, stack.engine.stats(), before))
+        return tuple(x for chunk in chunks for x in zip(chunk.ids, chunk.logprobs, strict=True))
+
+    with running(plain, speculate="off") as stack:
+        expected = await decode(stack, "one_slot_off")
+    with simulating({1: tuple(token for token, _ in expected)}), running(with_head) as stack:
+        assert await decode(stack, "one_slot_simulated") == expected
+
+
+async def agent(plain: Network, with_head: Network, sizes: Sizes, repeats: int, results: Results) -> None:
+    expected = await _batches(plain, "off", "agent_off", sizes.agent, sizes, repeats, results)
+    with simulating({seed: ids for seed, ids, _ in expected}):
+        got = await _batches(with_head, "auto", "agent_simulated", sizes.agent, sizes, repeats, results)
+    assert got == expected
+
+
+async def wide(plain: Network, _: Network, sizes: Sizes, repeats: int, results: Results) -> None:
+    await _batches(plain, "off", "wide_off", sizes.wide, sizes, repeats, results)
+
+
+async def _batches(
+    network: Network, speculate: Any, name: str, workload: Any, sizes: Sizes, repeats: int, results: Results
+) -> list[tuple[Any, ...]]:
+    """Returns the seed, the ids and the logprobs of every timed turn."""
+    turns = []
+    torch.manual_seed(0)
+    async with serve(network, sizes.shape, speculate=speculate) as served:
+        await client.rollouts(served, "warm-up", sizes.agent.warm_up(), number=0)
+        for repeat in range(repeats):
+            figures, groups = await client.rollouts(served, name, workload, number=1 + repeat)
+            results.add(figures)
+            sampled = (turn for group in groups for one in group for turn in one.sampled_turns())
+            turns += [(turn.params.seed, tuple(turn.ids), tuple(turn.logprobs)) for turn in sampled]
+    release()
+    return turns
+
+
+def _drafts(name: str, after: dict[str, int], before: dict[str, int]) -> Figures:
+    return {
+        f"{name}_{key}": after[key] - before[key] for key in ("steps", "drafted_tokens", "accepted_drafts")
+    }
+
+
+WORKLOADS = {workload.__name__: workload for workload in (verify, one_slot, agent, wide)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--json", type=Path, required=True)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3, help="a figure is the median of this many runs")
+    parser.add_argument("--tiny", action="store_true", help="check this script on a CPU; it measures nothing")
+    flags = parser.parse_args()
+    sizes = TINY if flags.tiny else Sizes()
+    results = Results(flags.json, {"card": "none"} if flags.tiny else w.machine())
+    with_head = random_network(sizes.shape, sizes.device)
+    plain = copy.copy(with_head)  # It shares the weights.
+    plain.mtp = None
+    for name in flags.only:
+        with results.surviving(name):
+            asyncio.run(WORKLOADS[name](plain, with_head, sizes, flags.repeats, results))
+    sys.exit(bool(results.failed))
+
+
+if __name__ == "__main__":
+    main()
