@@ -136,18 +136,17 @@ async def wide(plain: Network, _: Network, sizes: Sizes, repeats: int, results: 
 async def _batches(
     network: Network, speculate: Any, name: str, workload: Any, sizes: Sizes, repeats: int, results: Results
 ) -> list[tuple[Any, ...]]:
-    """Returns the seed, the ids and the logprobs of every timed turn."""
-    turns = []
+    """Returns the seed, the ids and the logprobs of every turn."""
     torch.manual_seed(0)
     async with serve(network, sizes.shape, speculate=speculate) as served:
-        await client.rollouts(served, "warm-up", sizes.agent.warm_up(), number=0)
+        _, groups = await client.rollouts(served, "warm-up", sizes.agent.warm_up(), number=0)
         for repeat in range(repeats):
-            figures, groups = await client.rollouts(served, name, workload, number=1 + repeat)
+            figures, timed = await client.rollouts(served, name, workload, number=1 + repeat)
             results.add(figures)
-            sampled = (turn for group in groups for one in group for turn in one.sampled_turns())
-            turns += [(turn.params.seed, tuple(turn.ids), tuple(turn.logprobs)) for turn in sampled]
+            groups += timed
     release()
-    return turns
+    turns = (turn for group in groups for trajectory in group for turn in trajectory.sampled_turns())
+    return [(turn.params.seed, tuple(turn.ids), tuple(turn.logprobs)) for turn in turns]
 
 
 def _drafts(name: str, after: dict[str, int], before: dict[str, int]) -> Figures:

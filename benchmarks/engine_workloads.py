@@ -40,7 +40,7 @@ class Stack:
         masks = GrammarMasks(None, self.network.config.vocab)
         self.state = random_state(self.network)
         self.logprob_model = LogprobModel(self.network, masks)
-        torch.cuda.synchronize()
+        torch.get_device_module(self.network.device).synchronize()
         self.loaded = time.perf_counter()
         self.engine = Engine(self.network, masks, settings or EngineSettings())
 

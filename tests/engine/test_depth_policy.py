@@ -61,7 +61,10 @@ def test_drafts_that_never_match_cost_little(sequences):
 
 
 def test_right_drafts_are_dropped_where_they_cost_more_than_they_save():
-    assert simulate(DepthPolicy(7, on_gpu=True), compute_bound, 4, 0.7)[0] > 0.93
+    assert simulate(DepthPolicy(7, on_gpu=False), compute_bound, 4, 0.7)[0] > 0.98
+    misinformed = DepthPolicy(7, on_gpu=True)
+    assert simulate(misinformed, compute_bound, 4, 0.7, steps=300)[0] < 0.9
+    assert simulate(misinformed, compute_bound, 4, 0.7)[0] > 0.98
 
 
 def test_a_drafter_that_turns_bad_is_turned_off_and_comes_back_when_it_recovers():

@@ -225,3 +225,17 @@ def test_a_bias_for_an_id_outside_the_vocabulary_is_refused(checkpoint):
     turn = TurnTokens((1,), (2,), reshaping=Reshaping(logit_bias=((1 << 20, 1.0),)))
     with pytest.raises(ValueError, match="logit_bias has a token id outside"):
         scorer_of(checkpoint("llama"), "cpu").prepare([[turn]])
+
+
+@pytest.mark.parametrize("top_k", [1, 20])
+def test_top_k_of_a_large_vocabulary_is_that_of_a_full_sort(top_k, device):
+    """The largest scores are scattered, in one block, in the last short block, or mostly banned."""
+    scores = torch.randn(4, 20011, generator=torch.Generator().manual_seed(0)).mul(8).round()
+    scores[1, 300:330] += 100
+    scores[2, -9:] += 100
+    scores[3, 3:] = -torch.inf
+    ranks = scores.sort(descending=True, stable=True).indices.argsort()
+    wanted = scores.masked_fill(ranks >= top_k, -torch.inf)
+    scores = scores.to(device)
+    reshaping.truncate(scores, [Truncation(top_k)] * 4)
+    assert torch.equal(scores.cpu(), wanted)

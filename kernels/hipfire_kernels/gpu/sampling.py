@@ -68,7 +68,7 @@ def _keep_largest(scores, thresholds, ties, row_size, VOCAB: tl.constexpr, BLOCK
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     score = tl.load(scores + token, token < VOCAB, float("-inf"))
     banned = score < threshold
-    tied = ((score == threshold) & (threshold > float("-inf"))).to(tl.int32)
+    tied = ((score == threshold) & (score > float("-inf"))).to(tl.int32)
     if tl.max(tied) > 0:
         # Earlier blocks are banning their ties meanwhile, but only those beyond the limit.
         earlier = tl.zeros((BLOCK,), tl.int32)

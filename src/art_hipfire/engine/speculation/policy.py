@@ -9,10 +9,10 @@ from art_hipfire.engine.speculation.drafter import MOST_KINDS, DraftOffer
 
 _LEAST_GAIN = 1.04  # a smaller predicted speed-up is within the error of the measurements
 
-_PRIOR_ACCEPTANCE = 0.5
+_PRIOR_ACCEPTANCE = 0.7  # optimistic, so that a new kind of draft is tried
 _PRIOR_DRAFTS = 2  # how many measured drafts the prior is worth
-_REMEMBERED_DRAFTS = 300
-_EVIDENCE_DECAY = 0.998  # in each step that had an offer; it makes drafts that failed get another try
+_REMEMBERED_DRAFTS = 100
+_EVIDENCE_DECAY = 0.995  # in each step that had an offer; it makes drafts that failed get another try
 
 # What each of `_features` costs before anything is measured, in steps of one row.
 _GPU_COSTS = (1, 0.004, 0.001, 0.12, 0.002, 0.06, 0.001, 0.0005, 0.08)

@@ -1,7 +1,7 @@
 """Joins a drafter and the depth policy to the engine's steps, and measures what the policy needs."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 
@@ -18,7 +18,7 @@ from art_hipfire.engine.speculation.ngram import NgramDrafter
 from art_hipfire.engine.speculation.policy import DepthPolicy
 from art_hipfire.models.decoder import Network
 
-_FRUITLESS_SHARE = 0.01  # of the engine's time, that may go into offers which are then turned down
+_FRUITLESS_SHARE = 0.02  # of the engine's time, that may go into offers which are then turned down
 _SUSPENSION_SECONDS = 10.0
 _NO_STEP = (0.0, 0, -1)
 
@@ -41,6 +41,7 @@ class Speculator:
         self._runner = runner
         self._counts = counts
         self._next_offer_at = 0.0
+        self._offer_seconds: deque[float] = deque(maxlen=2)  # One may include a wait for the interpreter.
         self._kinds: dict[Sequence, int] = {}  # of the last offer
         # These describe the step that is running.
         self._shape = (0, 0, 0, 0)  # as `StepCosts.record` takes it
@@ -58,8 +59,9 @@ class Speculator:
         if not self.drafter or started < self._next_offer_at:
             return {}
         drafts = self._choose(self.drafter, running)
+        self._offer_seconds.append(time.perf_counter() - started)
         if not drafts and not self._fixed_depth:
-            self._next_offer_at = started + (time.perf_counter() - started) / _FRUITLESS_SHARE
+            self._next_offer_at = started + min(self._offer_seconds) / _FRUITLESS_SHARE
         return drafts
 
     def suspend(self) -> None:
