@@ -13,7 +13,7 @@ import numpy as np
 from art_hipfire.engine.sequence import Sequence
 from art_hipfire.models.tokens import Tokens
 
-_CONTEXTS = (1, 2, 4, 8, 24)  # the lengths of match that are indexed
+_CONTEXTS = (1, 2, 3, 6, 16)  # the lengths of match that are indexed
 _WINDOW = _CONTEXTS[-1]
 
 # A context's score rises when the same token follows it again, and falls when another does.
