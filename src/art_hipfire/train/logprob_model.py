@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,7 @@ class LogprobModel:
 
     def prepare(self, trajectories: Sequence[Sequence[TurnTokens]]) -> PackedBatch:
         """Replays the grammars' masks and packs the trees. Each trajectory is given as its turns."""
-        replayer = MaskReplayer(self._network.config, self._masks)
+        replayer = MaskReplayer(self._network.config, self._masks, chain.from_iterable(trajectories))
         sequences = [replayer.sequences(turns) for turns in trajectories]
         return self._batch(sequences, [sum(len(turn.ids) for turn in turns) for turns in trajectories])
 

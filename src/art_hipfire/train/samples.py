@@ -12,6 +12,7 @@ from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.masks import GrammarMasks, Mask
 from art_hipfire.models.reshaping import Reshaping
 from art_hipfire.models.tokens import Tokens
+from art_hipfire.train.grammar_replay import GrammarReply, replay_grammars
 
 # A turn is compared with this many of its trajectory's latest sequences, since several agents may alternate.
 _OPEN_SEQUENCES = 8
@@ -126,15 +127,18 @@ def chain(turns: Iterable[TurnTokens]) -> tuple[TurnTokens, ...]:
     return tuple(chained)
 
 
-class MaskReplayer:
-    """Finds the mask under which each token was drawn. It caches its results, so make one for each batch."""
+def _reply(turn: TurnTokens) -> GrammarReply:
+    return GrammarReply(turn.grammar or "", turn.stop_ids, turn.ids)
 
-    def __init__(self, config: DecoderConfig, masks: GrammarMasks) -> None:
+
+class MaskReplayer:
+    """Finds the mask under which each token was drawn, for one batch."""
+
+    def __init__(self, config: DecoderConfig, masks: GrammarMasks, turns: Iterable[TurnTokens]) -> None:
+        """`turns` are all of the batch's."""
         self._config = config
-        self._masks = masks
-        self._distinct_masks: dict[bytes, Mask] = {}
         self._distinct_reshapings: dict[Reshaping, Reshaping] = {}
-        self._replayed: dict[object, list[Mask | int]] = {}
+        self._choices = replay_grammars(masks, [_reply(turn) for turn in turns if turn.grammar])
         self._kinds: dict[tuple, int] = {}
         self._is_banned = np.zeros(config.vocab, bool)
         self._is_banned[list(masks.banned)] = True
@@ -172,7 +176,7 @@ class MaskReplayer:
         # A forced token has no logprob. Nor has a banned token, which only another server can have drawn.
         free = ~self._is_banned[output]
         if turn.grammar or turn.reshaping:
-            masks = self._replay(turn) if turn.grammar else [None] * len(output)
+            masks = self._choices[_reply(turn)] if turn.grammar else [None] * len(output)
             draws = self._draws(turn, sequence)
             free &= np.array([not isinstance(mask, int) for mask in masks], bool)
             kinds = [self._kind(scale, mask, draw) for mask, draw in zip(masks, draws, strict=True)]
@@ -202,27 +206,6 @@ class MaskReplayer:
             ReshapedDraw(reshaping, output[:offset], token, count, context[: start + offset])
             for offset, (token, count) in enumerate(zip(turn.ids, counts, strict=True))
         ]
-
-    def _replay(self, turn: TurnTokens) -> list[Mask | int]:
-        """What the grammar allowed at each sampled token: a mask, or the one token that it forced."""
-        key = (turn.grammar, turn.stop_ids, turn.ids)
-        if key in self._replayed:
-            return self._replayed[key]
-        matcher = self._masks.start(turn.grammar or "", turn.stop_ids)
-        masks: list[Mask | int] = []
-        for offset, token in enumerate(turn.ids):
-            mask = matcher.choices()
-            if isinstance(mask, int):
-                allowed = mask == token
-            else:
-                allowed = bool((mask[token // 32] >> (token % 32)) & 1)
-                mask = self._distinct_masks.setdefault(mask.tobytes(), mask)
-            if not allowed:
-                raise ValueError(f"token {token}, at {offset} in a reply, is not one that its grammar allows")
-            masks.append(mask)
-            matcher.take(token)
-        self._replayed[key] = masks
-        return masks
 
     def _check(self, turn: TurnTokens, tokens: np.ndarray, length: int) -> None:
         config = self._config
