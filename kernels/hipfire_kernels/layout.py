@@ -60,6 +60,12 @@ class ExpertRoutes(NamedTuple):
     spans: Tensor | None  # [experts, 2]: where each expert's pairs start and end in `order`
 
 
+def upload(values: Any, device: torch.device) -> Tensor:
+    """Copy integers to `device` as int32, without waiting for the work that is queued there."""
+    host = torch.tensor(values, dtype=torch.int32, device="cpu")
+    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
 class Segment(NamedTuple):
     """Consecutive rows that extend one sequence."""
 
@@ -83,7 +89,7 @@ class Segments:
     @classmethod
     def of(cls, segments: Sequence[Segment], device: torch.device) -> "Segments":
         """Copy the segments' fields to `device`."""
-        return cls(segments, torch.tensor(segments, dtype=torch.int32, device=device))
+        return cls(segments, upload(segments, device))
 
     def __len__(self) -> int:
         return len(self.host)
@@ -104,7 +110,7 @@ class Segments:
                 for i, segment in enumerate(self.host)
                 for offset in range(0, segment.length + extra, size)
             ]
-            self.memo[size, extra] = torch.tensor(pairs, dtype=torch.int32, device=self.table.device)
+            self.memo[size, extra] = upload(pairs, self.table.device)
         return self.memo[size, extra]
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from hipfire_kernels.gpu.attention import first_key, log2_scale, query_vectors, sees
 from hipfire_kernels.gpu.common import cdiv, dot, load_segment, next_power_of_two
 from hipfire_kernels.gpu.tiles import attention_tiles
-from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, Tree
+from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, Tree, upload
 from hipfire_kernels.short_step import row_positions
 
 _LN2 = tl.constexpr(math.log(2))
@@ -167,8 +167,8 @@ def _key_work(tree: Tree, size: int, window: int | None) -> _KeyWork:
                 tiles.append((key, count, first, last - first, key + part * inherited_rows, position))
         listed += len(rows) if window else 0
     tiles.sort(key=lambda tile: -tile[3])
-    upload = tree.table.new_tensor
-    work = _KeyWork(upload(tiles), upload(np.concatenate(readers)) if window else None, parts)
+    device = tree.table.device
+    work = _KeyWork(upload(tiles, device), upload(np.concatenate(readers), device) if window else None, parts)
     memo["keys", size, window] = work
     return work
 

@@ -22,7 +22,7 @@ from hipfire_kernels.gpu.recurrence import _CHUNK as _IDLE_TOKENS
 from hipfire_kernels.gpu.recurrence import decay_matrix, invert_unit_lower, recur
 from hipfire_kernels.gpu.rows import rms_norm, rms_norm_backward
 from hipfire_kernels.gpu.tiles import delta_backward_tile, precision
-from hipfire_kernels.layout import L2_NORM_EPS, Segment, Segments, Tree, sum_into_parents
+from hipfire_kernels.layout import L2_NORM_EPS, Segment, Segments, Tree, sum_into_parents, upload
 
 
 @triton.jit
@@ -251,7 +251,7 @@ def _backward(
     shape = key_heads, heads, key_dim, value_dim, size
     if "first_chunks" not in segments.memo:
         counts = (cdiv(segment.length, size) for segment in segments.host)
-        segments.memo["first_chunks"] = tiles.new_tensor([0, *itertools.accumulate(counts)])
+        segments.memo["first_chunks"] = upload([0, *itertools.accumulate(counts)], tiles.device)
     first_chunks = segments.memo["first_chunks"]
     chunks = len(tiles)
     inverses = grad.new_empty(chunks, heads, size, size)
