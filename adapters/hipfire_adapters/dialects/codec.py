@@ -135,7 +135,8 @@ class Codec:
                 raise too_long(None, context, param)
 
     def _spell(self, text: str) -> list[int]:
-        return self._plain.encode(unguard(text), add_special_tokens=False).ids
+        # Unlike `encode`, this finds no offsets, and lets the engine's thread run meanwhile.
+        return self._plain.encode_batch_fast([unguard(text)], add_special_tokens=False)[0].ids
 
     def join(self, ids: Iterable[int]) -> bytes:
         """The bytes of some tokens."""
