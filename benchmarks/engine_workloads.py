@@ -3,6 +3,8 @@
 import asyncio
 import statistics
 import time
+from collections.abc import Generator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ from art_hipfire.train.samples import TurnTokens
 from hipfire_adapters.sampling import SampleChunk, SampleRequest, SamplingParams
 
 GIB = 1 << 30
+Reply = list[tuple[float, SampleChunk]]  # each chunk with its time of arrival
 
 
 class Stack:
@@ -44,10 +47,11 @@ class Stack:
         self.loaded = time.perf_counter()
         self.engine = Engine(self.network, masks, settings or EngineSettings())
 
-    async def sample(
-        self, prompt: w.Ids, count: int, seed: int = 0, **params: Any
-    ) -> list[tuple[float, SampleChunk]]:
-        """Each chunk with its time of arrival."""
+    def tokens(self, count: int, *seed: object) -> w.Ids:
+        """Random tokens of the network's vocabulary."""
+        return w.tokens(count, *seed, below=min(248000, self.network.config.vocab))
+
+    async def sample(self, prompt: w.Ids, count: int, seed: int = 0, **params: Any) -> Reply:
         request = SampleRequest("", prompt, SamplingParams(count, seed, **params))
         return [
             (time.perf_counter(), chunk) async for chunk in self.engine.sample(request, self.state.adapter)
@@ -55,8 +59,8 @@ class Stack:
 
     async def update(self, samples: list[TrainingSample]) -> Figures:
         """Adds the time, and the peak memory without the cache pools."""
-
-        torch.cuda.reset_peak_memory_stats()
+        if self.network.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         version = self.state.adapter.version
         self.state, metrics = await rl_updates(
@@ -72,21 +76,46 @@ class Stack:
         return metrics | {"seconds": time.perf_counter() - start, "peak_gib": peak / GIB}
 
 
+@contextmanager
+def running(network: Network, settings: EngineSettings) -> Generator[Stack]:
+    stack = Stack(network, settings)
+    try:
+        yield stack
+    finally:
+        stack.engine.close()
+
+
+@contextmanager
+def on_24_gb() -> Generator[None]:
+    """1 GiB of the card is left for CUDA itself."""
+    torch.cuda.set_per_process_memory_fraction((24e9 - GIB) / torch.cuda.mem_get_info()[1])
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+async def decode_together(stack: Stack, prompts: list[w.Ids], count: int, **params: Any) -> list[Reply]:
+    """Caches the prompts first, so that the replies start together."""
+    await asyncio.gather(*(stack.sample(prompt, 2) for prompt in prompts))
+    return await asyncio.gather(*(stack.sample(prompt, count, 1, **params) for prompt in prompts))
+
+
+def step_seconds(replies: list[Reply]) -> float:
+    """A step, from the moment when every reply has its first token to that when one has its last."""
+    all_running = max(reply[0][0] for reply in replies)
+    first = min(replies, key=lambda reply: reply[-1][0])
+    return (first[-1][0] - all_running) / sum(len(chunk.ids) for at, chunk in first if at > all_running)
+
+
 async def decode_seconds(
     stack: Stack, slots: int, context: int, count: int = 256, shared: int = 0, **params: Any
 ) -> float:
-    """A step, from the moment when every row has its first token to that when one has its last.
-
-    Each row has `shared` tokens in common with the others, and then `context` of its own.
-    """
-    below = min(248000, stack.network.config.vocab)
-    start = w.tokens(shared, "shared", below=below)
-    prompts = [start + w.tokens(context, "decode", i, below=below) for i in range(slots)]
-    await asyncio.gather(*(stack.sample(prompt, 2) for prompt in prompts))  # so that they start together
-    rows = await asyncio.gather(*(stack.sample(prompt, count, 1, **params) for prompt in prompts))
-    all_running = max(row[0][0] for row in rows)
-    first = min(rows, key=lambda row: row[-1][0])
-    return (first[-1][0] - all_running) / sum(len(chunk.ids) for at, chunk in first if at > all_running)
+    """A step in which each row has `shared` tokens in common with the others, and `context` of its own."""
+    start = stack.tokens(shared, "shared")
+    prompts = [start + stack.tokens(context, "decode", i) for i in range(slots)]
+    return step_seconds(await decode_together(stack, prompts, count, **params))
 
 
 async def decode(stack: Stack, slots: int, context: int, count: int = 256) -> Figures:
@@ -166,26 +195,28 @@ async def long(stack: Stack) -> Figures:
     return {"train_32k_s": run["seconds"], "train_32k_peak_gib": run["peak_gib"]}
 
 
-async def step(stack: Stack, name: str = "step") -> Figures:
+async def step(stack: Stack, name: str = "step", divisor: int = 1) -> Figures:
+    """Samples groups of rollouts and trains on them. `divisor` shortens every prompt, turn and result."""
+    prompt_size, turn_size, result_size = (size // divisor for size in (w.PROMPT, w.TURN, w.RESULT))
     computed = needed = 0
 
     async def rollout(group: int, member: int) -> TrainingSample:
         nonlocal computed, needed
         prompt, samples, logprobs = prompts[group], [], []
         for turn in range(w.TURNS):
-            chunks = [chunk for _, chunk in await stack.sample(prompt, w.TURN, member)]
+            chunks = [chunk for _, chunk in await stack.sample(prompt, turn_size, member)]
             if turn:
-                computed, needed = computed + len(prompt) - chunks[0].cached_tokens, needed + w.RESULT + 1
+                computed, needed = computed + len(prompt) - chunks[0].cached_tokens, needed + result_size + 1
             samples.append(TurnTokens(prompt, tuple(token for chunk in chunks for token in chunk.ids)))
             logprobs += [logprob for chunk in chunks for logprob in chunk.logprobs]
-            prompt += samples[-1].ids + w.tokens(w.RESULT, turn, member)
+            prompt += samples[-1].ids + stack.tokens(result_size, turn, member)
         return TrainingSample.of(samples, logprobs, [chunks[0].version] * len(samples), (-1) ** member, group)
 
-    prompts, start = [w.tokens(w.PROMPT, group) for group in range(w.GROUPS)], time.perf_counter()
+    prompts, start = [stack.tokens(prompt_size, group) for group in range(w.GROUPS)], time.perf_counter()
     rollouts = await asyncio.gather(*(rollout(g, m) for g in range(w.GROUPS) for m in range(w.GROUP)))
     sampled = time.perf_counter()
     run = await stack.update(rollouts)
-    assert run["parity/tokens"] == w.GROUPS * w.GROUP * w.TURNS * w.TURN
+    assert run["parity/tokens"] == w.GROUPS * w.GROUP * w.TURNS * turn_size
     figures = {f"{name}_s": time.perf_counter() - start, f"{name}_sampling_s": sampled - start}
     gap = run["parity/logprob_gap_max"]
     if name != "step":
@@ -225,11 +256,7 @@ async def wider(stack: Stack) -> Figures:
 
 
 async def capped() -> Figures:
-    """The step at Qwen3.5-4B's shapes, with 1 GiB of a 24 GB card left for CUDA itself."""
-    torch.cuda.set_per_process_memory_fraction((24e9 - GIB) / torch.cuda.mem_get_info()[1])
-    stack = Stack("4b")
-    await step(stack)
-    figures = await step(stack, "step_4b_24gb")
-    stack.engine.close()
-    torch.cuda.set_per_process_memory_fraction(1.0)
-    return figures
+    """The step at Qwen3.5-4B's shapes, on a 24 GB card."""
+    with on_24_gb(), running(random_network("4b"), EngineSettings()) as stack:
+        await step(stack)
+        return await step(stack, "step_4b_24gb")

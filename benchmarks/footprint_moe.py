@@ -3,14 +3,11 @@
 python benchmarks/footprint_moe.py [serve train train_24gb bf16]
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import engine_workloads as engine
 import gpu
 import torch
 import workloads as w
-from engine_workloads import GIB, Stack
+from engine_workloads import GIB, Stack, on_24_gb, running
 from random_model import random_tensor
 from workloads import Figures
 
@@ -40,26 +37,6 @@ def packed_network() -> Network:
 
     torch.manual_seed(0)
     return Network(config, take)
-
-
-@contextmanager
-def running(network: Network, settings: EngineSettings) -> Iterator[Stack]:
-    stack = Stack(network, settings)
-    try:
-        yield stack
-    finally:
-        stack.engine.close()
-
-
-@contextmanager
-def on_24_gb() -> Iterator[None]:
-    """1 GiB of the card is left for CUDA itself."""
-    torch.cuda.set_per_process_memory_fraction((24e9 - GIB) / torch.cuda.mem_get_info()[1])
-    torch.cuda.reset_peak_memory_stats()
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 async def speeds(stack: Stack, *slots: int) -> Figures:
