@@ -1,4 +1,4 @@
-"""Decoding and training at the shapes of three mixtures of experts, with random weights and a rank-16 adapter.
+"""Decoding and training at the shapes of three mixtures of experts, with random weights and a LoRA.
 
     python benchmarks/families.py gpt-oss-20b [--only decode step] [--profile] [--json figures.json]
 
@@ -118,7 +118,7 @@ def experts_used(stack: Stack, rows: list[w.Ids], steps: int) -> torch.Tensor:
 
 
 def step_bytes(network: Network, used: list[float], context: int) -> Figures:
-    """What a decode step must read: the dense weights, the experts that it uses, and the KV within windows."""
+    """What a decode step must read: dense weights, the experts that it uses, and the KV within windows."""
     mixtures = [layer.experts for layer in network.layers if layer.experts]
     dense = [network.head.weight, *(x.weight for x in network.projections), *(x.router for x in mixtures)]
     expert_bytes = [(x.up.nbytes + x.down.nbytes) / x.up.shape[0] for x in mixtures]
