@@ -97,9 +97,14 @@ def on_24_gb() -> Generator[None]:
 
 
 async def decode_together(stack: Stack, prompts: list[w.Ids], count: int, **params: Any) -> list[Reply]:
-    """Caches the prompts first, so that the replies start together."""
+    """Caches the prompts first, so that the replies start together.
+
+    Each has a seed of its own: under one seed, a random model gives many rows the same token, and experts.
+    """
     await asyncio.gather(*(stack.sample(prompt, 2) for prompt in prompts))
-    return await asyncio.gather(*(stack.sample(prompt, count, 1, **params) for prompt in prompts))
+    return await asyncio.gather(
+        *(stack.sample(prompt, count, seed, **params) for seed, prompt in enumerate(prompts, 1))
+    )
 
 
 def step_seconds(replies: list[Reply]) -> float:
@@ -204,7 +209,7 @@ async def step(stack: Stack, name: str = "step", divisor: int = 1) -> Figures:
         nonlocal computed, needed
         prompt, samples, logprobs = prompts[group], [], []
         for turn in range(w.TURNS):
-            chunks = [chunk for _, chunk in await stack.sample(prompt, turn_size, member)]
+            chunks = [chunk for _, chunk in await stack.sample(prompt, turn_size, group * w.GROUP + member)]
             if turn:
                 computed, needed = computed + len(prompt) - chunks[0].cached_tokens, needed + result_size + 1
             samples.append(TurnTokens(prompt, tuple(token for chunk in chunks for token in chunk.ids)))

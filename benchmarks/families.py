@@ -137,7 +137,7 @@ async def print_profile(stack: Stack, prompts: list[w.Ids]) -> None:
     """A kernel may start before the last one ends, and wait. It is charged only the time after that end."""
     steps = REPLY // 2
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        await asyncio.gather(*(stack.sample(prompt, steps, 1) for prompt in prompts))
+        await asyncio.gather(*(stack.sample(prompt, steps, seed) for seed, prompt in enumerate(prompts, 1)))
         torch.cuda.synchronize()
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")
