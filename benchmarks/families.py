@@ -59,7 +59,7 @@ TINY |= {"intermediate_size": 32, "moe_intermediate_size": 32, "num_attention_he
 SLOTS = 64
 CONTEXT = 2048  # a row's mean length while it is timed
 REPLY = 64
-_WORKING_BYTES = 3 * GIB  # for the adapters, the graphs and a chunk of prompts
+_WORKING_BYTES = 4 * GIB  # for the adapters, the graphs and a chunk of prompts
 
 
 def random_network(model: str, layers: int | None, device: str) -> Network:
