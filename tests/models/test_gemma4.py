@@ -1,8 +1,11 @@
 """Gemma 4's options. Its two published forms are among the architectures that every parity test runs on."""
 
+import asyncio
 import json
+import re
 import shutil
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import peft
 import pytest
@@ -13,13 +16,16 @@ import art_hipfire as art
 from art_hipfire.cli.doctor.comparison import compare_logits
 from art_hipfire.cli.quantize.writer import write_model_file
 from art_hipfire.export.merge import write_merged
+from art_hipfire.local.remote_adapters import RemoteAdapters
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.formats.peft_files import PeftAdapter
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.loading import load_network
 from art_hipfire.models.lora import Lora
 from art_hipfire.train import activations, head
+from hipfire_adapters.samplers import SglangSampler, VllmSampler
 from hipfire_kernels.packed import QuantizedWeight
+from tests.cli.test_export import distances, invoke, train
 from tests.engine.test_invariance import Size, assert_invariant
 from tests.models.test_decoder import TOKENS, assert_logits_agree
 from tests.models.test_lora import assert_peft_agrees
@@ -166,6 +172,41 @@ def test_transformers_loads_an_adapter_and_a_merged_export(checkpoint, tmp_path)
     ours = scorer_of(folder, "cpu").logits(tokens, adapter)
     for model in (adapted, reference_of(merged)):
         torch.testing.assert_close(reference_logits(model, tokens), ours, rtol=0, atol=1e-4)
+
+
+def assert_values_follow_keys(tensors, layer):
+    """vLLM and SGLang hold a key projection that also gives the values twice, and adapt each by its name."""
+    for factor in ("lora_A", "lora_B"):
+        k, v = (tensors[f"model.layers.{layer}.self_attn.{x}_proj.{factor}.weight"] for x in "kv")
+        assert k.any() and k.equal(v)
+
+
+async def test_an_export_adapts_the_values_that_keys_give_and_loads_again(checkpoint, tmp_path):
+    folder = checkpoint("gemma4-moe")
+    run = await train(folder, tmp_path / "runs")
+    exported, base = distances(await asyncio.to_thread(invoke, run.folder, tmp_path / "out"))
+    assert exported < 1e-4 and base > 1e-2
+    stored = PeftAdapter.read(tmp_path / "out")
+    assert_values_follow_keys(stored.tensors, layer=1)
+    network = network_of(folder, "cpu")
+    trained = Lora.load(run.checkpoint_folder(1), network)
+    torch.testing.assert_close(Lora.load(tmp_path / "out", network).tensors, trained.tensors, rtol=0, atol=0)
+    stored.tensors["model.layers.1.self_attn.v_proj.lora_B.weight"].neg_()
+    stored.write(tmp_path / "other", folder, wrapped=True)
+    with pytest.raises(ModelError, match=r"no projection takes model.layers.1.self_attn.v_proj"):
+        Lora.load(tmp_path / "other", network)
+
+
+@pytest.mark.parametrize("service", [VllmSampler, SglangSampler])
+async def test_so_does_the_copy_that_a_service_reads(everything, service, tmp_path):
+    random_adapter(network_of(everything, "cpu")).save(tmp_path / "adapter", everything)
+    remote = AsyncMock(service)
+    await RemoteAdapters(remote, everything, ".copy-").load("tuned", tmp_path / "adapter")
+    tensors = PeftAdapter.read(remote.load_adapter.call_args.args[1]).tensors
+    assert_values_follow_keys(tensors, layer=2)
+    # SGLang also needs factors for the keys and values of a layer that shares another's.
+    shared = [x for name, x in tensors.items() if re.search(r"layers\.4\.self_attn\.[kv]_proj", name)]
+    assert len(shared) == (4 if service is SglangSampler else 0) and not any(x.any() for x in shared)
 
 
 def test_a_model_file_is_refused_by_name(checkpoint, tmp_path):

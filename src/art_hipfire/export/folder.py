@@ -9,7 +9,7 @@ import torch
 
 from art_hipfire.export.merge import write_json, write_merged
 from art_hipfire.export.model_card import model_card
-from art_hipfire.models.formats.peft_files import CONFIG_FILE, PeftAdapter
+from art_hipfire.models.formats.peft_files import CONFIG_FILE, PeftAdapter, copied_factors
 from art_hipfire.models.formats.source import (
     ModelError,
     end_tokens,
@@ -86,7 +86,8 @@ def export_run(
             write_merged(resolve(base_model), adapter, stage, merged_dtype)
         else:
             base = read_config(base_model)
-            adapter.write(
+            copies = copied_factors(adapter.tensors, base.keys_as_values())
+            PeftAdapter(adapter.rank, adapter.alpha, adapter.tensors | copies).write(
                 stage,
                 base_name,
                 wrapped=base.wrapped,

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch import Tensor
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.formats.checkpoint import wrapped_name
-from art_hipfire.models.formats.peft_files import CONFIG_FILE, read_tensors, write_folder
+from art_hipfire.models.formats.peft_files import CONFIG_FILE, copied_factors, read_tensors, write_folder
 from art_hipfire.models.formats.source import ModelError, read_json, text_files
-from art_hipfire.models.specs import DeltaNetSpec
+from art_hipfire.models.specs import AttentionSpec, DeltaNetSpec
 from hipfire_adapters.samplers import HttpSampler, SglangSampler
 
 _NOT_ON_SGLANG = ("in_proj_a", "in_proj_b")
@@ -35,9 +36,9 @@ class RemoteAdapters:
         with text_files(base_model) as folder:
             raw_config = read_json(folder / "config.json")
         self._wrapped = "text_config" in raw_config
-        self._sglang_config: DecoderConfig | None = None
-        if isinstance(remote, SglangSampler):
-            self._sglang_config = _config_if_known(raw_config)
+        config = _config_if_known(raw_config)
+        self._keys_as_values = config.keys_as_values() if config else {}
+        self._sglang_config = config if isinstance(remote, SglangSampler) else None
 
     def adaptable(self, modules: Iterable[str]) -> list[str]:
         """Those of the named modules that the service can apply an adapter to."""
@@ -59,7 +60,12 @@ class RemoteAdapters:
     async def load(self, name: str, folder: Path) -> None:
         """Makes the PEFT adapter in `folder` the service's model `name`."""
         folder = folder.absolute()
-        needs_new_names = self._wrapped or bool(self._sglang_config and self._sglang_config.delta_net_layers)
+        sglang = self._sglang_config
+        needs_new_names = (
+            self._wrapped
+            or self._keys_as_values
+            or (sglang and (sglang.delta_net_layers or sglang.shared_kv_layers))
+        )
         if not needs_new_names and not (folder.is_dir() and os.access(folder.parent, os.W_OK)):
             # The folder is on the service's machine alone, or is read-only and so safe from deletion.
             if self._sglang_config and folder.is_dir():
@@ -86,6 +92,7 @@ class RemoteAdapters:
     def _write_copy(self, folder: Path, copy: Path) -> None:
         config = read_json(folder / CONFIG_FILE)
         tensors = read_tensors(folder)
+        tensors = copied_factors(tensors, self._keys_as_values) | tensors
         if self._sglang_config:
             self.check_adaptable(_modules(tensors))
             tensors = sglang_layout(tensors, self._sglang_config)
@@ -107,7 +114,10 @@ def sglang_layout(tensors: dict[str, Tensor], config: DecoderConfig) -> dict[str
     """
     tensors = dict(tensors)
     for number, layer in enumerate(config.layers):
-        for part in filter(None, (layer.mixer, layer.dense_mlp)):
+        mixer = layer.mixer
+        if isinstance(mixer, AttentionSpec):  # SGLang gives every layer key and value projections.
+            mixer = replace(mixer, kv_source=None, key_as_value=False)
+        for part in filter(None, (mixer, layer.dense_mlp)):
             fused = part.input_projections
             _fill_with_zeros(
                 tensors, {config.tensor_name(role, number): rows for role, rows in fused.items()}

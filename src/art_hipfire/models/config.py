@@ -119,6 +119,14 @@ class DecoderConfig:
         """PEFT's `exclude_modules` for an adapter of the text model."""
         return self.family.lookalike_modules if self.wrapped else None
 
+    def keys_as_values(self) -> dict[str, str]:
+        """Maps each key projection that also gives the values to the name of the absent value projection."""
+        return {
+            self.tensor_name("key", number): self.tensor_name("value", number)
+            for number, layer in enumerate(self.layers)
+            if isinstance(layer.mixer, AttentionSpec) and layer.mixer.key_as_value
+        }
+
     def unused_modules(self) -> set[str]:
         """The key and value modules of layers that share another's. A checkpoint may store them anyway."""
         return {

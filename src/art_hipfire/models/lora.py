@@ -13,7 +13,7 @@ from torch import Tensor
 
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.formats.checkpoint import plain_name
-from art_hipfire.models.formats.peft_files import TENSORS_FILE, PeftAdapter
+from art_hipfire.models.formats.peft_files import TENSORS_FILE, PeftAdapter, copied_factors
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.layers.weights import LmHead, Loras, Projection
 from hipfire_kernels import ops
@@ -85,6 +85,9 @@ class Lora:
         rank = config.rank
         unbound = dict(stored.tensors)
         _drop_saved_head(unbound, network, path)
+        for key, copy in copied_factors(unbound, network.config.keys_as_values()).items():
+            if key in unbound and unbound[key].equal(copy):  # as an export has it
+                del unbound[key]
         tensors = {}
         for name, inputs, outputs in _modules(network):
             shapes = {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}

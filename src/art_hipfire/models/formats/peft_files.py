@@ -121,6 +121,20 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def copied_factors(tensors: Mapping[str, Tensor], copies: Mapping[str, str]) -> dict[str, Tensor]:
+    """Copies of the factors of the modules that `copies` maps, under the names that it maps them to.
+
+    Where one projection gives both keys and values, vLLM and SGLang load its weight twice. They adapt the
+    second copy only if the adapter has factors for it. PEFT ignores those.
+    """
+    return {
+        f"{copy}.{factor}": tensors[f"{module}.{factor}"].clone()
+        for module, copy in copies.items()
+        for factor in ("lora_A.weight", "lora_B.weight")
+        if f"{module}.{factor}" in tensors
+    }
+
+
 def write_folder(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Writes an adapter's two files. PEFT's prefix is added to the names in `tensors`."""
     folder.mkdir(parents=True, exist_ok=True)
