@@ -1,7 +1,9 @@
-"""Build a small Qwen3.5-architecture model for examples/shop.py, where no pretrained one is at hand.
+"""Build a small model for examples/shop.py, where no pretrained one is at hand.
 
-    python benchmarks/shop_pupil.py FOLDER
+    python benchmarks/shop_pupil.py FOLDER [--family gpt-oss]
     python examples/shop.py --model FOLDER --learning-rate 2e-3 --steps 40
+
+For gpt-oss, which cannot turn reasoning off, give examples/shop.py `--thinking-budget 0` too.
 
 It is taught the format of the task's conversations, and not their answers: the three tools are equally
 likely after every question. Reward alone cannot build skills from nothing in a few dozen steps, so, like a
@@ -18,7 +20,9 @@ import argparse
 import random
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -27,14 +31,28 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.modules.update(dict.fromkeys(["fla", "causal_conv1d"]))
 
 from examples import shop  # noqa: E402
+from hipfire_adapters.dialects.served_template import served_template  # noqa: E402
 from tests.support import teaching  # noqa: E402
+from tests.support.checkpoints import new_model  # noqa: E402
 from tests.support.tokenizer import make_tokenizer  # noqa: E402
 
 STEPS = 320
 ROWS = 16
+# The architectures of tests/support/checkpoints.py that can be taught, and their templates.
+TEMPLATES = {
+    "qwen3.5": "qwen3.5",
+    "qwen3-moe": "qwen3",
+    "gpt-oss": "gpt-oss",
+    "gemma4": "gemma4",
+    "gemma4-moe": "gemma4",
+}
+SHAPE = {"initializer_range": 0.05}
+
+Message = dict[str, Any]
+Row = tuple[list[int], list[int]]  # ids and labels
 
 
-def lesson(rng: random.Random) -> list[dict[str, object]]:
+def lesson(rng: random.Random) -> list[Message]:
     def task() -> shop.Task:
         return rng.choice(shop.tasks(rng.choice(list(shop.RESULTS)), rng, held_out=False))
 
@@ -55,23 +73,57 @@ def lesson(rng: random.Random) -> list[dict[str, object]]:
     ]
 
 
-def build(folder: Path, device: str, seed: int) -> None:
-    rng, base = random.Random(seed), make_tokenizer("qwen3.5")
-    system = {"role": "system", "content": shop.SYSTEM}
-    texts = [base.apply_chat_template([system, *lesson(rng)], shop.TOOLS, tokenize=False) for _ in range(200)]
+def render(tokenizer: Any, template: str | None, messages: list[Message], generate: bool = False) -> str:
+    """The text of a conversation under the task's system prompt and tools."""
+    return tokenizer.apply_chat_template(
+        [{"role": "system", "content": shop.SYSTEM}, *messages],
+        shop.TOOLS,
+        chat_template=template,
+        tokenize=False,
+        add_generation_prompt=generate,
+        enable_thinking=False,
+    )
+
+
+def labelled_turns(tokenizer: Any, template: str, messages: list[Message]) -> list[Row]:
+    """Each assistant turn with what leads to it, from the question on. Only its own words are labels."""
+    turns = []
+    done = None
+    for index in (1, 3):
+        prompt = render(tokenizer, template, messages[:index], generate=True)
+        whole = render(tokenizer, template, messages[: index + 1]).rstrip()
+        given = tokenizer.encode(prompt[done or prompt.rindex(messages[0]["content"]) :])
+        written = tokenizer.encode(whole.removeprefix(prompt))
+        turns.append((given + written, [teaching.UNTRAINED] * len(given) + written))
+        done = len(whole)
+    return turns
+
+
+def build(folder: Path, family: str, device: str, seed: int) -> None:
+    rng = random.Random(seed)
+    base = make_tokenizer(TEMPLATES[family])
+    texts = [render(base, None, lesson(rng)) for _ in range(200)]
     tokenizer = base.train_new_from_iterator(texts, vocab_size=1000, show_progress=False)
     tokenizer.add_tokens([token for token in base.added_tokens_decoder.values() if not token.special])
-    preamble = teaching.preamble(tokenizer, shop.SYSTEM, shop.TOOLS)
+    if family == "qwen3.5":
+        model = None
+        preamble = teaching.preamble(tokenizer, shop.SYSTEM, shop.TOOLS)
+        label = partial(teaching.labelled_turns, tokenizer, thinking=False)
+    else:
+        torch.manual_seed(seed)
+        model = new_model(family, tokenizer, **SHAPE)
+        template = served_template(tokenizer)
+        text = render(tokenizer, template, [{"role": "user", "content": "?"}])
+        preamble = tokenizer.encode(text[: text.rindex("?")])
+        label = partial(labelled_turns, tokenizer, template)
 
-    def batch(step: int) -> list[tuple[list[int], list[int]]]:
+    def batch(step: int) -> list[Row]:
         # The system prompt is most of a conversation and never changes, so most steps see only its end.
         whole = step % 16 == 15 and step > STEPS // 2
         start = preamble if whole else preamble[-rng.randint(1, 12) :]
-        lessons = [teaching.labelled_turns(tokenizer, lesson(rng), thinking=False) for _ in range(ROWS)]
-        return [teaching.row(start, turns) for turns in lessons]
+        return [teaching.row(start, label(lesson(rng))) for _ in range(ROWS)]
 
-    model = teaching.teach(tokenizer, batch, STEPS, seed=seed, device=device)
-    model.save_pretrained(folder)
+    teaching.teach(tokenizer, batch, STEPS, seed=seed, device=device, model=model).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
@@ -80,8 +132,9 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--family", choices=TEMPLATES, default="qwen3.5")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--seed", type=int, default=0)
     flags, started = parser.parse_args(), time.monotonic()
-    build(flags.folder, flags.device, flags.seed)
+    build(flags.folder, flags.family, flags.device, flags.seed)
     print(f"wrote {flags.folder} in {time.monotonic() - started:.0f} s")

@@ -21,6 +21,8 @@ class Flags(Experiment):
     """attempts at each question"""
     run_name: str | None = None
     """the run to train, such as a fork; by default it is named after the seed"""
+    thinking_budget: int | None = None
+    """tokens of reasoning in a turn, which gpt-oss cannot turn off; by default it is off"""
 
 
 SYSTEM = "You work in a shop. Call one tool, then reply with its result and nothing else."
@@ -71,13 +73,17 @@ async def rollout(model: art.TrainableModel, task: Task, call_temperature: float
     opening = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": task.question}]
     trajectory = art.Trajectory(messages_and_choices=opening, tools=TOOLS)
     history = trajectory.messages_and_choices
+    thinking = model.config or {"chat_template_kwargs": {"enable_thinking": False}}
+    reply_tokens = 10
+    if model.config:
+        reply_tokens += model.config["thinking_token_budget"] + 10  # with the markers around the reasoning
 
     async def speak(**options: object) -> ChatCompletionMessage:
         completion = await model.openai_client().chat.completions.create(
             model=model.get_inference_name(),
             messages=trajectory.messages(),
             tools=TOOLS,
-            extra_body={"chat_template_kwargs": {"enable_thinking": False}},
+            extra_body=thinking,
             **options,
         )
         history.append(completion.choices[0])
@@ -90,7 +96,7 @@ async def rollout(model: art.TrainableModel, task: Task, call_temperature: float
     reply = ""
     if tool and item:  # a wrong call ends the episode
         history.append({"role": "tool", "tool_call_id": call.id, "content": task.result})
-        reply = (await speak(tool_choice="none", max_tokens=10)).content or ""
+        reply = (await speak(tool_choice="none", max_tokens=reply_tokens)).content or ""
 
     # Partial credit ranks the attempts of a group even while none of them succeeds.
     trajectory.reward = tool + item + reply_credit(reply, task.result)
@@ -125,7 +131,10 @@ def show(title: str, trajectory: art.Trajectory) -> None:
 async def main(flags: Flags) -> None:
     lora = {"rank": 8, "alpha": 32}
     name = flags.run_name or f"shop-{flags.seed}"
-    model = art.TrainableModel(name=name, project="demo", base_model=flags.model, lora_config=lora)
+    config = None if flags.thinking_budget is None else {"thinking_token_budget": flags.thinking_budget}
+    model = art.TrainableModel(
+        name=name, project="demo", base_model=flags.model, lora_config=lora, config=config
+    )
     async with flags.open_backend() as backend:
         await model.register(backend)
         for step in range(await model.get_step(), flags.steps):

@@ -1,4 +1,4 @@
-"""Full-parameter training of a small Qwen3.5-architecture model on dialogues, through transformers."""
+"""Full-parameter training of a small model on dialogues, through transformers."""
 
 import torch
 
@@ -72,12 +72,12 @@ def _pupil(tokenizer, seed):
 
 
 @torch.enable_grad()
-def teach(tokenizer, batch, steps, *, seed=0, device="cpu"):
-    """A new model, after `steps` updates, each on the rows that `batch(step)` gives."""
-    model = _pupil(tokenizer, seed).to(device)
+def teach(tokenizer, batch, steps, *, seed=0, device="cpu", model=None):
+    """`model`, or a new Qwen3.5, after `steps` updates, each on the rows that `batch(step)` gives."""
+    model = (model or _pupil(tokenizer, seed)).to(device)
     matrices, rest = [], []
     for name, weight in model.named_parameters():
-        (matrices if "proj" in name and min(weight.shape) > 8 else rest).append(weight)
+        (matrices if "proj" in name and weight.ndim == 2 and min(weight.shape) > 8 else rest).append(weight)
     optimizers = [
         torch.optim.Muon(matrices, lr=0.015, momentum=0.9, weight_decay=0.1),
         torch.optim.AdamW(rest, lr=0.01, betas=(0.9, 0.98), weight_decay=0.0),
