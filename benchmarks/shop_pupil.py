@@ -34,6 +34,7 @@ from examples import shop  # noqa: E402
 from hipfire_adapters.dialects.served_template import served_template  # noqa: E402
 from tests.support import teaching  # noqa: E402
 from tests.support.checkpoints import new_model  # noqa: E402
+from tests.support.mxfp4 import save_mxfp4  # noqa: E402
 from tests.support.tokenizer import make_tokenizer  # noqa: E402
 
 STEPS = 320
@@ -123,7 +124,11 @@ def build(folder: Path, family: str, device: str, seed: int) -> None:
         start = preamble if whole else preamble[-rng.randint(1, 12) :]
         return [teaching.row(start, label(lesson(rng))) for _ in range(ROWS)]
 
-    teaching.teach(tokenizer, batch, STEPS, seed=seed, device=device, model=model).save_pretrained(folder)
+    model = teaching.teach(tokenizer, batch, STEPS, seed=seed, device=device, model=model)
+    if family == "gpt-oss":
+        save_mxfp4(model, folder)
+    else:
+        model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 

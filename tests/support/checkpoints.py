@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from art_hipfire.models.formats.source import ModelError, resolve
 from tests.support.mtp_head import ReferenceHead
+from tests.support.mxfp4 import save_mxfp4
 from tests.support.tokenizer import make_tokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -108,6 +109,21 @@ _GEMMA_VISION = {
     "head_dim": 16,
     "position_embedding_size": 4,
 }
+# As in the published models, hidden_size is no multiple of MXFP4's groups of 128.
+_GPT_OSS = {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_local_experts": 7,
+    "num_experts_per_tok": 4,
+    "sliding_window": 24,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1.5e5,
+        "factor": 32.0,
+        "truncate": False,
+        "original_max_position_embeddings": CONTEXT // 32,
+    },
+}
 
 # name: (tokenizer family, transformers' model class, its configuration)
 _RECIPES = {
@@ -127,6 +143,8 @@ _RECIPES = {
     "qwen3-moe": ("qwen3", "Qwen3MoeForCausalLM", _ROPE | _QWEN3_EXPERTS),
     "gemma4": ("gemma4", "Gemma4ForCausalLM", _GEMMA_SMALL),
     "gemma4-moe": ("gemma4", "Gemma4ForCausalLM", _GEMMA_EXPERTS),
+    "gpt-oss": ("gpt-oss", "GptOssForCausalLM", _GPT_OSS),
+    "gpt-oss-mxfp4": ("gpt-oss", "GptOssForCausalLM", _GPT_OSS),
 }
 ARCHITECTURES = tuple(_RECIPES)
 
@@ -160,12 +178,15 @@ def new_model(name, tokenizer, **overrides):
 def _randomise(model):
     """Fresh models have unit norms, zero biases and decays that forget at once, all of which hide faults."""
     is_gemma = isinstance(model, transformers.Gemma4ForCausalLM)
+    is_gpt_oss = isinstance(model, transformers.GptOssForCausalLM)
     scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     for name, weight in (*model.named_parameters(), *scalars):
         if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             weight.uniform_(0.5, 1.5)
         elif is_gemma and "k_norm" in name:  # Gemma's keys hold the scale that others apply to the scores.
             weight.add_(0.3 * torch.randn_like(weight)).mul_(len(weight) ** -0.5)
+        elif is_gpt_oss and weight.ndim == 3:  # Some of the SwiGLU's inputs must reach its clamps.
+            weight.normal_(0.0, weight.shape[1] ** -0.5).mul_(4 if "gate_up" in name else 1 / 8)
         elif name.endswith("A_log"):
             weight.copy_(torch.linspace(0.02, 2.0, len(weight)).log())
         elif name.endswith("dt_bias"):
@@ -255,6 +276,8 @@ def build_checkpoint(name, folder, seed=0, **overrides):
         save_published(model, random_head(model), folder)
     elif name == "gemma4-moe":
         save_wrapped_gemma(model, folder)
+    elif name.endswith("mxfp4"):
+        save_mxfp4(model, folder)
     else:
         # Sampling defaults that the engine must not pick up.
         model.generation_config.update(do_sample=True, temperature=0.6, top_k=20, top_p=0.9)

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from transformers import AutoModelForCausalLM
 
-from art_hipfire.models.loading import load_network
+from art_hipfire.models.loading import load_network, read_config, transformers_options
 from art_hipfire.models.lora import Lora, LoraSpec
 from art_hipfire.models.masks import GrammarMasks
 from art_hipfire.models.tokenizer import load_tokenizer
@@ -51,7 +51,11 @@ def random_tokens(count, seed=0):
 
 def reference_of(folder, dtype="float32", adapter_folder=None):
     """transformers' model on the CPU, under PEFT if an adapter's folder is given."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    config = read_config(str(folder))
+    options = transformers_options(config) if config.mxfp4_experts else {}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype), **options)
+    for layer in model.model.layers if options else ():
+        layer.mlp.experts.to(model.dtype)  # transformers 5.17 leaves them in bfloat16
     if adapter_folder is None:
         return model
     from peft import PeftModel

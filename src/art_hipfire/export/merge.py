@@ -27,6 +27,7 @@ def write_merged(source: Path, adapter: PeftAdapter, folder: Path, dtype: torch.
     The shards and names stay the base's, so whatever loads the base loads the result.
     Without `dtype`, each tensor also keeps its type. A tied LM head that has an adapter becomes a weight of
     its own, beside the embeddings. Weights in FP8 become `dtype`, or bfloat16, and lose their scales.
+    Experts in MXFP4 take no adapter, and are copied as they are.
     """
     raw_config = read_json(source / "config.json")
     config = DecoderConfig.parse(raw_config)
@@ -74,8 +75,9 @@ def write_merged(source: Path, adapter: PeftAdapter, folder: Path, dtype: torch.
     if unties:
         for part in (raw_config, raw_config.get("text_config") or {}):
             part["tie_word_embeddings"] = False
-    if unties or config.fp8_block:
+    if config.fp8_block:
         fp8.drop_quantization_config(raw_config)
+    if unties or config.fp8_block:
         write_json(folder / "config.json", raw_config)
 
 

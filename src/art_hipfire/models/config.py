@@ -7,7 +7,7 @@ from typing import Any
 from art_hipfire.models.families.base import Family
 from art_hipfire.models.families.registry import find_family
 from art_hipfire.models.families.rope import max_positions
-from art_hipfire.models.formats import fp8
+from art_hipfire.models.formats import fp8, mxfp4
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.specs import (
     AttentionSpec,
@@ -53,13 +53,15 @@ class DecoderConfig:
     tied: bool  # The LM head is the embedding matrix.
     wrapped: bool  # The text model lies inside a multimodal wrapper, as in the published Qwen3.5.
     fp8_block: fp8.Block | None = None  # Set if the checkpoint stores matrices in FP8.
+    mxfp4_experts: bool = False
     kv_q8: bool = False  # Keys and values are rounded to Q8, in the cache and in training alike.
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> "DecoderConfig":
         """Reads the contents of config.json. Raises ModelError if the decoder would compute it wrongly."""
         family = find_family(raw.get("model_type"))
-        fp8_block = fp8.read_block(raw)
+        mxfp4_experts = family.interleaved_experts and mxfp4.is_stated(raw)
+        fp8_block = None if mxfp4_experts else fp8.read_block(raw)
         for fields in (raw, raw.get("text_config")):
             if isinstance(fields, dict):
                 _check_fixed_fields(family, fields)
@@ -75,6 +77,7 @@ class DecoderConfig:
                 tied=bool(raw.get("tie_word_embeddings", text_config.tie_word_embeddings)),
                 wrapped=bool(raw.get("text_config")),
                 fp8_block=fp8_block,
+                mxfp4_experts=mxfp4_experts,
             )
         except (ArithmeticError, AttributeError, KeyError, RuntimeError, TypeError) as error:
             raise ModelError(f"invalid config.json: {error!r}") from error

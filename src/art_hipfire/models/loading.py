@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from art_hipfire.models.decoder import Network
 from art_hipfire.models.families.llama import LLAMA
 from art_hipfire.models.families.qwen2 import QWEN2
 from art_hipfire.models.families.qwen3 import QWEN3
+from art_hipfire.models.formats import interleaved_experts
 from art_hipfire.models.formats.checkpoint import TensorReader
 from art_hipfire.models.formats.source import (
     ModelError,
@@ -25,7 +27,8 @@ from art_hipfire.models.formats.source import (
     resolve,
 )
 from art_hipfire.models.mtp import MtpHead, supports_mtp
-from art_hipfire.models.quantizing_loader import for_kernels, quantize_weight, wants_mq4
+from art_hipfire.models.quantizing_loader import for_kernels, is_routed_experts, quantize_weight, wants_mq4
+from hipfire_kernels.mxfp4 import Mxfp4Weight
 from hipfire_kernels.packed import QuantizedWeight
 
 _DTYPES = {
@@ -98,8 +101,13 @@ def load_network(
 
     def load(
         reader: TensorReader, name: str, shape: tuple[int, ...], dtype: torch.dtype | None
-    ) -> Tensor | QuantizedWeight:
-        weight = reader.get(name, shape)
+    ) -> Tensor | QuantizedWeight | Mxfp4Weight:
+        if config.family.interleaved_experts and is_routed_experts(name):
+            weight = interleaved_experts.read(reader, name, shape, network_dtype, torch_device)
+        else:
+            weight = reader.get(name, shape)
+        if isinstance(weight, Mxfp4Weight):
+            return weight
         if quantizing:
             weight = quantize_weight(name, weight, network_dtype, torch_device)
         return for_kernels(name, weight, dtype or network_dtype, torch_device)
@@ -151,6 +159,18 @@ def read_config(model: str) -> DecoderConfig:
             f"its architecture is {contents.architecture}, but its config is that of {expected}"
         )
     return config
+
+
+def transformers_options(config: DecoderConfig) -> dict[str, Any]:
+    """Options of `from_pretrained` with which transformers computes on a checkpoint's values, as we do.
+
+    Otherwise it would look for kernels of its own, which for FP8 round the activations too.
+    """
+    from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
+
+    if config.mxfp4_experts:
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
+    return {"quantization_config": FineGrainedFP8Config(dequantize=True)} if config.fp8_block else {}
 
 
 def hipfire_id(config: DecoderConfig) -> int:

@@ -8,7 +8,7 @@ from art_hipfire.models.layers.weights import TensorLoader
 from hipfire_kernels.packed import GROUP, Q8_GROUP, QuantizedWeight, quantize
 
 _EMBEDDINGS = ("model.embed_tokens.weight", "model.embed_tokens_per_layer.weight")
-_ROUTERS = (".mlp.gate.weight", ".shared_expert_gate.weight", ".router.proj.weight")
+_ROUTERS = (".mlp.gate.weight", ".shared_expert_gate.weight", ".router.proj.weight", ".router.weight")
 
 
 def wants_mq4(weights: str | None) -> bool:
@@ -19,7 +19,7 @@ def wants_mq4(weights: str | None) -> bool:
 
 
 def is_routed_experts(name: str) -> bool:
-    """Whether the named tensor stacks one matrix for each of a layer's routed experts."""
+    """Whether the named tensor stacks a matrix, or a bias, for each of a layer's routed experts."""
     return ".experts." in name
 
 
@@ -27,7 +27,7 @@ def quantize_weight(
     name: str, weight: Tensor | QuantizedWeight, dtype: torch.dtype, device: torch.device
 ) -> Tensor | QuantizedWeight:
     """The weight in MQ4 where its role and width allow that, or else in Q8, or else unchanged."""
-    if isinstance(weight, QuantizedWeight):
+    if isinstance(weight, QuantizedWeight) or name.endswith("_bias"):
         return weight
     width = weight.shape[-1]
     mq4 = width % GROUP == 0 and name not in _EMBEDDINGS and not name.endswith(_ROUTERS)

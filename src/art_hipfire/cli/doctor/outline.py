@@ -27,7 +27,8 @@ from art_hipfire.models.formats.source import (
 from art_hipfire.models.lora import Lora, LoraSpec
 from art_hipfire.models.mtp import MtpHead, supports_mtp
 from art_hipfire.models.quantizing_loader import for_kernels, is_routed_experts, quantize_weight, wants_mq4
-from hipfire_kernels.packed import QuantizedWeight, quantize
+from hipfire_kernels.mxfp4 import Mxfp4Weight
+from hipfire_kernels.packed import ExpertWeight, QuantizedWeight, quantize
 
 _CPU = torch.device("cpu")
 _PACKED_KINDS = {TensorType.Q8: "q8", TensorType.MQ4: "mq4", TensorType.MQ4_F32: "mq4"}
@@ -57,8 +58,10 @@ class Outline(Network):
         quantizing = wants_mq4(weights) and not path
         self.parameters = 0
 
-        def load(name: str, shape: tuple[int, ...], fixed: torch.dtype | None) -> Tensor | QuantizedWeight:
+        def load(name: str, shape: tuple[int, ...], fixed: torch.dtype | None) -> ExpertWeight:
             self.parameters += math.prod(shape)
+            if config.mxfp4_experts and len(shape) == 3:
+                return Mxfp4Weight.empty(shape, dtype, torch.device("meta"))
             # Formats apply row by row, so the loader's treatment of one row gives the format of the whole.
             zeros = torch.zeros(*[1] * (len(shape) - 1), shape[-1])
             if quantizing:

@@ -3,18 +3,19 @@
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoModelForCausalLM
 
 from art_hipfire.cli.doctor.outline import Outline
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.formats import fp8
 from art_hipfire.models.formats.checkpoint import TensorReader, plain_name
 from art_hipfire.models.formats.source import resolve
-from art_hipfire.models.quantizing_loader import quantize_weight
+from art_hipfire.models.loading import transformers_options
+from art_hipfire.models.quantizing_loader import is_routed_experts, quantize_weight
 from hipfire_kernels.packed import QuantizedWeight
 
 _CPU = torch.device("cpu")
@@ -40,8 +41,7 @@ class Reference:
         self._network = network
         folder = resolve(model)
         options: dict[str, Any] = {"dtype": network.dtype, "experts_implementation": "eager"}
-        if network.config.fp8_block:
-            options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
+        options |= transformers_options(network.config)
         with _as_no_reference():
             loaded: Any = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
         self._model, report = loaded
@@ -81,11 +81,18 @@ class Reference:
     def _rounded(self, parameter: nn.Parameter, checkpoint: TensorReader) -> Tensor:
         """Quantises the stored values, as the loader does. The parameter's may have been rounded already."""
         name = self._names[parameter]
+        network = self._network
+        interleaved = network.config.family.interleaved_experts and is_routed_experts(name)
+        if interleaved and name not in checkpoint.keys:  # It is in MXFP4, and stays so.
+            return parameter.data
         stored = checkpoint.get(name, tuple(parameter.shape))
-        weight = quantize_weight(name, stored, self._network.dtype, self._network.device)
+        if interleaved:  # MQ4 rounds each output by itself, so the order of the outputs does not matter.
+            stored = cast(Tensor, stored).transpose(1, -1)
+        weight = quantize_weight(name, stored, network.dtype, network.device)
         if not isinstance(weight, QuantizedWeight):
             return parameter.data
-        return replace(weight, codes=weight.codes.cpu(), scales=weight.scales.cpu()).dense()
+        values = replace(weight, codes=weight.codes.cpu(), scales=weight.scales.cpu()).dense()
+        return values.mT if interleaved else values
 
 
 def _check_scales(model: nn.Module, unread: Iterable[str], block: fp8.Block) -> None:

@@ -7,12 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoModelForCausalLM
 
 from art_hipfire.export.model_card import quantization_options
 from art_hipfire.models.formats.peft_files import CONFIG_FILE
 from art_hipfire.models.formats.source import resolve, shard_names
-from art_hipfire.models.loading import load_network, pick_device, pick_dtype, read_config
+from art_hipfire.models.loading import (
+    load_network,
+    pick_device,
+    pick_dtype,
+    read_config,
+    transformers_options,
+)
 from art_hipfire.models.lora import Lora
 from art_hipfire.models.masks import GrammarMasks
 from art_hipfire.models.tokenizer import load_tokenizer
@@ -130,14 +136,12 @@ def _our_logprobs(
 
 
 def _load_in_transformers(folder: Path, base_model: str, dtype: torch.dtype, device: torch.device) -> Any:
-    if not (folder / CONFIG_FILE).exists():
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
-    options: dict[str, Any] = {"dtype": dtype, "device_map": device}
-    if read_config(base_model).fp8_block:
-        # Otherwise transformers would round the activations to FP8 too, which the run did not.
-        options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-    model: Any = AutoModelForCausalLM.from_pretrained(resolve(base_model), **options)
-    model.load_adapter(str(folder))
+    is_adapter = (folder / CONFIG_FILE).exists()
+    weights = resolve(base_model) if is_adapter else folder
+    options = transformers_options(read_config(str(weights)))
+    model: Any = AutoModelForCausalLM.from_pretrained(weights, dtype=dtype, device_map=device, **options)
+    if is_adapter:
+        model.load_adapter(str(folder))
     return model
 
 

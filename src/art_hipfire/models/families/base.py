@@ -30,6 +30,7 @@ class Family:
         read_fields: The fields of `config.FIXED_FIELDS` that this family does read.
         lookalike_modules: A regular expression for the modules of the multimodal wrapper that PEFT would
             take for the text model's, because their names end alike.
+        interleaved_experts: The experts lie as in `formats/interleaved_experts.py`, and may be in MXFP4.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Family:
     fixed_fields: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     read_fields: tuple[str, ...] = ()
     lookalike_modules: str | None = None
+    interleaved_experts: bool = False
 
 
 def read_layer_types(text_config: Any, supported: tuple[str, ...] = ("full_attention",)) -> list[str]:

@@ -2,6 +2,7 @@
 
 from art_hipfire.models.families.base import Family
 from art_hipfire.models.families.gemma4 import GEMMA4
+from art_hipfire.models.families.gpt_oss import GPT_OSS
 from art_hipfire.models.families.llama import LLAMA
 from art_hipfire.models.families.qwen2 import QWEN2
 from art_hipfire.models.families.qwen3 import QWEN3
@@ -10,7 +11,7 @@ from art_hipfire.models.families.qwen3_5_moe import QWEN3_5_MOE
 from art_hipfire.models.families.qwen3_moe import QWEN3_MOE
 from art_hipfire.models.formats.source import ModelError
 
-FAMILIES = (QWEN3_5, QWEN3_5_MOE, QWEN3, QWEN3_MOE, QWEN2, LLAMA, GEMMA4)
+FAMILIES = (QWEN3_5, QWEN3_5_MOE, QWEN3, QWEN3_MOE, QWEN2, LLAMA, GEMMA4, GPT_OSS)
 
 
 def find_family(model_type: object) -> Family:

@@ -91,6 +91,12 @@ class TensorReader:
         sidecar = f"{name.removesuffix('.weight')}.awq_scale.weight"
         return self._with_awq(tensor, sidecar) if sidecar in self.keys else tensor
 
+    def get_raw(self, name: str) -> Stored:
+        """The tensor with this plain name, of any shape and type. Raises ModelError if it is missing."""
+        if name not in self.keys:
+            raise ModelError(f"{self._model} lacks the tensor {name}")
+        return self._read(self.keys[name])
+
     def skip(self, modules: Container[str]) -> None:
         """Counts the tensors of these modules as read, if the checkpoint has any."""
         self._unread -= {key for name, key in self.keys.items() if name.rpartition(".")[0] in modules}

@@ -18,7 +18,7 @@ from hipfire_kernels.packed import QuantizedWeight, Weight, concatenate
 TensorLoader = Callable[[str, tuple[int, ...], torch.dtype | None], Any]
 """Returns the tensor of this name and shape, on the device. A dtype of None means the network's.
 
-A matrix may come as a `QuantizedWeight`.
+A matrix may come as a `QuantizedWeight`, and those of experts as an `Mxfp4Weight` too.
 """
 
 Loras = Mapping["Projection | LmHead", PackedLora]
