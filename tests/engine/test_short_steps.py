@@ -66,7 +66,7 @@ def test_a_span_that_a_group_shares_is_read_once():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="only a GPU has short steps")
-@pytest.mark.parametrize("name", ["qwen3.5", "llama", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3.5", "llama", "gemma4", "gpt-oss"])
 async def test_turns_under_a_long_shared_prompt_have_the_trainers_logprobs(checkpoint, name):
     folder = checkpoint(name)
     device, dtype, members = "cuda", "bfloat16", 40
