@@ -234,3 +234,41 @@ def test_no_tensor_waits_for_the_garbage_collector(checkpoint, short_runs, monke
         gc.set_debug(0)
         gc.garbage.clear()
         gc.enable()
+
+
+def test_shared_kv_gives_the_same_bits_whichever_layers_are_recomputed(
+    checkpoint, short_runs, monkeypatch, device
+):
+    folder = checkpoint("gemma4")
+    network = network_of(folder, device, "float32")
+    scorer = scorer_of(folder, device, "float32", tree_tokens=40)
+    episodes = [[TurnTokens(random_tokens(37), random_tokens(9, seed))] for seed in (1, 2)]
+    assert depth(scorer.prepare(episodes).microbatches) == 2
+    adapter = random_adapter(network)
+
+    def gradients(layers):
+        """The products of the last `layers` layers are kept."""
+        kept = layers * network.product_bytes()
+        monkeypatch.setattr(activations, "_budget", lambda _, tree: kept * len(tree.positions))
+        return tree_backward(scorer, episodes, adapter)
+
+    whole = gradients(100)
+    for layers in (0, 2):
+        assert_equal(gradients(layers), whole)
+
+
+def test_a_failed_update_frees_its_shared_kv(checkpoint, monkeypatch):
+    folder = checkpoint("gemma4")
+    scorer = scorer_of(folder, "cpu", "float32")
+    attend, keys = ops.tree_attention, []
+    monkeypatch.setattr(
+        ops, "tree_attention", lambda q, k, *rest: keys.append(weakref.ref(k)) or attend(q, k, *rest)
+    )
+    monkeypatch.setattr(activations, "_budget", lambda *_: 0)
+    batch = scorer.prepare([[TurnTokens(random_tokens(9), random_tokens(3, 1))]])
+    with pytest.raises(ZeroDivisionError):
+        scorer.backward(
+            batch, random_adapter(network_of(folder, "cpu", "float32")).trainable(), lambda *_: 1 / 0
+        )
+    gc.collect()
+    assert {key() is None for key in keys} == {True}

@@ -156,21 +156,26 @@ class LogprobModel:
         tokens = microbatch.tokens
         slopes = None
         if microbatch.children:
-            with torch.no_grad():
+            with torch.no_grad(), past.one_pass():
                 slopes = self._score(microbatch, self._hidden(tokens, past, state.loras), state)
             for child in microbatch.children:
                 self._backward(child, carries, state)
-        hidden = self._hidden(tokens, past, state.loras, activations.layer_runner(self._network, past.tree))
-        if not microbatch.children:
-            slopes = self._score(microbatch, hidden, state)
-        for trajectory in microbatch.trajectories:
-            state.differentiate_loss(trajectory)
-        # `hidden` needs no gradient if only the head has an adapter.
-        pairs = [
-            pair for pair in self._head_gradient(microbatch, hidden, slopes, state) if pair[0].requires_grad
-        ]
-        del slopes
-        torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
+        with past.one_pass():
+            hidden = self._hidden(
+                tokens, past, state.loras, activations.layer_runner(self._network, past.tree)
+            )
+            if not microbatch.children:
+                slopes = self._score(microbatch, hidden, state)
+            for trajectory in microbatch.trajectories:
+                state.differentiate_loss(trajectory)
+            # `hidden` needs no gradient if only the head has an adapter.
+            pairs = [
+                pair
+                for pair in self._head_gradient(microbatch, hidden, slopes, state)
+                if pair[0].requires_grad
+            ]
+            del slopes
+            torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])
         state.adapter.collect_gradients(state.loras)
 
     # The head stays out of autograd's graph, which would keep a tensor of tokens by vocabulary.

@@ -1,7 +1,8 @@
 """How layers see earlier tokens in training: through a prefix tree, differentiably and with no cache."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -25,6 +26,17 @@ class TreePast:
     exported: Sequence[RunCarries] = ()
     _shared_kv: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
+    @contextmanager
+    def one_pass(self) -> Generator[None]:
+        """Drops the keys and values that layers shared, after a forward pass and any backward pass.
+
+        Their graph may refer to this object, in a cycle that the garbage collector cannot see.
+        """
+        try:
+            yield
+        finally:
+            self._shared_kv.clear()
+
     def attend(
         self, layer: int, q: Tensor, k: Tensor | None, v: Tensor | None, options: AttentionOptions
     ) -> Tensor:
@@ -38,7 +50,8 @@ class TreePast:
         v = ops.with_inherited(v, self.tree, self._carries("values", layer))
         if layer in self.config.shared_kv_layers:
             # A copy is never recomputed, so a reader's backward pass needs nothing else of this layer.
-            k, v = self._shared_kv[layer] = k.clone(), v.clone()
+            k, v = k.clone(), v.clone()
+            self._shared_kv.setdefault(layer, (k, v))  # unless this is the layer's recomputation
         return ops.tree_attention(q, k, v, self.tree, options)
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor) -> Tensor:
