@@ -151,6 +151,15 @@ def test_stored_keys_and_values_of_a_layer_that_shares_are_left_out(checkpoint, 
         load_network(str(folder), device="cpu")
 
 
+def test_so_are_their_adapters(checkpoint, tmp_path):
+    network = network_of(checkpoint("gemma4"), "cpu")
+    own = random_adapter(network).tensors
+    idle = {key.replace(".2.", ".4."): x.clone() for key, x in own.items() if ".2.self_attn.k_proj" in key}
+    assert len(idle) == 2
+    PeftAdapter(8, 16, own | idle).write(tmp_path, "base", wrapped=False)
+    assert Lora.load(tmp_path, network).tensors.keys() == own.keys()
+
+
 def test_we_load_pefts_default_adapter_for_the_published_class(checkpoint, tmp_path):
     folder = checkpoint("gemma4-moe")
     torch.manual_seed(0)

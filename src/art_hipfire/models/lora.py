@@ -83,7 +83,9 @@ class Lora:
         config = _for_network(LoraSpec(stored.rank, stored.alpha), network)
         path = Path(folder) / TENSORS_FILE
         rank = config.rank
-        unbound = dict(stored.tensors)
+        # Older releases of transformers had these modules and never ran them, so PEFT adapted them in vain.
+        unused = network.config.unused_modules()
+        unbound = {key: x for key, x in stored.tensors.items() if key.rsplit(".", 2)[0] not in unused}
         _drop_saved_head(unbound, network, path)
         for key, copy in copied_factors(unbound, network.config.keys_as_values()).items():
             if key in unbound and unbound[key].equal(copy):  # as an export has it
