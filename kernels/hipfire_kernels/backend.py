@@ -9,8 +9,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from hipfire_kernels.activation import Activation
-from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, ExpertRoutes, PackedLora, Segments, Tree
+from hipfire_kernels.layout import (
+    PLAIN_ATTENTION,
+    Activation,
+    AttentionOptions,
+    ExpertRoutes,
+    PackedLora,
+    Segments,
+    Tree,
+)
 from hipfire_kernels.packed import ExpertWeight, QuantizedWeight, Weight
 from hipfire_kernels.q8 import Q8Pool
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hipfire_kernels.activation import SILU, Activation
 from hipfire_kernels.backend import KernelBackend
-from hipfire_kernels.layout import ExpertRoutes
+from hipfire_kernels.layout import SILU, Activation, ExpertRoutes
 from hipfire_kernels.packed import ExpertWeight, QuantizedWeight, unrotate
 
 

@@ -1,16 +1,42 @@
-"""Descriptions of a batch. All of a batch's tokens lie on one flat axis, and a row is one of those tokens."""
+"""What the kernels are told of a batch and of a layer's options.
 
+All of a batch's tokens lie on one flat axis, and a row is one of those tokens.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 # The delta rule adds this to the squared length of a query or key before normalising it.
 L2_NORM_EPS = 1e-6
+# GELU's tanh approximation equals x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x**2)).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+@dataclass(frozen=True)
+class Activation:
+    """How a gated linear unit joins the outputs of its `gate` and `up` projections.
+
+    - "silu" gives silu(gate) * up.
+    - "gelu_tanh" gives gelu(gate) * up, with GELU's tanh approximation.
+    - "clamped_silu" gives gate * sigmoid(alpha * gate) * (up + 1), after the gate is clamped to at most
+      `limit`, and up to within `limit` of 0.
+    """
+
+    kind: Literal["silu", "gelu_tanh", "clamped_silu"]
+    alpha: float = 1.0
+    limit: float = math.inf
+
+
+SILU = Activation("silu")
+GELU_TANH = Activation("gelu_tanh")
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from hipfire_kernels import cpu
-from hipfire_kernels.activation import Activation
 from hipfire_kernels.backend import KernelBackend
 from hipfire_kernels.backward import recompute
 from hipfire_kernels.backward.carry import NO_CARRIES, Carries
 from hipfire_kernels.experts import ExpertWeights
-from hipfire_kernels.layout import PLAIN_ATTENTION, AttentionOptions, PackedLora, Segments, Tree
+from hipfire_kernels.layout import PLAIN_ATTENTION, Activation, AttentionOptions, PackedLora, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight, StackedWeights, Weight, unrotate
 from hipfire_kernels.q8 import Q8Pool, rounded
 from hipfire_kernels.short_step import SpanLimits

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from hipfire_kernels import cpu, gpu
-from hipfire_kernels.activation import SILU
 from hipfire_kernels.gpu import tiles
-from hipfire_kernels.layout import PackedLora
+from hipfire_kernels.layout import SILU, PackedLora
 from hipfire_kernels.packed import quantize
 from tests.kernels.cases import DEVICE, INTERPRETED, close, dtypes, host, rand, same, seeded  # noqa: F401
 

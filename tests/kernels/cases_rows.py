@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from hipfire_kernels import cpu, gpu, ops
-from hipfire_kernels.activation import GELU_TANH, SILU, Activation
+from hipfire_kernels.layout import GELU_TANH, SILU, Activation
 from tests.kernels.cases import DEVICE, HOST, close, dtypes, host, rand, seeded  # noqa: F401
 
 backends = pytest.mark.parametrize(

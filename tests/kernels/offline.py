@@ -15,9 +15,17 @@ from triton.language import target_info
 from triton.runtime import jit
 
 from hipfire_kernels import gpu
-from hipfire_kernels.activation import GELU_TANH, SILU, Activation
 from hipfire_kernels.gpu import tiles
-from hipfire_kernels.layout import AttentionOptions, PackedLora, Segment, Segments, Tree
+from hipfire_kernels.layout import (
+    GELU_TANH,
+    SILU,
+    Activation,
+    AttentionOptions,
+    PackedLora,
+    Segment,
+    Segments,
+    Tree,
+)
 from hipfire_kernels.mxfp4 import Mxfp4Weight
 from hipfire_kernels.packed import QuantizedWeight
 from hipfire_kernels.q8 import Q8Pool

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hipfire_kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation
+from hipfire_kernels.layout import GELU_CUBIC, GELU_LINEAR, Activation
 from hipfire_kernels.packed import Weight
 
 _CHUNK_ROWS = 128  # few enough that their float32 temporaries stay in the CPU cache

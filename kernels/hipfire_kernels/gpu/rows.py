@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hipfire_kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation
 from hipfire_kernels.gpu.common import (
     cdiv,
     forward_options,
@@ -16,6 +15,7 @@ from hipfire_kernels.gpu.common import (
     wait_for_previous_kernel,
 )
 from hipfire_kernels.gpu.unpack import fuse_rotation, load_rotation, rotate_tile
+from hipfire_kernels.layout import GELU_CUBIC, GELU_LINEAR, Activation
 from hipfire_kernels.packed import Weight
 
 _GELU_LINEAR = tl.constexpr(GELU_LINEAR)

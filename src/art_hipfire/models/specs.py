@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from art_hipfire.models.formats.source import ModelError
-from hipfire_kernels.activation import SILU, Activation
+from hipfire_kernels.layout import SILU, Activation
 
 # The limit is far beyond any model, and small enough that a damaged config fails quickly.
 _MAX_SIZE = 1 << 18

@@ -17,7 +17,7 @@ from art_hipfire.models.specs import (
     SandwichLayerSpec,
     require_valid,
 )
-from hipfire_kernels.activation import GELU_TANH
+from hipfire_kernels.layout import GELU_TANH
 
 TENSOR_NAMES = qwen3.TENSOR_NAMES | {
     "mixer_output_norm": "model.layers.{layer}.post_attention_layernorm",

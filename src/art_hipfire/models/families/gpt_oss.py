@@ -7,7 +7,7 @@ from typing import Any
 from art_hipfire.models.families import llama
 from art_hipfire.models.families.base import Family, read_attention, read_layer_types
 from art_hipfire.models.specs import ExpertsSpec, LayerSpec, NormSpec, require_valid
-from hipfire_kernels.activation import Activation
+from hipfire_kernels.layout import Activation
 
 TENSOR_NAMES = llama.TENSOR_NAMES | {
     "sinks": "model.layers.{layer}.self_attn.sinks",
