@@ -19,6 +19,7 @@ from hipfire_kernels.short_step import Ints, SpanLimits, StepShape, aligned, row
 
 _MOST_COLUMNS = 9
 _PREPARED_ROWS = 64  # decode steps up to this size get their graphs at the start, and others on demand
+_PREPARED_DRAFTS = ((64, 32), (32, 32), (16, 8))  # and so do these (rows, segments) of steps with drafts
 _NO_SEGMENTS = np.zeros((0, len(Segment._fields)), np.int32)
 
 
@@ -71,13 +72,15 @@ class StepLauncher:
         _forward_short(program, shape, self._blank_inputs(program, shape).to(self._device))
 
     def capture(self, program: StepProgram, mixed: bool) -> None:
-        """Capture the commonest decode steps now, and with `mixed` the largest step with prompt tokens."""
+        """Capture the commonest decode steps now, and with `mixed` some whose segments have several rows."""
         if not self._graphs:
             return
         most = min(self._plan.slots, _PREPARED_ROWS)
         decodes = sorted({padded_rows(rows + 1, mixed=False) for rows in range(most)}, reverse=True)
         # The largest comes first, so that the other graphs fit into its memory.
         shapes = [self._graph_shape(self.graph_rows, 2, mixed=True)] * mixed
+        if mixed and self._plan.max_drafts:
+            shapes += [self._graph_shape(rows, segments, mixed=True) for rows, segments in _PREPARED_DRAFTS]
         for shape in shapes + [self._graph_shape(rows, rows, mixed=False) for rows in decodes]:
             forward = partial(_forward_short, program, shape)
             self._graphs.prepare(
