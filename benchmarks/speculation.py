@@ -1,17 +1,21 @@
 """Real acceptance and speed-up of speculative decoding, through the public client at temperature 1.
 
-    python -m benchmarks.speculation --json speculation.json [--only sql edit mtp lm_head]
+    python -m benchmarks.speculation --json speculation.json [--only sql edit mtp adapter lm_head]
 
 Each workload samples the same batches with speculation off and then on, and fails if a token or a logprob
 differs. `sql` is examples/sql_agent.py after its warm start, and needs openai-agents. `edit` rewrites a
-Python function. `mtp` is a small Qwen3.5 that this script teaches together with its head. `lm_head` times
-nothing: it counts the draws that change when the LM head is rounded to MQ4, as it is for MTP drafts.
+Python function. `mtp` is a small Qwen3.5 that this script teaches together with its head.
+
+Two more time nothing. `adapter` runs examples/shop.py with speculation off and on, and fails unless the
+adapters have the same bytes. `lm_head` counts the draws that change when the LM head is rounded to MQ4, as
+it is for MTP drafts.
 """
 
 import argparse
 import asyncio
 import json
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Awaitable, Callable
@@ -27,13 +31,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import art_hipfire as art
 from art_hipfire.local import LocalBackend
 from art_hipfire.models.formats.source import resolve
+from art_hipfire.runs.folder import Run
 from benchmarks import file_edits, mtp_pupil
+from examples import shop
 from hipfire_kernels.packed import GROUP, quantize
 
 Model = art.TrainableModel[Any]
 Rollout = Callable[[Model, int], Awaitable[art.Trajectory]]  # given the task's number
 Figures = dict[str, Any]
-WORKLOADS = ("sql", "edit", "mtp", "lm_head")
+WORKLOADS = ("sql", "edit", "mtp", "adapter", "lm_head")
 
 
 @dataclass
@@ -158,6 +164,28 @@ async def mtp(flags: argparse.Namespace) -> Figures:
     return await run_workload(flags, "mtp", str(folder), rollout, sizes)
 
 
+async def adapter(flags: argparse.Namespace) -> Figures:
+    """The whole quickstart, on its own model."""
+    options: dict[str, Any] = {"model": flags.model, "steps": 1, "group_size": 2} if flags.tiny else {}
+    files = []
+    with tempfile.TemporaryDirectory() as path:
+        for speculate, depth in (("off", None), (flags.speculate, flags.draft_depth)):
+            own = shop.Flags(path=path, run_name=speculate, speculate=speculate, draft_depth=depth, **options)
+            await shop.main(own)
+            run = Run.at(path, "demo", speculate)
+            files.append((run.checkpoint_folder(own.steps) / "adapter_model.safetensors").read_bytes())
+        rows = [row for row in run.history() if "throughput/drafted_tokens" in row]
+    if files[0] != files[1]:
+        raise AssertionError("speculation changed the adapter")
+    if not rows:
+        raise AssertionError("nothing was drafted, so equal adapters show nothing: give --draft-depth")
+    drafted = sum(row["throughput/drafted_tokens"] for row in rows)
+    accepted = sum(row["throughput/drafted_tokens"] * row["throughput/draft_acceptance"] for row in rows)
+    return {
+        "adapter": {"steps": own.steps, "equal": True, "drafted": drafted, "acceptance": accepted / drafted}
+    }
+
+
 @torch.no_grad()
 def lm_head(flags: argparse.Namespace) -> Figures:
     """The share of draws that an MQ4 copy of the LM head changes under shared noise, on prose and on code."""
@@ -205,8 +233,8 @@ def main() -> None:
     failed = []
     for name in flags.only:
         try:
-            timed = {"sql": sql, "edit": edit, "mtp": mtp}.get(name)
-            figures = asyncio.run(timed(flags)) if timed else lm_head(flags)
+            workload = {"sql": sql, "edit": edit, "mtp": mtp, "adapter": adapter}.get(name)
+            figures = asyncio.run(workload(flags)) if workload else lm_head(flags)
         except Exception:  # The other workloads still run.
             traceback.print_exc()
             failed.append(name)

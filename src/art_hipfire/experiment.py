@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Experiment"]
 
-_ENGINE_FLAGS = {"context", "device", "dtype", "kv", "weights", "slots", "store"}
+_ENGINE_FLAGS = {"context", "device", "dtype", "kv", "weights", "slots", "store", "speculate", "draft_depth"}
+_REDECLARABLE_FLAGS = {"workers", "store", "speculate", "draft_depth"}
 _FLAGS_BY_BACKEND = {
     "local": {*_ENGINE_FLAGS, "sampler", "sampler_url"},
     "ray": {*_ENGINE_FLAGS, "workers"},
@@ -47,6 +48,10 @@ class Experiment(BaseModel):
     weights: Literal["auto", "mq4"] | None = Field(None, description="mq4 packs weights into 4 bits")
     slots: int | None = Field(None, description="sequences sampled at once")
     context: int | None = Field(None, description="the longest sequence, in tokens")
+    speculate: Literal["auto", "off", "ngram", "mtp"] | None = Field(
+        None, description="what drafts tokens ahead, which changes only the speed; auto if omitted"
+    )
+    draft_depth: int | None = Field(None, ge=1, le=7, description="tokens drafted in a step; as many as pay")
 
     @classmethod
     def parse(cls, argv: Sequence[str] | None = None) -> Self:
@@ -92,10 +97,10 @@ class Experiment(BaseModel):
 
     @classmethod
     def _backend_flags(cls) -> set[str]:
-        """The flags that go to a backend. A subclass that declares `workers` or `store` keeps that flag."""
+        """The flags that go to a backend. A subclass that declares one like `workers` keeps that flag."""
         subclasses = (kind for kind in cls.__mro__ if issubclass(kind, Experiment) and kind is not Experiment)
         redeclared = {name for kind in subclasses for name in inspect.get_annotations(kind)}
-        return set().union(*_FLAGS_BY_BACKEND.values()) - (redeclared & {"workers", "store"})
+        return set().union(*_FLAGS_BY_BACKEND.values()) - (redeclared & _REDECLARABLE_FLAGS)
 
     @classmethod
     def _parser(cls) -> argparse.ArgumentParser:

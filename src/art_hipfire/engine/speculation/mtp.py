@@ -93,7 +93,8 @@ class MtpDrafter:
         if new:
             self._followed.update(new)
             numbers = self._runner.launcher.upload(np.array([slot.number for slot in new]))
-            self._hidden[: self._own_states].unflatten(0, (-1, self._ring))[numbers] = 0
+            # Assigning 0 through an index would copy it to the GPU, and wait for the step before.
+            self._hidden[: self._own_states].unflatten(0, (-1, self._ring)).index_fill_(0, numbers.long(), 0)
 
     def finish(self, sequence: Sequence) -> None:
         """The head learns nothing from earlier sequences."""
