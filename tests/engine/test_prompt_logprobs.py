@@ -20,7 +20,9 @@ async def score(engine, prompt, adapter=None, top=0, **fields):
     return chunk.prompt_logprobs
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("qwen3.5", "bfloat16"), ("llama", "float32")])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("qwen3.5", "bfloat16"), ("llama", "float32"), ("gemma4-moe", "float32")]
+)
 async def test_they_equal_the_samplers_and_the_trainers(checkpoint, device, name, dtype, monkeypatch):
     monkeypatch.setattr(core, "PROMPT_LOGIT_ROWS", 7)
     folder = checkpoint(name)
