@@ -4,7 +4,7 @@ import pytest
 
 import art_hipfire as art
 from tests.support.errand import NO_THINKING, ask, new_backend, new_model, tensors
-from tests.support.taught import TOOLS
+from tests.support.taught import CITIES, TOOLS
 
 QUESTION = [{"role": "user", "content": "What is the weather in Paris and Oslo?"}]
 
@@ -39,7 +39,13 @@ async def test_stop_strings_and_limits_cut_a_run_of_accepted_drafts_where_they_c
     taught, tmp_path, device
 ):
     """The first reply is finished, so the n-gram drafter offers the later ones all of its tokens."""
-    common = {"messages": QUESTION, "seed": 0, "top_logprobs": 2, "extra_body": NO_THINKING}
+    common = {
+        "messages": QUESTION,
+        "temperature": 0.3,
+        "seed": 0,
+        "top_logprobs": 2,
+        "extra_body": NO_THINKING,
+    }
     cases = [{"max_tokens": 60, "tools": TOOLS}, {"max_tokens": 60}, {"max_tokens": 13}]
     cases += [
         {"max_tokens": 60, "stop": stop} for stop in ("city", "ris\n</", ["Oslo", "never"], "Paris, France")
@@ -64,7 +70,7 @@ async def test_a_run_trains_the_same_adapter_with_and_without_drafts(
 ):
     async def attempt(model, member):
         with art.Trajectory(reward=member) as trajectory:
-            await ask(model, messages=QUESTION, max_tokens=20 + member, temperature=1.5)
+            await ask(model, f"What time is it in {CITIES[member]}?", max_tokens=30, temperature=1.5)
         return trajectory
 
     base_model = taught if drafter == "ngram" else checkpoint("qwen3.5-published")
