@@ -22,7 +22,7 @@ class GrammarReply(NamedTuple):
 
 
 @dataclass
-class _Replay:
+class _RunningReply:
     """One reply, as far as it has been replayed."""
 
     reply: GrammarReply
@@ -63,11 +63,11 @@ def replay_grammars(
     results: dict[GrammarReply, list[Mask | int]] = {reply: [] for reply in replies}
     distinct_masks: dict[bytes, Mask] = {}
     waiting = (reply for reply in results if reply.ids)
-    running: list[_Replay] = []
+    running: list[_RunningReply] = []
     while (new := list(islice(waiting, _TOGETHER - len(running)))) or running:
         check_cancelled()
         for reply in new:
-            replay = _Replay(
+            replay = _RunningReply(
                 reply, masks.start(reply.grammar, reply.stop_ids), distinct_masks, results[reply]
             )
             replay.add(replay.matcher.choices())
@@ -78,7 +78,7 @@ def replay_grammars(
     return results
 
 
-def _advance(masks: GrammarMasks, replays: list[_Replay]) -> None:
+def _advance(masks: GrammarMasks, replays: list[_RunningReply]) -> None:
     """Moves each replay on by one token."""
     moving = []
     for replay in replays:
