@@ -7,8 +7,8 @@ differs. `sql` is examples/sql_agent.py after its warm start, and needs openai-a
 Python function. `mtp` is a small Qwen3.5 that this script teaches together with its head.
 
 Two more time nothing. `adapter` runs examples/shop.py with speculation off and on, and fails unless the
-adapters have the same bytes. `lm_head` counts the draws that change when the LM head is rounded to MQ4, as
-it is for MTP drafts.
+adapters have the same bytes. `lm_head` counts the draws that change when the LM head is rounded to MQ4, and
+when its likeliest logits are then computed again, as for MTP drafts.
 """
 
 import argparse
@@ -31,9 +31,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import art_hipfire as art
 from art_hipfire.local import LocalBackend
 from art_hipfire.models.formats.source import resolve
+from art_hipfire.models.mtp import approximate_logits
 from art_hipfire.runs.folder import Run
 from benchmarks import file_edits, mtp_pupil
 from examples import shop
+from hipfire_kernels import ops
 from hipfire_kernels.packed import GROUP, quantize
 
 Model = art.TrainableModel[Any]
@@ -192,18 +194,23 @@ def lm_head(flags: argparse.Namespace) -> Figures:
     folder = resolve(flags.model)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-    weight = model.lm_head.weight
-    width = weight.shape[1]
-    rounded = quantize(F.pad(weight, (0, -width % GROUP)), "mq4", torch.float32).dense()[:, :width]
+    padding = (0, -model.config.hidden_size % GROUP)
+    weight = F.pad(model.lm_head.weight, padding)
+    rounded = quantize(weight, "mq4", torch.float32)
     root = Path(__file__).parents[1]
     torch.manual_seed(0)
     figures = {}
     for kind, path in (("prose", "docs/architecture.md"), ("code", "examples/sql_agent.py")):
         ids = tokenizer.encode((root / path).read_text())[: 16 if flags.tiny else 1024]
-        hidden = model.model(torch.tensor([ids]), use_cache=False).last_hidden_state[0]
+        hidden = F.pad(model.model(torch.tensor([ids]), use_cache=False).last_hidden_state[0], padding)
         noise = -torch.empty(len(ids), len(weight)).exponential_().log()
-        exact, drafted = ((hidden @ matrix.T + noise).argmax(1) for matrix in (weight, rounded))
-        figures[f"lm_head_{kind}"] = {"draws": len(ids), "changed": (exact != drafted).float().mean().item()}
+        draws = (hidden @ weight.T + noise).argmax(1)
+        copies = {
+            "rounded": ops.logits(hidden, rounded),
+            "rescored": approximate_logits(hidden, weight, rounded),
+        }
+        changed = {key: ((x + noise).argmax(1) != draws).float().mean().item() for key, x in copies.items()}
+        figures[f"lm_head_{kind}"] = {"draws": len(ids), **changed}
     return figures
 
 

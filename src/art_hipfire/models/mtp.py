@@ -27,6 +27,7 @@ _TENSOR_NAMES = {
     "final_norm": "mtp.norm",
 }
 _LARGE_HEAD_BYTES = 128 << 20  # A smaller LM head is read in about the time of a few kernel launches.
+_RESCORED_TOKENS = 128
 
 
 def supports_mtp(config: DecoderConfig) -> bool:
@@ -66,12 +67,13 @@ class MtpHead:
         else:
             self._kv_weight = stacked.weight[queries:]
 
-        self._lm_head = _head_for_drafts(network)
+        self._lm_head = network.head.weight
+        self._rounded_lm_head = _rounded_lm_head(network)
         weights = [self._merge, *(projection.weight for projection in self._layer.projections)]
         if self._layer.experts:
             weights += [self._layer.experts.up, self._layer.experts.down]
-        if self._lm_head is not network.head.weight:
-            weights.append(self._lm_head)
+        if self._rounded_lm_head is not None:
+            weights.append(self._rounded_lm_head)
         self.weight_bytes = sum(weight.nbytes for weight in weights)
 
     def __call__(self, tokens: Tensor, hidden: Tensor, positions: Tensor, past: Past) -> Tensor:
@@ -91,6 +93,8 @@ class MtpHead:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The float32 logits of the head's hidden states."""
+        if self._rounded_lm_head is not None and isinstance(self._lm_head, Tensor):
+            return approximate_logits(hidden, self._lm_head, self._rounded_lm_head)
         return ops.logits(hidden, self._lm_head)
 
     def _input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
@@ -111,14 +115,27 @@ def _head_config(config: DecoderConfig) -> DecoderConfig:
     return replace(config, layers=(layer,), family=replace(config.family, tensor_names=names | _TENSOR_NAMES))
 
 
-def _head_for_drafts(network: Network) -> Tensor | QuantizedWeight:
-    """The LM head, or on a GPU an MQ4 copy of a large one, which a draft would spend most of its time on.
+def approximate_logits(hidden: Tensor, weight: Tensor, rounded: QuantizedWeight) -> Tensor:
+    """Logits from `rounded`, a packed copy of `weight`, with the likeliest ones computed again from `weight`.
+
+    Those are the best of each class of ids modulo `_RESCORED_TOKENS`, which is far cheaper than a top-k.
+    """
+    logits = ops.logits(hidden, rounded)
+    whole = len(weight) - len(weight) % _RESCORED_TOKENS
+    best = logits[:, :whole].unflatten(1, (-1, _RESCORED_TOKENS)).argmax(1)
+    ids = torch.arange(_RESCORED_TOKENS, device=best.device).add(best, alpha=_RESCORED_TOKENS)
+    exact = weight[ids].mul_(hidden[:, None]).sum(2, dtype=torch.float32)
+    return logits.scatter_(1, ids, exact)
+
+
+def _rounded_lm_head(network: Network) -> QuantizedWeight | None:
+    """On a GPU, an MQ4 copy of a large LM head, which a draft would otherwise spend most of its time on.
 
     The copy's rounding can only get a draft rejected: every token is checked against the network's own head.
     """
     weight = network.head.weight
     if network.device.type != "cuda" or isinstance(weight, QuantizedWeight):
-        return weight
+        return None
     if weight.nbytes < _LARGE_HEAD_BYTES or weight.shape[1] % GROUP:
-        return weight
+        return None
     return quantize(weight, "mq4", weight.dtype)
