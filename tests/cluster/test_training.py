@@ -172,7 +172,7 @@ async def test_distillation_agrees_with_the_direct_formula(rig, checkpoint, tmp_
 
 
 async def test_one_and_two_workers_sample_what_this_process_does(rig):
-    async with ClusterBackend(path=rig.root / "one", workers=1, **SIZES) as single:
+    async with ClusterBackend(path=rig.root / "one", workers=1, draft_depth=3, **SIZES) as single:
         local, one, two = [await rig.new(backend) for backend in (rig.local, single, rig.two)]
         metrics = [await step(model) for model in (local, one, two)]
         assert samples(local, 1) == samples(one, 1) == samples(two, 1)
@@ -180,6 +180,8 @@ async def test_one_and_two_workers_sample_what_this_process_does(rig):
         assert tensors(one._folder(), 1) == tensors(local._folder(), 1)
         assert_close(two, one, 1)
         assert_same_metrics(metrics[2], metrics[0])
+        await step(one, await remarks(one, [0, 1], max_tokens=20, logit_bias={"5": 100}))
+        assert one._run.history()[-1]["throughput/draft_acceptance"] > 0.8
 
         waiting = asyncio.create_task(ask(one, max_tokens=900, logit_bias={"5": 100}))
         await asyncio.sleep(0.1)
