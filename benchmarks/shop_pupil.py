@@ -18,6 +18,7 @@ It sees no held-out question. Run this from a checkout with the development pack
 
 import argparse
 import random
+import re
 import sys
 import time
 from functools import partial
@@ -40,14 +41,15 @@ from tests.support.tokenizer import make_tokenizer  # noqa: E402
 STEPS = 320
 ROWS = 16
 # The architectures of tests/support/checkpoints.py that can be taught, and their templates.
-TEMPLATES = {
-    "qwen3.5": "qwen3.5",
-    "qwen3-moe": "qwen3",
-    "gpt-oss": "gpt-oss",
-    "gemma4": "gemma4",
-    "gemma4-moe": "gemma4",
+TEMPLATES = {"qwen3.5": "qwen3.5", "qwen3-moe": "qwen3", "gpt-oss": "gpt-oss", "gemma4-moe": "gemma4"}
+# How the pupils of the last three differ from those architectures.
+SHAPE = {"num_hidden_layers": 3, "initializer_range": 0.05}
+SHAPES = {
+    "qwen3-moe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "gpt-oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "gemma4-moe": {"num_experts": 4, "top_k_experts": 2, "final_logit_softcapping": 30.0}
+    | {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "sliding_window": 48},
 }
-SHAPE = {"initializer_range": 0.05}
 
 Message = dict[str, Any]
 Row = tuple[list[int], list[int]]  # ids and labels
@@ -100,22 +102,38 @@ def labelled_turns(tokenizer: Any, template: str, messages: list[Message]) -> li
     return turns
 
 
+def train_tokenizer(base: Any, texts: list[str]) -> Any:
+    """A tokenizer for the task's text, with the template and the added tokens of `base`."""
+    tokenizer = base.train_new_from_iterator(texts, vocab_size=1000, show_progress=False)
+    tokenizer.add_tokens([token for token in base.added_tokens_decoder.values() if not token.special])
+    return tokenizer
+
+
+def new_pupil(family: str, tokenizer: Any, seed: int) -> torch.nn.Module:
+    torch.manual_seed(seed)
+    model = new_model(family, tokenizer, **SHAPE, **SHAPES[family])
+    for name, weight in model.named_parameters():
+        if family == "gemma4-moe" and "k_norm" in name:  # Gemma does not scale its attention scores.
+            weight.data.mul_(len(weight) ** -0.5)
+    return model
+
+
 def build(folder: Path, family: str, device: str, seed: int) -> None:
     rng = random.Random(seed)
     base = make_tokenizer(TEMPLATES[family])
-    texts = [render(base, None, lesson(rng)) for _ in range(200)]
-    tokenizer = base.train_new_from_iterator(texts, vocab_size=1000, show_progress=False)
-    tokenizer.add_tokens([token for token in base.added_tokens_decoder.values() if not token.special])
     if family == "qwen3.5":
+        tokenizer = train_tokenizer(base, [render(base, None, lesson(rng)) for _ in range(200)])
         model = None
         preamble = teaching.preamble(tokenizer, shop.SYSTEM, shop.TOOLS)
         label = partial(teaching.labelled_turns, tokenizer, thinking=False)
     else:
-        torch.manual_seed(seed)
-        model = new_model(family, tokenizer, **SHAPE)
-        template = served_template(tokenizer)
-        text = render(tokenizer, template, [{"role": "user", "content": "?"}])
-        preamble = tokenizer.encode(text[: text.rindex("?")])
+        template = served_template(base)
+        text = "".join(render(base, template, lesson(rng)) for _ in range(200))
+        # Without the markers, the words that touch one become tokens too.
+        tokenizer = train_tokenizer(base, re.split("|".join(map(re.escape, base.get_added_vocab())), text))
+        model = new_pupil(family, tokenizer, seed)
+        opening = render(tokenizer, template, [{"role": "user", "content": "?"}])
+        preamble = tokenizer.encode(opening[: opening.rindex("?")])
         label = partial(labelled_turns, tokenizer, template)
 
     def batch(step: int) -> list[Row]:

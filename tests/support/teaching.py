@@ -75,12 +75,15 @@ def _pupil(tokenizer, seed):
 def teach(tokenizer, batch, steps, *, seed=0, device="cpu", model=None):
     """`model`, or a new Qwen3.5, after `steps` updates, each on the rows that `batch(step)` gives."""
     model = (model or _pupil(tokenizer, seed)).to(device)
-    matrices, rest = [], []
+    matrices, experts, rest = [], [], []
     for name, weight in model.named_parameters():
-        (matrices if "proj" in name and weight.ndim == 2 and min(weight.shape) > 8 else rest).append(weight)
+        is_matrix = "proj" in name and weight.ndim == 2 and min(weight.shape) > 8
+        (experts if ".experts." in name else matrices if is_matrix else rest).append(weight)
+    # At the rate of the rest, the experts' outputs would grow until they drown attention's.
+    groups = [{"params": rest}, {"params": experts, "lr": 0.002}]
     optimizers = [
         torch.optim.Muon(matrices, lr=0.015, momentum=0.9, weight_decay=0.1),
-        torch.optim.AdamW(rest, lr=0.01, betas=(0.9, 0.98), weight_decay=0.0),
+        torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.98), weight_decay=0.0),
     ]
     schedules = [torch.optim.lr_scheduler.LambdaLR(x, lambda step: 1 - step / steps) for x in optimizers]
     for step in range(steps):
