@@ -197,7 +197,7 @@ def experts():
 def mxfp4_experts():
     """At gpt-oss-20b's shapes."""
     weight = Mxfp4Weight.empty((32, 5760, 2880), torch.bfloat16, META)
-    for rows in (2, 17, 129, 257, 1025):
+    for rows in (2, 17, 257, 1025):
         _, routes = gpu.route(floats(rows, 33), 4, floats(32))
         wide = gpu.grouped_linear(empty(rows, 2880), weight, routes, empty(32, 5760), floats(32))
     gpu.grouped_linear(wide, weight, routes, transposed=True)

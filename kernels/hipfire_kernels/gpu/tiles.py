@@ -39,9 +39,11 @@ _SMALL_SMEM = {
 }
 # These map a batch's maximum rows to the tiles for unquantised experts and for MQ4 experts.
 _EXPERTS_LARGE_SMEM = {
+    16: (Tile(16, 32, 128, 2, 4), Tile(8, 64, 256, 2, 3)),
+    64: (Tile(16, 32, 256, 2, 3), Tile(8, 64, 256, 2, 3)),
     256: (Tile(16, 32, 128, 2, 4), Tile(8, 64, 256, 2, 3)),
     1024: (Tile(64, 128, 64, 4, 4), Tile(32, 128, 256, 4, 3)),
-    1 << 31: (Tile(128, 256, 64, 8, 3), Tile(64, 128, 256, 4, 2)),
+    1 << 31: (Tile(128, 256, 64, 8, 4), Tile(64, 128, 256, 4, 2)),
 }
 _EXPERTS_SMALL_SMEM = {
     256: (Tile(16, 64, 128, 4, 3), Tile(16, 64, 256, 4, 2)),
@@ -50,9 +52,8 @@ _EXPERTS_SMALL_SMEM = {
 # These are for MXFP4 experts. In gpt-oss-20b, an expert sees an eighth of the rows.
 _MXFP4_LARGE_SMEM = {
     16: Tile(8, 32, 128, 2, 4),
-    64: Tile(16, 64, 128, 2, 4),
     256: Tile(32, 128, 128, 4, 4),
-    1024: Tile(64, 128, 128, 4, 3),
+    512: Tile(64, 128, 128, 4, 3),
     1 << 31: Tile(128, 128, 128, 4, 3),
 }
 _MXFP4_SMALL_SMEM = {128: Tile(16, 64, 128, 4, 3), 1 << 31: Tile(64, 128, 128, 4, 2)}
