@@ -5,6 +5,7 @@ CUDA graph serves every step that fits its `StepShape`.
 """
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from hipfire_kernels.layout import Segment, Segments
 Ints = NDArray[np.int32]
 
 _TILE = 16  # tokens in a tile of the convolution, and in a chunk of the delta rule
+_BEYOND_ANY_SEGMENT = 1 << 20  # the offset of a tile that is padding
 _NARROW_TILES = 4  # queries that fill more narrow tiles than this go in wide ones
 
 
@@ -62,23 +64,26 @@ class StepShape(NamedTuple):
 
     def pack(self, segments: Ints, table: Ints) -> Ints:
         """Return the lists for `segments` [n, 6], whose rows are in order. `table` is the page table."""
-        array = np.zeros(self.size(0), np.int32)
+        positions = row_positions(segments) if self.mixed else segments[:, 2]
+        plan = _plan_items(self, *_what_items_depend_on(segments, positions, table, self.limits))
+        array = plan.array.copy()
         lists = self._split(array)
         lists.segments[: len(segments)] = segments
         if self.mixed:
-            segment, tile = expand((segments[:, 1] + 2 * _TILE - 2) // _TILE)
-            lists.tiles[:, 0] = self.segments - 1  # a segment of length 0
-            lists.tiles[: len(tile)] = np.stack([segment, tile * _TILE], 1)
-        if not len(segments):
-            return array
-        positions = row_positions(segments)
+            segment, tile = expand(_tile_counts(segments))
+            lists.tiles[: len(tile), 0] = segment
+            lists.tiles[: len(tile), 1] = tile * _TILE
         lists.positions[: len(positions)] = positions
-        lists.offsets[1 : len(positions) + 1] = positions // self.limits.keys + 1
-        lists.offsets.cumsum(out=lists.offsets)
-        rows, items = _span_items(segments, positions, table, self.limits)
-        lists.tokens[: len(rows)] = np.stack([rows, positions[rows], lists.offsets[rows]], 1)
-        lists.bounds[1:] = list(accumulate(map(len, items)))
-        return np.concatenate([array, *(part.ravel() for part in items)], dtype=np.int32)
+        lists.tokens[: len(positions), 1] = positions[plan.rows]
+        lists.items[3::5] = np.minimum(lists.items[3::5], positions[plan.last_rows] + 1)
+        lists.items[4::5] = segments[:, 3][plan.segments]
+        return array
+
+    def blank(self, items: int = 0) -> Ints:
+        """Return the lists of a step that is all padding, with room for so many items in all."""
+        array = np.zeros(self.size(0) + 5 * items, np.int32)
+        self._split(array).tiles[:, 1] = _BEYOND_ANY_SEGMENT
+        return array
 
     def unpack(self, array: Tensor) -> "ShortStep":
         """Describe the step whose lists `array` holds when the kernels run."""
@@ -88,19 +93,10 @@ class StepShape(NamedTuple):
 
     def size(self, items: int) -> int:
         """The length of the array with so many items of each kind, which never exceed the partials."""
-        return sum(map(aligned, self._sizes())) + 5 * items * len(self.limits.kinds)
-
-    def _sizes(self) -> tuple[int, ...]:
-        tiles = self.rows // _TILE + self.segments if self.mixed else 0
-        bounds = 2 * len(self.limits.kinds) + 1
-        return 6 * self.segments, 2 * tiles, self.rows + 1, self.rows, 3 * self.rows, bounds
+        return _places(self)[-1].start + 5 * items * len(self.limits.kinds)
 
     def _split(self, array: Any) -> StepLists:
-        sizes = self._sizes()
-        *starts, end = accumulate(map(aligned, sizes), initial=0)
-        segments, tiles, offsets, positions, tokens, bounds = (
-            array[start : start + size] for start, size in zip(starts, sizes, strict=True)
-        )
+        segments, tiles, offsets, positions, tokens, bounds, items = (array[x] for x in _places(self))
         return StepLists(
             segments.reshape(self.segments, 6),
             tiles.reshape(len(tiles) // 2, 2),
@@ -108,8 +104,22 @@ class StepShape(NamedTuple):
             positions,
             tokens.reshape(self.rows, 3),
             bounds,
-            array[end:],
+            items,
         )
+
+
+@lru_cache(256)
+def _places(shape: StepShape) -> list[slice]:
+    """Return where each of the `StepLists` lies in the array."""
+    # Each segment has a tile, and a quarter of them may reach into another one.
+    tiles = shape.rows // _TILE + shape.segments * 5 // 4 if shape.mixed else 0
+    bounds = 2 * len(shape.limits.kinds) + 1
+    sizes = 6 * shape.segments, 2 * tiles, shape.rows + 1, shape.rows, 3 * shape.rows, bounds
+    *starts, end = accumulate(map(aligned, sizes), initial=0)
+    return [
+        *(slice(start, start + size) for start, size in zip(starts, sizes, strict=True)),
+        slice(end, None),
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,9 +135,15 @@ class ShortStep(Segments):
         return self.lists.tiles
 
 
-def segments_needed(lengths: Ints) -> int:
-    """How many segments a shape needs. One of several rows counts twice, as it may need one more tile."""
-    return len(lengths) + int((lengths > 1).sum())
+def segments_needed(segments: Ints, rows: int) -> int:
+    """How many segments a mixed shape of so many rows needs, to have room for these and for their tiles."""
+    tiles = int(_tile_counts(segments).sum())
+    return max(len(segments), -(-(tiles - rows // _TILE) * 4 // 5))
+
+
+def _tile_counts(segments: Ints) -> Ints:
+    """The delta rule's chunks start at multiples of `_TILE`, so a segment's first may begin before it."""
+    return (segments[:, 2] % _TILE + segments[:, 1] + (_TILE - 1)) // _TILE
 
 
 def row_positions(segments: Ints) -> Ints:
@@ -148,31 +164,55 @@ def aligned(size: int) -> int:
     return size + -size % 4
 
 
-def _span_items(segments: Ints, positions: Ints, table: Ints, limits: SpanLimits) -> tuple[Ints, list[Ints]]:
-    """Return the rows in sorted order, and each kind's narrow and wide items over that order.
+class _ItemPlan(NamedTuple):
+    """A step's array without what changes from token to token, and the indices that fill that in."""
+
+    array: Ints  # in which an item's keys end with its span
+    rows: Ints  # sorted as `StepLists.tokens` is
+    last_rows: Ints  # of each item
+    segments: Ints  # for each item, one through whose pages it reads
+
+
+def _what_items_depend_on(segments: Ints, positions: Ints, table: Ints, limits: SpanLimits) -> list[bytes]:
+    """Return the arguments of `_plan_items`. They change only when a sequence comes, goes or fills a span.
 
     Sequences that have the same page at the end of a span share the whole span, since a page belongs to one
-    prefix. Their queries go in common tiles, which read the span's keys once.
+    prefix. That page is the span's label. A span that a segment is still filling gets a label of its own.
     """
-    starts, lengths, cached, sequences = segments.T[:4]
-    span_ends = np.arange(1, positions.max() // limits.keys + 2)[:, None] * limits.keys
-    last_pages = table[sequences, np.minimum(span_ends, table.shape[1]) - 1]
-    # [spans, segments]. A span that a segment is still filling gets a label of its own.
-    labels = np.where(span_ends <= cached, last_pages, ~np.arange(len(segments)))
+    last_spans = positions // limits.keys
+    span_ends = np.arange(1, last_spans.max() + 2)[:, None] * limits.keys
+    last_pages = table[segments[:, 3], np.minimum(span_ends, table.shape[1]) - 1]
+    labels = np.where(span_ends <= segments[:, 2], last_pages, ~np.arange(len(segments), dtype=np.int32))
+    windows = [kind.window for kind in limits.kinds if kind.window]
+    first_spans = [(positions + (1 - window)) // limits.keys for window in windows]
+    return [
+        x.astype(np.int32, copy=False).tobytes() for x in (segments[:, 1], labels, last_spans, *first_spans)
+    ]
+
+
+@lru_cache(8)
+def _plan_items(shape: StepShape, *arrays: bytes) -> _ItemPlan:
+    """Sort the rows so that those with a common prefix are adjacent, and cover each span's rows with tiles.
+
+    The queries in a tile read the span's keys once.
+    """
+    lengths, labels, last_spans, *first_spans = (np.frombuffer(x, np.int32) for x in arrays)
+    labels = labels.reshape(-1, len(lengths))
     order = np.lexsort(labels[::-1])
     labels = labels[:, order]
     owners, offsets = expand(lengths[order])
-    rows = starts[order][owners] + offsets
+    rows = (lengths.cumsum() - lengths)[order][owners] + offsets
 
     # A run is the adjacent segments that have the same label in one span.
     opens_run = np.ones(labels.shape, bool)
     opens_run[:, 1:] = labels[:, 1:] != labels[:, :-1]
     run_span, run_segment = opens_run.nonzero()
-    run_first = np.flatnonzero(offsets == 0)[run_segment]
-    run_tokens = np.diff(run_span * len(rows) + run_first, append=len(labels) * len(rows))
+    run_first = (offsets == 0).nonzero()[0][run_segment]
+    run_starts = run_span * len(rows) + run_first
+    run_tokens = np.concatenate([run_starts[1:], [len(labels) * len(rows)]]) - run_starts
 
-    lists = []
-    for kind in limits.kinds:
+    item_lists = []  # each kind's narrow items and then its wide ones, as [(first, count, span, run), items]
+    for kind in shape.limits.kinds:
         is_wide = run_tokens > _NARROW_TILES * kind.narrow
         tile_tokens = np.where(is_wide, kind.wide, kind.narrow)
         run, tile = expand(-(-run_tokens // tile_tokens))
@@ -180,11 +220,21 @@ def _span_items(segments: Ints, positions: Ints, table: Ints, limits: SpanLimits
         first = run_first[run] + skipped
         count = np.minimum(tile_tokens[run], run_tokens[run] - skipped)
         span = run_span[run]
-        end = np.minimum((span + 1) * limits.keys, positions[rows[first + count - 1]] + 1)
-        items = np.stack([first, count, span, end, sequences[order][run_segment[run]]], 1)
-        has_keys = end > span * limits.keys
+        has_keys = span <= last_spans[rows[first + count - 1]]
         if kind.window:
-            earliest = np.minimum.reduceat(np.tile(positions[rows], len(labels)), span * len(rows) + first)
-            has_keys &= end > earliest + 1 - kind.window
-        lists += [items[has_keys & ~is_wide[run]], items[has_keys & is_wide[run]]]
-    return rows, lists
+            in_every_span = np.tile(first_spans.pop(0)[rows], len(labels))
+            has_keys &= span >= np.minimum.reduceat(in_every_span, span * len(rows) + first)
+        items = np.array([first, count, span, run])
+        item_lists += [items[:, has_keys & ~is_wide[run]], items[:, has_keys & is_wide[run]]]
+
+    first, count, span, run = items = np.concatenate([np.zeros((4, 0), int), *item_lists], 1)
+    array = shape.blank(len(run))
+    lists = shape._split(array)
+    lists.offsets[1 : len(rows) + 1] = last_spans + 1
+    lists.offsets.cumsum(out=lists.offsets)
+    lists.tokens[: len(rows), 0] = rows
+    lists.tokens[: len(rows), 2] = lists.offsets[rows]
+    lists.bounds[1:] = list(accumulate(x.shape[1] for x in item_lists))
+    lists.items.reshape(-1, 5)[:, :3] = items[:3].T
+    lists.items[3::5] = (span + 1) * shape.limits.keys
+    return _ItemPlan(array, rows, rows[first + count - 1], order[run_segment[run]])

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from art_hipfire.engine.speculation.drafter import DraftOffer
-from art_hipfire.engine.speculation.policy import DepthPolicy
+from art_hipfire.engine.speculation.mtp import MtpDrafter
+from art_hipfire.engine.speculation.policy import DepthPolicy, StepOutcome
 
 
 def large_model(sequences, rows, drafts, passes):
@@ -23,14 +24,14 @@ def simulate(policy, device, sequences, accuracy, steps=600):
     offer = DraftOffer(np.full(sequences, 7), np.zeros(sequences, int))
     tokens = seconds = drafted = 0
     for _ in range(steps):
-        counts = policy.choose(offer, sequences, sequences, 512 - sequences, runs_model=True)
+        counts = policy.choose(offer, sequences, sequences, 512 - sequences)
         right = (rng.random((sequences, 7)) < accuracy).cumprod(1).sum(1)
         accepted = np.minimum(right, counts)
-        shape = sequences, sequences + counts.sum(), counts.sum(), counts.max()
-        policy.acceptance.record(offer.kinds, counts, accepted)
-        policy.costs.record(
-            *shape, seconds=device(*shape) * rng.lognormal(0, 0.1) * (30 if rng.random() < 0.01 else 1)
-        )
+        drafts = int(counts.sum())
+        shape = sequences, sequences + drafts, drafts, counts.max()
+        measured = device(*shape) * rng.lognormal(0, 0.1) * (30 if rng.random() < 0.01 else 1)
+        outcome = (x[counts > 0].tolist() for x in (offer.kinds, counts, accepted))
+        policy.learn(StepOutcome(*shape[:2], *outcome, measured))
         tokens += sequences + accepted.sum()
         seconds += device(*shape)
         drafted += counts.mean()
@@ -45,30 +46,30 @@ def best_speed_up(device, sequences, accuracy):
 
 @pytest.mark.parametrize("sequences", [1, 16, 64])
 def test_the_depth_is_near_the_best_one(sequences):
-    speed_up, _ = simulate(DepthPolicy(7, on_gpu=True), large_model, sequences, 0.7)
+    speed_up, _ = simulate(DepthPolicy(MtpDrafter, 7, on_gpu=True), large_model, sequences, 0.7)
     assert speed_up > 0.92 * best_speed_up(large_model, sequences, 0.7) > 1.3
 
 
 def test_drafts_are_deep_in_the_tail_and_absent_from_a_full_batch():
-    policy = DepthPolicy(7, on_gpu=True)
+    policy = DepthPolicy(MtpDrafter, 7, on_gpu=True)
     assert simulate(policy, large_model, 400, 0.7)[1] == 0
     assert simulate(policy, large_model, 2, 0.7)[1] > 3
 
 
 @pytest.mark.parametrize("sequences", [1, 16, 128])
 def test_drafts_that_never_match_cost_little(sequences):
-    assert simulate(DepthPolicy(7, on_gpu=True), large_model, sequences, 0)[0] > 0.98
+    assert simulate(DepthPolicy(MtpDrafter, 7, on_gpu=True), large_model, sequences, 0)[0] > 0.98
 
 
 def test_right_drafts_are_dropped_where_they_cost_more_than_they_save():
-    assert simulate(DepthPolicy(7, on_gpu=False), compute_bound, 4, 0.7)[0] > 0.98
-    misinformed = DepthPolicy(7, on_gpu=True)
-    assert simulate(misinformed, compute_bound, 4, 0.7, steps=300)[0] < 0.9
+    assert simulate(DepthPolicy(MtpDrafter, 7, on_gpu=False), compute_bound, 4, 0.7)[0] > 0.98
+    misinformed = DepthPolicy(MtpDrafter, 7, on_gpu=True)
+    assert simulate(misinformed, compute_bound, 4, 0.7, steps=300)[1] > 0, "it starts by drafting"
     assert simulate(misinformed, compute_bound, 4, 0.7)[0] > 0.98
 
 
 def test_a_drafter_that_turns_bad_is_turned_off_and_comes_back_when_it_recovers():
-    policy = DepthPolicy(7, on_gpu=True)
+    policy = DepthPolicy(MtpDrafter, 7, on_gpu=True)
     simulate(policy, large_model, 8, 0.8)
     simulate(policy, large_model, 8, 0, steps=200)
     assert simulate(policy, large_model, 8, 0)[1] < 0.1

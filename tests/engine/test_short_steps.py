@@ -1,14 +1,19 @@
 """Steps that mix prompt tokens with decoding rows, and attention that reads a shared span once."""
 
 import asyncio
+from contextlib import aclosing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from art_hipfire.engine import core
 from art_hipfire.engine.graphs import padded_rows, padded_segments
+from art_hipfire.engine.runner import ModelRunner
+from hipfire_kernels import short_step
 from hipfire_kernels.short_step import ItemLimits, SpanLimits, StepShape, row_positions, segments_needed
-from tests.support.engines import as_sample, engine_of, request, sample
+from tests.support.engines import as_sample, cold, engine_of, request, sample
 from tests.support.networks import network_of, random_adapter, random_tokens, scorer_of
 
 LIMITS = SpanLimits(8, (ItemLimits(narrow=2, wide=16), ItemLimits(narrow=1, wide=4, window=6)))
@@ -20,7 +25,7 @@ def lists_of(table, runs):
     segments = np.array([(starts[i], n, at, i, 0, 0) for i, (at, n) in enumerate(runs)], np.int32)
     mixed = starts[-1] > len(runs)
     rows, positions = padded_rows(int(starts[-1]), mixed), row_positions(segments)
-    count = padded_segments(segments_needed(segments[:, 1])) if mixed else rows
+    count = padded_segments(segments_needed(segments, rows) if mixed else len(runs), mixed)
     shape = StepShape(rows, count, int((positions // LIMITS.keys + 1).sum()), mixed, LIMITS)
     array = shape.pack(segments, table)
     assert len(array) <= shape.size(shape.partials)
@@ -87,3 +92,40 @@ async def test_turns_under_a_long_shared_prompt_have_the_trainers_logprobs(check
     scorer = scorer_of(folder, device, dtype)
     scored = scorer.logprobs(scorer.prepare([[turn for turn, _ in turns] for turns in rollouts]), adapter)
     assert [x.tolist() for x in scored] == [[p for _, own in turns for p in own] for turns in rollouts]
+
+
+def test_lists_that_reuse_an_earlier_steps_plan_are_those_of_a_fresh_one():
+    """Sequences advance, fill spans, leave their windows, and swap places with others that share nothing."""
+    table = np.tile(np.arange(1, 61, dtype=np.int32), (4, 1))
+    table[:, 17:] += 100 * np.arange(4, dtype=np.int32)[:, None]
+    hits = 0
+    for position in range(17, 50):
+        table[2, :17] += 1000 * (position == 27)
+        runs = [(position + 8 * (i > 1), 1 + i % 2) for i in range(4)]
+        before = short_step._plan_items.cache_info().hits
+        reused = lists_of(table, runs)[0]
+        hits += short_step._plan_items.cache_info().hits - before
+        short_step._plan_items.cache_clear()
+        assert all(map(np.array_equal, reused, lists_of(table, runs)[0]))
+    assert hits
+
+
+async def test_a_tool_result_is_spread_over_the_steps_that_run_anyway(checkpoint, device, monkeypatch):
+    folder, steps = checkpoint("qwen3.5"), []
+    plan_memory, run = core.plan_memory, ModelRunner.run
+    monkeypatch.setattr(core, "plan_memory", lambda *x: replace(plan_memory(*x), cheap_rows=16))
+
+    def noting(self, chunks):
+        steps.append(sum(chunk.end - chunk.start for chunk in chunks))
+        return run(self, chunks)
+
+    monkeypatch.setattr(ModelRunner, "run", noting)
+    with engine_of(folder, device) as engine:
+        async with aclosing(engine.sample(request(random_tokens(3), 500))) as running:
+            await anext(running)
+            result, longer = (request(random_tokens(length, length), 2) for length in (40, 60))
+            spread = await sample(engine, result)
+            assert [rows for rows in steps if rows > 3] == [16, 16, 10]
+            await sample(engine, longer)
+            assert max(steps) == 60
+        assert await cold(engine, result) == spread

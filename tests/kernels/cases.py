@@ -113,7 +113,8 @@ def test_gates_and_rope(dtype):
 def short_step(segments, table, limits):
     """The segments as a graph holds them, with some rows, segments and partial results to spare."""
     fields = np.array(segments, np.int32)
-    rows, needed = int(fields[:, 1].sum()), segments_needed(fields[:, 1])
+    rows = int(fields[:, 1].sum())
+    needed = segments_needed(fields, rows)
     partials = int((row_positions(fields) // limits.keys + 1).sum())
     shape = StepShape(rows + 3, needed + 3, partials + 3, rows > len(segments), limits)
     return shape.unpack(torch.from_numpy(shape.pack(fields, table)).to(DEVICE))

@@ -13,6 +13,7 @@ class OracleDrafter:
     """Drafts each token of `answers[request]` with probability `accuracy`, and else another token."""
 
     runs_model = False
+    prior_acceptance = np.array([0.7])
 
     def __init__(self, answers, accuracy, vocab):
         self.answers, self.accuracy, self.vocab = answers, accuracy, vocab

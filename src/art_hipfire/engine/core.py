@@ -207,8 +207,9 @@ class EngineCore:
         if not rows:
             return None
         logits = self._runner.logits(self._runner.select_rows(hidden, rows), slots)
+        sampled = SampledTokens(self._masks.ban(logits), draws)
         self._speculator.step_started(chunks, drafted)
-        return SampledTokens(self._masks.ban(logits), draws)
+        return sampled
 
     def _score_prompt(self, chunk: ScheduledChunk, hidden: Tensor) -> None:
         """Record the logprobs of the prompt tokens that a chunk's hidden states predict."""

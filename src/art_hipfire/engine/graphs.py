@@ -68,17 +68,17 @@ class StepGraphs:
 
 
 def padded_rows(rows: int, mixed: bool) -> int:
-    """Round a step's rows up to those of a graph. Steps with prompt tokens vary more, so they round more."""
-    if rows <= (64 if mixed else 16):
+    """Round a step's rows up to those of a graph. They fill whole tiles, since a part of one is slower."""
+    if rows <= 128:
         return max(16 * mixed, 1 << (rows - 1).bit_length())
-    step = (64 if rows <= 512 else 128) if mixed else (16 if rows <= 128 else 64)
-    return rows + -rows % step
+    return rows + -rows % (64 if rows <= 256 else 128)
 
 
-def padded_segments(segments: int) -> int:
-    """Round the segments of a step with prompt tokens up to those of a graph."""
-    step = 8 if segments <= 8 else 32 if segments <= 128 else 64
-    return segments + -segments % step
+def padded_segments(segments: int, mixed: bool) -> int:
+    """Round a step's segments up to those of a graph. Each still takes programs, so they round less."""
+    if segments <= 32:
+        return max(8 * mixed, 1 << (segments - 1).bit_length())
+    return segments + -segments % (16 if segments <= 64 and not mixed else 32 if segments <= 128 else 64)
 
 
 def _unreserved_bytes() -> float:

@@ -19,8 +19,7 @@ from hipfire_kernels.short_step import Ints, SpanLimits, StepShape, aligned, row
 
 _MOST_COLUMNS = 9
 _PREPARED_ROWS = 64  # decode steps up to this size get their graphs at the start, and others on demand
-_PREPARED_DRAFTS = ((64, 32), (32, 32), (16, 8))  # and so do these (rows, segments) of steps with drafts
-_NO_SEGMENTS = np.zeros((0, len(Segment._fields)), np.int32)
+_PREPARED_DRAFTS = ((64, 16), (32, 8), (16, 8))  # and so do these (rows, segments) of steps with drafts
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +75,7 @@ class StepLauncher:
         if not self._graphs:
             return
         most = min(self._plan.slots, _PREPARED_ROWS)
-        decodes = sorted({padded_rows(rows + 1, mixed=False) for rows in range(most)}, reverse=True)
+        decodes = sorted({padded_segments(rows + 1, mixed=False) for rows in range(most)}, reverse=True)
         # The largest comes first, so that the other graphs fit into its memory.
         shapes = [self._graph_shape(self.graph_rows, 2, mixed=True)] * mixed
         if mixed and self._plan.max_drafts:
@@ -107,9 +106,10 @@ class StepLauncher:
         mixed = rows > len(segments)
         if not self._limits or rows > self._plan.graph_rows:
             return None, False
-        needed = segments_needed(segments[:, 1])
-        partials = int((row_positions(segments) // self._limits.keys + 1).sum())
-        padded = self._graph_shape(padded_rows(rows, mixed), needed, mixed)
+        positions = row_positions(segments) if mixed else segments[:, 2]
+        partials = rows + int((positions // self._limits.keys).sum())
+        needed = segments_needed(segments, rows) if mixed else rows
+        padded = self._graph_shape(rows, needed, mixed)
         if partials > padded.partials and mixed:
             return None, False
         if partials > padded.partials or not self._graphs:
@@ -118,12 +118,13 @@ class StepLauncher:
 
     def _graph_shape(self, rows: int, segments: int, mixed: bool) -> StepShape:
         assert self._limits
+        rows = padded_rows(rows, mixed)
         most_spans = -(-self._plan.context // self._limits.keys)
         partials = min(rows * most_spans, self._plan.graph_rows * SPANS_PER_ROW)
-        return StepShape(rows, padded_segments(segments) if mixed else rows, partials, mixed, self._limits)
+        return StepShape(rows, padded_segments(segments, mixed), partials, mixed, self._limits)
 
     def _blank_inputs(self, program: StepProgram, shape: StepShape) -> Tensor:
-        return self.pinned(_blank_columns(program, shape.rows), shape.pack(_NO_SEGMENTS, program.page_table))
+        return self.pinned(_blank_columns(program, shape.rows), shape.blank())
 
     def _run_long(self, program: StepProgram, columns: Ints, rows: int, segments: list[Segment]) -> Tensor:
         inputs = self.upload(columns, np.array(segments).ravel())

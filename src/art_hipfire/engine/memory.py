@@ -16,6 +16,7 @@ _MOST_SLOTS = 512
 _TOKENS_PER_SLOT = 512  # of KV, for each slot beyond the fewest
 _MOST_CONTEXTS = 128  # that the KV pool holds by default
 _MOST_GRAPH_ROWS = 1024  # a longer step takes the device longer than it takes the host to launch
+_CHEAP_GPU_ROWS = 256
 _DEFAULT_SPILL_BYTES = 8 << 30
 SPANS_PER_ROW = 16  # partial results of attention that the largest graph has room for
 MAX_DRAFT_DEPTH = 7
@@ -75,6 +76,7 @@ class MemoryPlan:
     borrowed_states: int  # more of them, for which the trainer's memory has room while it is idle
     snapshots: int  # the most of those that may be snapshots
     graph_rows: int  # the most tokens in a short step
+    cheap_rows: int  # a step of up to so many takes little longer than reading the weights does
     adapters: int
     recurrent: bool  # whether the model has layers with a recurrent state
     recur_chunk: int  # a recurrent state serves every position back to the last multiple of this
@@ -146,6 +148,7 @@ def plan_memory(network: Network, settings: EngineSettings) -> MemoryPlan:
         borrowed_states=borrowed_states,
         snapshots=snapshots,
         graph_rows=max(graph_rows, slots),
+        cheap_rows=_CHEAP_GPU_ROWS * gpu,
         adapters=settings.adapters,
         recurrent=bool(state_bytes),
         recur_chunk=ops.recur_chunk(network.device),

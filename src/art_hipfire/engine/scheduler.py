@@ -14,6 +14,8 @@ from art_hipfire.engine.waiting import WaitingQueue
 from art_hipfire.models.tokens import Tokens, common_prefix
 
 _NEAR_END = 8  # a snapshot this close to the end of a prompt serves its repeats too
+_MOST_SPREAD_STEPS = 3
+_NO_LIMIT = 1 << 62
 
 
 @dataclass(eq=False)
@@ -80,7 +82,9 @@ class Scheduler:
         """
         chunks = []
         budget = self._plan.chunk
-        followers = self._followers()
+        prefilling = [slot for x, slot in self.running.items() if x.length - slot.computed - slot.lag > 1]
+        followers = self._followers(prefilling)
+        cheap_tokens = _NO_LIMIT if drafts else self._cheap_prompt_tokens(prefilling)
         for slot in list(self.running.values()):
             if slot.sequence not in self.running or slot in followers:
                 continue
@@ -88,6 +92,9 @@ class Scheduler:
             count = wanted = slot.sequence.tokens_to_compute - slot.computed
             if wanted > 1:
                 wanted = self._next_stop(slot) - slot.computed
+                if wanted > 1:
+                    wanted = min(wanted, cheap_tokens)
+                    cheap_tokens -= wanted
                 count = wanted if wanted == 1 else min(wanted, budget)
             if count and self._make_room(slot, count - slot.lag):
                 if count < wanted:
@@ -258,15 +265,24 @@ class Scheduler:
             path.pop()
         return path
 
-    def _followers(self) -> set[Slot]:
+    def _cheap_prompt_tokens(self, prefilling: list[Slot]) -> int:
+        """Return how many prompt tokens to take now, if a few steps of the decoding rows can take them all.
+
+        Those steps run anyway, and their first rows cost little. A tool's result is best spread over them.
+        """
+        decoding = len(self.running) - len(prefilling)
+        room = self._plan.cheap_rows - decoding
+        backlog = sum(slot.sequence.length - slot.computed for slot in prefilling)
+        return room if decoding and backlog <= _MOST_SPREAD_STEPS * room else _NO_LIMIT
+
+    def _followers(self, prefilling: list[Slot]) -> set[Slot]:
         """Return the slots that skip this step because an older one will compute their next tokens."""
         leaders: dict[object, Slot] = {}
         followers = set()
         min_shared = self._plan.min_shared_tokens
         can_share = not self._plan.recurrent or self._plan.snapshots > 0
-        for sequence, slot in self.running.items():
-            if sequence.length - slot.computed - slot.lag <= 1:
-                continue
+        for slot in prefilling:
+            sequence = slot.sequence
             self._resume_from_cache(slot)
             tokens = sequence.tokens
             if len(tokens) - slot.computed <= min_shared or not can_share:

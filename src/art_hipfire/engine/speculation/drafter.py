@@ -8,20 +8,21 @@ from torch import Tensor
 from art_hipfire.engine.scheduler import ScheduledChunk
 from art_hipfire.engine.sequence import Sequence
 
-MOST_KINDS = 32
-
 
 class DraftOffer(NamedTuple):
     """What a drafter could draft for each of several sequences."""
 
     lengths: np.ndarray
-    kinds: np.ndarray  # from 0 to MOST_KINDS - 1; acceptance is measured for each kind of draft
+    kinds: (
+        np.ndarray
+    )  # indices into `Drafter.prior_acceptance`; acceptance is measured for each kind of draft
 
 
 class Drafter(Protocol):
     """A source of drafts."""
 
     runs_model: bool  # whether each level of depth costs a pass on the device
+    prior_acceptance: np.ndarray  # a guess for each kind of draft; a kind that it rules out is never tried
 
     def offer(self, sequences: list[Sequence], depth: int) -> DraftOffer:
         """Say, without using the device, what `draft` could give. A last token may be a placeholder."""

@@ -32,6 +32,7 @@ class MtpDrafter:
     """Keeps the head's keys and values up to date in every step, and runs a pass for each level of depth."""
 
     runs_model = True
+    prior_acceptance = np.array([0.7, 0.8])
 
     def __init__(self, network: Network, plan: MemoryPlan, runner: ModelRunner) -> None:
         if not network.mtp:

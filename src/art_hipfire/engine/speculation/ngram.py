@@ -7,13 +7,14 @@ from torch import Tensor
 from art_hipfire.engine.scheduler import ScheduledChunk
 from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.speculation.drafter import DraftOffer
-from art_hipfire.engine.speculation.ngram_index import NgramIndex
+from art_hipfire.engine.speculation.ngram_index import PRIOR_ACCEPTANCE, NgramIndex
 
 
 class NgramDrafter:
     """Needs no weights and no work on the device."""
 
     runs_model = False
+    prior_acceptance = PRIOR_ACCEPTANCE
 
     def __init__(self) -> None:
         self._index = NgramIndex()

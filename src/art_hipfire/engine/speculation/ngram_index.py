@@ -23,6 +23,8 @@ _PENALTY = 2
 _CONFIDENCE = np.array([0, 1, 1, 2, 2])  # by score
 _CONFIDENCES = 3
 KINDS = 1 + len(_CONTEXTS) * _CONFIDENCES
+# A guess of how often each kind of match is right, by the length of its context and then by its confidence.
+PRIOR_ACCEPTANCE = np.append(0, np.add.outer([0.3, 0.45, 0.55, 0.7, 0.8], [-0.15, 0, 0.15]))
 
 _TABLE_ROWS = 1 << 21
 _KEY, _SOURCE, _POSITION, _TOKEN, _SCORE = range(5)  # the table's columns

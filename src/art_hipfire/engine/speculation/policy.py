@@ -1,21 +1,23 @@
 """How many tokens to draft for each sequence: as many as give the most tokens a second, by measurement."""
 
+import operator
 import statistics
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from art_hipfire.engine.speculation.drafter import MOST_KINDS, DraftOffer
+from art_hipfire.engine.graphs import padded_rows
+from art_hipfire.engine.speculation.drafter import Drafter, DraftOffer
 
 _LEAST_GAIN = 1.04  # a smaller predicted speed-up is within the error of the measurements
 
-_PRIOR_ACCEPTANCE = 0.7  # optimistic, so that a new kind of draft is tried
 _PRIOR_DRAFTS = 2  # how many measured drafts the prior is worth
 _REMEMBERED_DRAFTS = 100
-_EVIDENCE_DECAY = 0.995  # in each step that had an offer; it makes drafts that failed get another try
+_EVIDENCE_DECAY = 0.995  # in each step; it makes drafts that failed get another try
+_AGEING_STEPS = 16  # that are taken together while nothing is drafted
 
 # What each of `_features` costs before anything is measured, in steps of one row.
-_GPU_COSTS = (1, 0.004, 0.001, 0.12, 0.002, 0.06, 0.001, 0.0005, 0.08)
+_GPU_COSTS = (1, 0.004, 0.001, 0.12, 0.002, 0.12, 0.001, 0.0005, 0.08)
 _CPU_COSTS = (1, 0.01, 0.08, 0.01, 0.001, 0.02, 0.002, 0.01, 0.1)
 _SMALLEST_TILE = 16  # A GPU's products take a little longer for more rows than this,
 _MEMORY_BOUND_ROWS = 128  # and beyond these they grow with each row.
@@ -25,40 +27,55 @@ _TIMING_NOISE = 0.15  # of a step's time
 _COST_DRIFT = 1 / 2000  # in each step, the estimates move back to the prior by this share
 
 
+@dataclass
+class StepOutcome:
+    """What a step ran, and how it went. The lists have an entry for each sequence with drafts."""
+
+    sequences: int
+    rows: int  # with the drafts
+    kinds: list[int]
+    drafts: list[int]
+    accepted: list[int] = field(default_factory=list)
+    seconds: float | None = None  # if it could be timed
+
+
 class AcceptanceRates:
     """For each kind of draft and each depth, how often it was right when those before it were."""
 
-    def __init__(self, depth: int) -> None:
-        self._accepted = np.zeros((MOST_KINDS, depth))
-        self._tried = np.zeros((MOST_KINDS, depth))
+    def __init__(self, priors: np.ndarray, depth: int) -> None:
+        self._priors = priors[:, None]
+        self._accepted = np.zeros((len(priors), depth))
+        self._tried = np.zeros((len(priors), depth))
+        self.survival = np.zeros((len(priors), depth))  # the chance that the drafts up to a depth are right
+        self.expected = np.zeros((len(priors), 1 + depth))  # the right ones among so many drafts
+        self.age(0)
 
     def record(self, kinds: np.ndarray, drafted: np.ndarray, accepted: np.ndarray) -> None:
-        """Add one step's outcome for each sequence."""
+        """Add one step's outcome for each sequence. It counts from the next `age` on."""
         depths = np.arange(self._tried.shape[1])
         np.add.at(self._accepted, kinds, depths < accepted[:, None])
         np.add.at(self._tried, kinds, depths < np.minimum(accepted + 1, drafted)[:, None])
-        self.forget(_REMEMBERED_DRAFTS / np.maximum(self._tried[:, :1], _REMEMBERED_DRAFTS))
 
-    def forget(self, kept: Any = _EVIDENCE_DECAY) -> None:
-        """Scale the evidence down, so that the prior and new outcomes count for more."""
+    def age(self, steps: int) -> None:
+        """Let the evidence fade, so that the priors and new outcomes count for more, and update the rates."""
+        kept = (
+            _EVIDENCE_DECAY**steps * _REMEMBERED_DRAFTS / np.maximum(self._tried[:, :1], _REMEMBERED_DRAFTS)
+        )
         self._accepted *= kept
         self._tried *= kept
-
-    def survival(self) -> np.ndarray:
-        """Return [kinds, depth]: the chance that the drafts up to each depth are all right."""
-        first = (self._accepted[:, :1] + _PRIOR_DRAFTS * _PRIOR_ACCEPTANCE) / (
-            self._tried[:, :1] + _PRIOR_DRAFTS
-        )
+        first = (self._accepted[:, :1] + _PRIOR_DRAFTS * self._priors) / (self._tried[:, :1] + _PRIOR_DRAFTS)
         # A deeper draft is taken to be as good as a first one, until it has evidence of its own.
         rates = (self._accepted + _PRIOR_DRAFTS * first) / (self._tried + _PRIOR_DRAFTS)
         rates[:, :1] = first
-        return rates.cumprod(1)
+        rates.cumprod(1, out=self.survival)
+        self.survival.cumsum(1, out=self.expected[:, 1:])
 
 
 class StepCosts:
     """A linear model of a step's time, which a Kalman filter fits to the steps that run."""
 
     def __init__(self, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         self._prior = np.array(_GPU_COSTS if on_gpu else _CPU_COSTS)
         self._prior_covariance = np.diag((2 * self._prior) ** 2)
         self._costs = self._prior.copy()
@@ -72,20 +89,18 @@ class StepCosts:
         """Whether the next step should have no drafts, so that there is something to compare with."""
         return not self._unit or self._steps_since_plain >= _STEPS_BETWEEN_PLAIN
 
-    def predict(self, sequences: int, rows: Any, drafts: Any, passes: Any) -> Any:
-        """Return the relative time of a step, or of several where the arguments are arrays."""
-        return sum(
-            cost * x for cost, x in zip(self._costs, _features(sequences, rows, drafts, passes), strict=True)
-        )
+    def predict(self, sequences: int, rows: int, drafts: int, passes: int) -> float:
+        """Return the relative time of a step."""
+        return sum(map(operator.mul, self._costs.tolist(), self._features(sequences, rows, drafts, passes)))
 
     def draft_cost(self, rows: int) -> float:
-        """Return what one more draft adds to a step of about so many rows, apart from any jump."""
-        rows = max(rows, _SMALLEST_TILE + 1)
-        return self.predict(1, rows + 1, 2, 0) - self.predict(1, rows, 1, 0)
+        """Return what each further draft adds to a step of about so many rows, on average."""
+        fewer = max(rows, 2 * _SMALLEST_TILE)
+        return (self.predict(1, 2 * fewer, 1 + fewer, 0) - self.predict(1, fewer, 1, 0)) / fewer
 
     def record(self, sequences: int, rows: int, drafts: int, passes: int, seconds: float) -> None:
         """Learn from one step. `rows` includes the drafts, and `passes` are those of a drafting model."""
-        features = np.array(_features(sequences, rows, drafts, passes), float)
+        features = np.array(self._features(sequences, rows, drafts, passes), float)
         self._steps_since_plain = self._steps_since_plain + 1 if drafts else 0
         if self._unit:
             self._update(features, seconds)
@@ -106,49 +121,56 @@ class StepCosts:
         np.maximum(self._costs, 0.01 * self._prior, out=self._costs)
         self._covariance += _COST_DRIFT * (self._prior_covariance - self._covariance) - gain[:, None] * spread
 
-
-def _features(sequences: int, rows: Any, drafts: Any, passes: Any) -> tuple[Any, ...]:
-    """A step that verifies also pays for the host's work, which a plain step overlaps."""
-    verifies = drafts > 0
-    compute_bound = (rows - _MEMORY_BOUND_ROWS) * (rows > _MEMORY_BOUND_ROWS)
-    return (
-        1,
-        sequences,
-        rows,
-        rows > _SMALLEST_TILE,
-        compute_bound,
-        verifies,
-        verifies * sequences,
-        drafts,
-        passes,
-    )
+    def _features(self, sequences: int, rows: int, drafts: int, passes: int) -> tuple[int, ...]:
+        """A step that verifies also pays for the host's work, which a plain step overlaps."""
+        rows = padded_rows(rows, mixed=True) if self._on_gpu else rows
+        products = rows, rows > _SMALLEST_TILE, max(rows - _MEMORY_BOUND_ROWS, 0)
+        verifies = drafts > 0
+        return 1, sequences, *products, verifies, verifies * sequences, drafts, passes
 
 
 class DepthPolicy:
     """Chooses each step's drafts from the acceptance and the costs that it has been told of."""
 
-    def __init__(self, depth: int, on_gpu: bool) -> None:
-        self.acceptance = AcceptanceRates(depth)
+    def __init__(self, drafter: Drafter, depth: int, on_gpu: bool) -> None:
+        self.acceptance = AcceptanceRates(drafter.prior_acceptance, depth)
         self.costs = StepCosts(on_gpu)
+        self._unaged_steps = 0
+        self._runs_model = drafter.runs_model
+        self._depths = np.arange(1, depth + 1)[:, None]
 
-    def choose(self, offer: DraftOffer, sequences: int, rows: int, most_drafts: int, runs_model: bool) -> Any:
+    def learn(self, step: StepOutcome) -> None:
+        """Update the acceptance and the costs."""
+        if step.seconds is not None:
+            passes = max(step.drafts, default=0) * self._runs_model
+            self.costs.record(step.sequences, step.rows, sum(step.drafts), passes, step.seconds)
+        if step.drafts:
+            self.acceptance.record(*np.array([step.kinds, step.drafts, step.accepted]))
+        self._unaged_steps += 1
+        if step.drafts or self._unaged_steps == _AGEING_STEPS:
+            self.acceptance.age(self._unaged_steps)
+            self._unaged_steps = 0
+
+    def choose(self, offer: DraftOffer, sequences: int, rows: int, most_drafts: int) -> np.ndarray:
         """Return how many of each offer's tokens to verify, which is zeros if a plain step is faster.
 
         `sequences` and `rows` describe the step without drafts.
         """
+        best = np.zeros(len(offer.lengths), int)
         if self.costs.needs_plain_step:
-            return np.zeros_like(offer.lengths)
-        self.acceptance.forget()
-        survival = self.acceptance.survival()
+            return best
         plain = self.costs.predict(sequences, rows, 0, 0)
         # A draft must promise more than the whole batch would give in the time that the draft adds.
-        draft_cost = self.costs.draft_cost(rows)
-        worthwhile = (survival > draft_cost * sequences / plain).sum(1)
-        depths = np.arange(1, survival.shape[1] + 1)[:, None]
-        counts = np.minimum(depths, np.minimum(offer.lengths, worthwhile[offer.kinds]))  # [depths, offers]
-        expected = survival.cumsum(1)[offer.kinds, counts - 1] * (counts > 0)
-        drafts = counts.sum(1)
-        costs = self.costs.predict(sequences, rows + drafts, drafts, counts.max(1) * runs_model)
-        speed_ups = (1 + expected.sum(1) / sequences) * plain / costs * (drafts <= most_drafts)
-        best = speed_ups.argmax()
-        return counts[best] * (speed_ups[best] > _LEAST_GAIN)
+        worthwhile = (self.acceptance.survival > self.costs.draft_cost(rows) * sequences / plain).sum(1)
+        longest = np.minimum(offer.lengths, worthwhile[offer.kinds])
+        counts = np.minimum(self._depths[: longest.max()], longest)  # [depths, offers]
+        totals = counts.sum(1).tolist()
+        gains = self.acceptance.expected[offer.kinds, counts].sum(1).tolist()
+        best_speed_up = _LEAST_GAIN
+        for depth, (drafts, gain) in enumerate(zip(totals, gains, strict=True), 1):
+            cost = self.costs.predict(sequences, rows + drafts, drafts, depth * self._runs_model)
+            speed_up = (1 + gain / sequences) * plain / cost
+            if speed_up > best_speed_up and drafts <= most_drafts:
+                best_speed_up = speed_up
+                best = counts[depth - 1]
+        return best

@@ -15,7 +15,7 @@ from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.speculation.drafter import Drafter, DraftOffer
 from art_hipfire.engine.speculation.mtp import MtpDrafter
 from art_hipfire.engine.speculation.ngram import NgramDrafter
-from art_hipfire.engine.speculation.policy import DepthPolicy
+from art_hipfire.engine.speculation.policy import DepthPolicy, StepOutcome
 from art_hipfire.models.decoder import Network
 
 _FRUITLESS_SHARE = 0.02  # of the engine's time, that may go into offers which are then turned down
@@ -35,7 +35,8 @@ class Speculator:
         counts: Counter[str],
     ) -> None:
         self.drafter = new_drafter(network, settings, plan, runner)
-        self._policy = DepthPolicy(plan.max_drafts, network.device.type == "cuda")
+        if self.drafter:
+            self._policy = DepthPolicy(self.drafter, plan.max_drafts, network.device.type == "cuda")
         self._fixed_depth = settings.draft_depth is not None
         self._plan = plan
         self._runner = runner
@@ -43,9 +44,8 @@ class Speculator:
         self._next_offer_at = 0.0
         self._offer_seconds: deque[float] = deque(maxlen=2)  # One may include a wait for the interpreter.
         self._kinds: dict[Sequence, int] = {}  # of the last offer
-        # These describe the step that is running.
-        self._shape = (0, 0, 0, 0)  # as `StepCosts.record` takes it
-        self._drafted: list[tuple[int, int]] = []  # the kind and the number of each sequence's drafts
+        self._running: StepOutcome | None = None
+        self._ended: StepOutcome | None = None  # which the policy has yet to learn from
         self._previous_end = _NO_STEP  # (time, steps, graph misses)
 
     def warm_up(self) -> None:
@@ -89,29 +89,34 @@ class Speculator:
         _write_drafts(drafted, on_host.numpy())
 
     def step_started(self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk]) -> None:
-        """Note a step that samples. `step_ended` follows when its tokens have reached the host."""
+        """Note a step that samples. The policy learns from the step before now, while the device is busy."""
         if not self.drafter:
             return
-        self._drafted = [(self._kinds[chunk.slot.sequence], chunk.drafts) for chunk in drafted]
-        drafts = [count for _, count in self._drafted]
-        rows = sum(chunk.end - chunk.start for chunk in chunks)
-        self._shape = len(chunks), rows, sum(drafts), max(drafts, default=0) * self.drafter.runs_model
+        if self._ended:
+            self._policy.learn(self._ended)
+            self._ended = None
+        self._running = StepOutcome(
+            sequences=len(chunks),
+            rows=sum(chunk.end - chunk.start for chunk in chunks),
+            kinds=[self._kinds[chunk.slot.sequence] for chunk in drafted],
+            drafts=[chunk.drafts for chunk in drafted],
+        )
 
     def step_ended(self, accepted: list[int]) -> None:
-        """Tell the policy how long the step took, and how many of each sequence's drafts were right."""
-        if not self.drafter:
+        """Note that the step's tokens have arrived, and how many of each chunk's drafts were right."""
+        step = self._ended = self._running
+        if not step:
             return
         then, steps, misses = self._previous_end
         now = self._previous_end = time.perf_counter(), self._counts["steps"], self._counts["graph_misses"]
         # The time between two ends is a step's only if one step started in it, and no graph had to be made.
-        if now[1:] == (steps + 1, misses) and self._shape[1] <= self._plan.graph_rows:
-            self._policy.costs.record(*self._shape, seconds=now[0] - then)
+        if now[1:] == (steps + 1, misses) and step.rows <= self._plan.graph_rows:
+            step.seconds = now[0] - then
         if accepted:
-            kinds, drafted = np.array(self._drafted).T
-            self._policy.acceptance.record(kinds, drafted, np.array(accepted))
-            total = int(drafted.sum())
-            self._counts.update(drafted_tokens=total, accepted_drafts=sum(accepted))
-            self._counts["computed_tokens"] -= total - sum(accepted)
+            step.accepted = accepted
+            self._counts["drafted_tokens"] += sum(step.drafts)
+            self._counts["accepted_drafts"] += sum(accepted)
+            self._counts["computed_tokens"] -= sum(step.drafts) - sum(accepted)
 
     def pause(self) -> None:
         """Note that the engine does something else now, so that this time is not taken for a step's."""
@@ -133,19 +138,21 @@ class Speculator:
         lengths, kinds = drafter.offer(sequences, self._plan.max_drafts)
         # The token that is drawn after the last draft must fit too.
         lengths = np.minimum(lengths, [sequence.capacity - sequence.length - 1 for sequence in sequences])
-        lags = np.array([slot.lag for slot in slots])
+        lags = [slot.lag for slot in slots]
         if self._fixed_depth:
             counts = np.where(lengths.cumsum() <= most_drafts, lengths, 0)
         elif lengths.any():
             offer = DraftOffer(lengths, kinds)
-            counts = self._policy.choose(
-                offer, len(running), rows - lags.sum(), most_drafts, drafter.runs_model
-            )
+            counts = self._policy.choose(offer, len(running), rows - sum(lags), most_drafts)
         else:
             return {}
         # Tokens that go through the state again take the place of drafts, so the step keeps its size.
-        counts = np.minimum(counts, counts.max() - lags).tolist()
-        drafts = {sequence: count for sequence, count in zip(sequences, counts, strict=True) if count > 0}
+        depth = int(counts.max())
+        drafts = {
+            sequence: min(count, depth - lag)
+            for sequence, count, lag in zip(sequences, counts.tolist(), lags, strict=True)
+            if count and lag < depth
+        }
         self._kinds = dict(zip(sequences, kinds.tolist(), strict=True)) if drafts else {}
         return drafts
 
