@@ -120,8 +120,9 @@ async def test_an_exported_template_is_served_as_it_is(family):
     await rollout(Dialogue(family, tokenizer=tokenizer), thinks=True)
 
 
-async def test_gemmas_histories_append_on_a_sentencepiece_vocabulary():
-    words = ["▁", "▁▁", *(f"<0x{byte:02X}>" for byte in range(256))]
+def sentencepiece_gemma():
+    """As in Gemma's own vocabulary, a character may have both a token and a byte token."""
+    words = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁▁", "\n"]
     vocab = {word: id for id, word in enumerate(words)}
     backend = Tokenizer(models.BPE(vocab, [("▁", "▁")], byte_fallback=True))
     backend.normalizer = normalizers.Replace(" ", "▁")
@@ -133,7 +134,24 @@ async def test_gemmas_histories_append_on_a_sentencepiece_vocabulary():
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<bos>", eos_token="<turn|>", chat_template=model.chat_template
     )
-    await rollout(Dialogue("gemma4", tokenizer=tokenizer), thinks=True)
+    return Dialogue("gemma4", tokenizer=tokenizer)
+
+
+async def test_gemmas_histories_append_on_a_sentencepiece_vocabulary():
+    await rollout(sentencepiece_gemma(), thinks=True)
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+async def test_a_budget_of_0_forces_gemmas_empty_thought(tool_choice):
+    d = sentencepiece_gemma()
+    grammar = await grammar_of(d, thinking_token_budget=0, tool_choice=tool_choice)
+    matcher = GrammarMasks(d.tokenizer, len(d.tokenizer)).start(grammar, d.pipeline.stop_ids)
+    opening, *rest = d.tokenizer.encode(GEMMA_THOUGHT + "<channel|>")
+    matcher.take(opening)
+    for token in rest:
+        forced = matcher.choices()
+        assert isinstance(forced, int) and forced == token
+        matcher.take(token)
 
 
 @both

@@ -6,6 +6,7 @@ The rules count tokens and not bytes: `<[^7]>` is any token but 7, and `<[*]>` i
 from string import ascii_letters
 
 from hipfire_adapters.dialects.codec import Codec
+from hipfire_adapters.dialects.grammar import tag_expression
 from hipfire_adapters.dialects.reasoning import Thinking, ThinkTags
 from hipfire_adapters.errors import TurnError
 from hipfire_adapters.schemas import lark
@@ -19,7 +20,8 @@ def thought_rule(codec: Codec, think: ThinkTags, budget: int, only_text: bool) -
     end = _token(codec, think.end)
     banned = codec.added.values() if only_text else [end]
     token = f"<[^{','.join(map(str, banned))}]>"
-    forced = " ".join(f"<[{id}]>" for id in (*codec.encode(think.before_end), end))
+    # The whitespace is forced as text. By id, llguidance may confuse it with SentencePiece's byte token.
+    forced = f"{lark.literal(think.before_end)} <[{end}]>" if think.before_end else f"<[{end}]>"
     if not budget:
         return f"thought: {forced}"
     in_time = f"{lark.repeat(token, 0, budget - 1)} <[{end}]>"
@@ -30,8 +32,9 @@ def budget_rules(codec: Codec, think: ThinkTags, thinking: Thinking, budget: int
     """A whole grammar that allows every token, except where the budget is spent."""
     rule = "thought <[*]>*"
     if thinking == "possible":
-        start = _token(codec, think.start.rstrip(ascii_letters))  # A tag may be an added token and a word.
-        rule = f"<[^{start}]>* (<[{start}]> {rule})?"
+        token = think.start.rstrip(ascii_letters)  # A tag may be an added token and then a word.
+        start = _token(codec, token)
+        rule = f"<[^{start}]>* ({tag_expression(think.start, {token: start})} {rule})?"
     return [f"start: {rule}", thought_rule(codec, think, budget, only_text=False)]
 
 
