@@ -1,11 +1,11 @@
 """What speculation costs at Qwen3.5-9B's shapes, and what it gains under simulated acceptance.
 
-    python benchmarks/draft_costs.py --json costs.json [--only verify one_slot agent wide]
+    python benchmarks/draft_costs.py --json costs.json [--only verify one_slot rollouts]
 
 Random weights cannot draft, so the simulated drafter runs the MTP head for its real cost, and then replaces
 each draft with the token that a run without speculation gave, 70% of the time. The script fails if any token
-or logprob differs between the runs. `wide` only measures the time without speculation, for gpu.py's to be
-compared with.
+or logprob differs between the runs. `rollouts` also times agent and wide without speculation. gpu.py's
+times, whose drafts never match, are to be compared with those.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Generator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,7 +26,7 @@ import torch
 import workloads as w
 from engine_workloads import Stack, decode_seconds
 from gpu import TINY, Sizes, release
-from random_model import random_network, serve
+from random_model import ServedModel, random_network, serve
 from results import Results
 from workloads import Figures
 
@@ -122,31 +123,29 @@ async def one_slot(plain: Network, with_head: Network, sizes: Sizes, repeats: in
         assert await decode(stack, "one_slot_simulated") == expected
 
 
-async def agent(plain: Network, with_head: Network, sizes: Sizes, repeats: int, results: Results) -> None:
-    expected = await _batches(plain, "off", "agent_off", sizes.agent, sizes, repeats, results)
-    with simulating({seed: ids for seed, ids, _ in expected}):
-        got = await _batches(with_head, "auto", "agent_simulated", sizes.agent, sizes, repeats, results)
-    assert got == expected
-
-
-async def wide(plain: Network, _: Network, sizes: Sizes, repeats: int, results: Results) -> None:
-    await _batches(plain, "off", "wide_off", sizes.wide, sizes, repeats, results)
-
-
-async def _batches(
-    network: Network, speculate: Any, name: str, workload: Any, sizes: Sizes, repeats: int, results: Results
-) -> list[tuple[Any, ...]]:
-    """Returns the seed, the ids and the logprobs of every turn."""
-    torch.manual_seed(0)
-    async with serve(network, sizes.shape, speculate=speculate) as served:
-        _, groups = await client.rollouts(served, "warm-up", sizes.agent.warm_up(), number=0)
+async def rollouts(plain: Network, with_head: Network, sizes: Sizes, repeats: int, results: Results) -> None:
+    async def sample(served: ServedModel, name: str) -> list[tuple[Any, ...]]:
+        """Returns the seed, the ids and the logprobs of every turn."""
+        # The warm-up passes through all sizes of batch, so that their graphs are captured.
+        short = replace(sizes.agent, turns=2, median=min(32, sizes.agent.median))
+        _, groups = await client.rollouts(served, "warm-up", short, number=0)
         for repeat in range(repeats):
-            figures, timed = await client.rollouts(served, name, workload, number=1 + repeat)
+            figures, timed = await client.rollouts(served, name, sizes.agent, number=1 + repeat)
             results.add(figures)
             groups += timed
+        turns = (turn for group in groups for trajectory in group for turn in trajectory.sampled_turns())
+        return [(turn.params.seed, tuple(turn.ids), tuple(turn.logprobs)) for turn in turns]
+
+    torch.manual_seed(0)  # for the adapter
+    async with serve(plain, sizes.shape, speculate="off") as served:
+        expected = await sample(served, "agent_off")
+        for _ in range(repeats):
+            results.add((await client.rollouts(served, "wide_off", sizes.wide))[0])
     release()
-    turns = (turn for group in groups for trajectory in group for turn in trajectory.sampled_turns())
-    return [(turn.params.seed, tuple(turn.ids), tuple(turn.logprobs)) for turn in turns]
+    torch.manual_seed(0)
+    with simulating({seed: ids for seed, ids, _ in expected}):
+        async with serve(with_head, sizes.shape) as served:
+            assert await sample(served, "agent_simulated") == expected
 
 
 def _drafts(name: str, after: dict[str, int], before: dict[str, int]) -> Figures:
@@ -155,7 +154,7 @@ def _drafts(name: str, after: dict[str, int], before: dict[str, int]) -> Figures
     }
 
 
-WORKLOADS = {workload.__name__: workload for workload in (verify, one_slot, agent, wide)}
+WORKLOADS = {workload.__name__: workload for workload in (verify, one_slot, rollouts)}
 
 
 def main() -> None:

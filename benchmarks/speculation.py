@@ -42,6 +42,7 @@ Model = art.TrainableModel[Any]
 Rollout = Callable[[Model, int], Awaitable[art.Trajectory]]  # given the task's number
 Figures = dict[str, Any]
 WORKLOADS = ("sql", "edit", "mtp", "adapter", "lm_head")
+WARM_UP_BATCHES = 2
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Measurement:
     turns: list[tuple[Any, Any]] = field(default_factory=list)  # the ids and the logprobs of each
     drafted: int = 0
     accepted: int = 0
+    graph_misses: int = 0  # steps whose graph had yet to be captured
 
 
 async def chat(model: Model, messages: Any, max_tokens: int) -> art.Trajectory:
@@ -65,7 +67,7 @@ async def chat(model: Model, messages: Any, max_tokens: int) -> art.Trajectory:
 async def measure(
     backend: LocalBackend, model: Model, rollout: Rollout, tasks: list[range], members: int
 ) -> Measurement:
-    """Samples a batch for each of `tasks`. The first only compiles kernels and captures graphs."""
+    """Samples a batch for each of `tasks`. The first few only compile kernels and capture graphs."""
     (runtime,) = backend._runtimes.values()
     found = Measurement()
     for number, batch in enumerate(tasks):
@@ -76,12 +78,13 @@ async def measure(
             split=f"from task {batch.start}",
             pbar_desc=None,
         )
-        if number:
+        if number >= WARM_UP_BATCHES:
             found.seconds.append(time.perf_counter() - start)
             turns = [turn for group in groups for trajectory in group for turn in trajectory.sampled_turns()]
             found.turns += [(turn.ids, turn.logprobs) for turn in turns]
             found.drafted += runtime.stats()["drafted_tokens"] - before["drafted_tokens"]
             found.accepted += runtime.stats()["accepted_drafts"] - before["accepted_drafts"]
+            found.graph_misses += runtime.stats()["graph_misses"] - before["graph_misses"]
     return found
 
 
@@ -93,6 +96,7 @@ def compare(off: Measurement, on: Measurement) -> Figures:
     figures = {"tokens": tokens, "off_s": sum(off.seconds), "on_s": sum(on.seconds), "drafted": on.drafted}
     if on.drafted:
         figures |= {"acceptance": on.accepted / on.drafted, "share_of_tokens": on.accepted / tokens}
+    figures["graph_misses"] = [off.graph_misses, on.graph_misses]
     each = [round(plain / drafted, 2) for plain, drafted in zip(off.seconds, on.seconds, strict=True)]
     return figures | {"speed_up": sum(off.seconds) / sum(on.seconds), "each_batch": each}
 
@@ -116,7 +120,7 @@ async def run_workload(
             found[speculate] = []
             first = 0
             for groups, members in sizes:
-                starts = range(first, first + groups * (1 + flags.repeats), groups)
+                starts = range(first, first + groups * (WARM_UP_BATCHES + flags.repeats), groups)
                 first = starts.stop
                 tasks = [range(start, start + groups) for start in starts[: 1 if flags.prepare else None]]
                 found[speculate].append(await measure(backend, model, rollout, tasks, members))
