@@ -15,12 +15,17 @@ from workloads import Figures
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
+from art_hipfire.models.mtp import MtpHead
 from art_hipfire.models.quantizing_loader import quantizing_loader
 
 
-def packed_network(kv: str | None = None) -> Network:
+def packed_network(kv: str | None = None, *, mtp: bool) -> Network:
     torch.manual_seed(0)
-    return Network(DecoderConfig.parse(w.SHAPES["9b"]).with_kv(kv), quantizing_loader(random_tensor))
+    load = quantizing_loader(random_tensor)
+    network = Network(DecoderConfig.parse(w.SHAPES["9b"]).with_kv(kv), load)
+    if mtp:
+        network.mtp = MtpHead(network, load)
+    return network
 
 
 async def times(network: Network) -> Figures:
@@ -33,10 +38,10 @@ async def times(network: Network) -> Figures:
 
 
 async def speed() -> Figures:
-    """Against our own bfloat16."""
-    plain = await times(random_network("9b"))
+    """Against our own bfloat16. Neither has an MTP head."""
+    plain = await times(random_network("9b", mtp=False))
     gpu.release()
-    packed = await times(packed_network())
+    packed = await times(packed_network(mtp=False))
     figures = {f"{kind}_{key}": x[key] for kind, x in (("bf16", plain), ("mq4", packed)) for key in x}
     timed = ("decode_1", "decode_16", "prefill")
     return figures | {f"mq4_{name}_speedup": plain[f"{name}_s"] / packed[f"{name}_s"] for name in timed}
@@ -47,7 +52,7 @@ async def capped() -> Figures:
     torch.cuda.set_per_process_memory_fraction((16e9 - GIB) / torch.cuda.mem_get_info()[1])
     torch.cuda.reset_peak_memory_stats()
     try:
-        stack = Stack(packed_network("q8"))
+        stack = Stack(packed_network("q8", mtp=True))
         with closing(stack.engine):
             await stack.update(engine.made_up(w.rollouts(2)))  # compiles the backward kernels
             plan = stack.engine.plan

@@ -52,7 +52,7 @@ class StepLauncher:
         rows = len(columns[0])
         shape, in_graph = self._short_shape(segments, rows)
         padded = _blank_columns(program, shape.rows if shape else rows)
-        _split_columns(program, padded, shape.rows if shape else rows)[:, :rows] = columns
+        _split_columns(program, padded, shape.rows if shape else rows)[: len(columns), :rows] = columns
         if shape is None:
             return self._run_long(program, padded, rows, list(map(Segment._make, segments.tolist())))
         inputs = self.pinned(padded, shape.pack(segments, program.page_table))

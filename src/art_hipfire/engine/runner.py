@@ -1,9 +1,9 @@
 """Runs a scheduled step through the model."""
 
 from collections import Counter, deque
-from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import chain
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -23,11 +23,20 @@ from hipfire_kernels.layout import Segment, Segments
 from hipfire_kernels.short_step import Ints, row_positions
 
 _MAX_LOGIT_ROWS = 512  # rows that the trainer's head takes at once
-# For each row: token, position, page, index in the flat page table, LoRA index.
-_PADDING = (0, 0, 0, 0, -1)
+# For each row: token, position, page, index in the flat page table, LoRA index, and the hook's two.
+_PADDING = (0, 0, 0, 0, -1, 0, 0)
 
-HiddenStateHook = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
-"""Takes each row's token, position, page, index in the flat page table, and final hidden state."""
+
+class HiddenStateHook(Protocol):
+    """More work on every step's final hidden states, which runs inside the step's graph."""
+
+    def hook_columns(self, segments: Ints, positions: Ints) -> tuple[Ints, Ints]:
+        """Return two numbers for each row, which `on_hidden_states` gets on the device. Padding has zeros."""
+
+    def on_hidden_states(
+        self, tokens: Tensor, positions: Tensor, past: PagedPast, hidden: Tensor, columns: Tensor
+    ) -> None:
+        """Start that work."""
 
 
 class ModelRunner:
@@ -43,7 +52,7 @@ class ModelRunner:
         self.page_table = page_table
         self.pools = DevicePools(network, plan)
         self.launcher = StepLauncher(network, plan, graphs, counts)
-        self.on_hidden_states: HiddenStateHook | None = None  # runs inside each step's graph
+        self.hook: HiddenStateHook | None = None
         self._lora_slots = LoraSlots(network, plan.adapters)
         self._host = HostPool(self.pools, plan)
         self._held = self.pools.table.new_zeros(max(plan.slots, plan.max_drafts * MAX_VERIFIED_ROWS))
@@ -81,6 +90,7 @@ class ModelRunner:
             self.page_table.ravel()[table_indices],
             table_indices,
             np.repeat([chunk.slot.lora_index for chunk in chunks], lengths),
+            *(self.hook.hook_columns(segments, positions) if self.hook else ()),
         )
         self._counts["computed_tokens"] += len(positions)
         return self.launcher.run(self._program, columns, segments)
@@ -129,7 +139,7 @@ class ModelRunner:
             self._network.logits(hidden, self._lora_slots.head_view(indices))
 
     def _forward(self, columns: Tensor, segments: Segments) -> Tensor:
-        tokens, positions, pages, table_indices, lora_indices = columns
+        tokens, positions, pages, table_indices, lora_indices = columns[:5]
         tokens = torch.where(tokens < 0, self._held[tokens.clamp(max=0)], tokens)
         self.pools.table.view(-1)[table_indices] = pages
         past = PagedPast(self.pools, self.pools.table, segments, pages)
@@ -137,8 +147,8 @@ class ModelRunner:
         # needs to find pre-rotated inputs.
         with nullcontext() if ops.uses_triton(columns.device) else torch.inference_mode():
             hidden = self._network(tokens, positions, past, self._lora_slots.view(lora_indices))
-            if self.on_hidden_states:
-                self.on_hidden_states(tokens, positions, pages, table_indices, hidden)
+            if self.hook:
+                self.hook.on_hidden_states(tokens, positions, past, hidden, columns[5:])
         return hidden
 
     def _sync_table(self, chunks: list[ScheduledChunk]) -> None:

@@ -22,6 +22,7 @@ from art_hipfire.engine.speculation.drafter import DraftOffer
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Segments
+from hipfire_kernels.short_step import Ints
 
 # For each row: token (-1 for the previous pass's draft), position, page, index in the flat page table, row of
 # the hidden state, 1 / temperature as float32, and the two halves of the noise's key.
@@ -51,7 +52,7 @@ class MtpDrafter:
         self._drafts = runner.pools.table.new_zeros(MAX_VERIFIED_ROWS)
         self._followed: WeakSet[Slot] = WeakSet()
         self._program = StepProgram(self._pass, _PADDING, runner.page_table[:, 1:], self._drafts)
-        runner.on_hidden_states = self._store_entries
+        runner.hook = self
 
     def offer(self, sequences: list[Sequence], depth: int) -> DraftOffer:
         """The head can draft to any depth. Greedy draws are easier to hit, so they are a kind apart."""
@@ -77,8 +78,9 @@ class MtpDrafter:
         drafts = []
         for depth in range(counts.max()):
             drafted_at = lengths + np.minimum(depth, counts - 1)
-            positions = segments[:, 2] = drafted_at - 2
-            table_indices = slots * self._context + drafted_at - 1
+            positions = drafted_at - 1  # of the input tokens
+            segments[:, 2] = positions - 1  # The head's page table starts at the second token.
+            table_indices = slots * self._context + positions
             pages = self._runner.page_table.ravel()[table_indices]
             keys = np.array(list(map(noise_key, sequences, drafted_at.tolist())), np.int64)
             halves = keys.view(np.int32).reshape(-1, 2).T
@@ -109,21 +111,33 @@ class MtpDrafter:
                     self._runner.launcher.compile_decode(self._program, rows)
             self._runner.launcher.capture(self._program, mixed=False)
 
-    def _store_entries(
-        self, tokens: Tensor, positions: Tensor, pages: Tensor, table_indices: Tensor, hidden: Tensor
+    def hook_columns(self, segments: Ints, positions: Ints) -> tuple[Ints, Ints]:
+        """Return where each row finds the hidden state before it, and where it leaves its own.
+
+        Within a chunk, that state is in the row above, which -1 stands for. Only a chunk's last rows go into
+        its ring. The others go to that of slot 0, which nothing reads.
+        """
+        _, lengths, firsts, slots = segments.T[:4]
+        rings = (slots * self._ring).repeat(lengths)
+        sources = rings + (positions - 1) % self._ring
+        targets = rings + positions % self._ring
+        if len(positions) > len(segments):
+            sources[positions > firsts.repeat(lengths)] = -1
+            targets[positions < (firsts + lengths - self._ring).repeat(lengths)] = 0
+        return sources, targets
+
+    def on_hidden_states(
+        self, tokens: Tensor, positions: Tensor, past: PagedPast, hidden: Tensor, columns: Tensor
     ) -> None:
         """Write the head's keys and values for the rows of a step, and keep their hidden states."""
-        rings = table_indices // self._context * self._ring
-        # Within a chunk, the indices of adjacent rows are adjacent.
-        continues = table_indices.roll(1) == table_indices - 1
-        before = torch.where(
-            continues[:, None], hidden.roll(1, 0), self._hidden[rings + (positions - 1) % self._ring]
-        )
-        k, v = self._head.keys_and_values(tokens, before, positions - 1)
-        ops.store_kv(k, v, self._runner.pools.kv[-1], pages)
-        # Only a chunk's last rows go into its ring. The others go to that of slot 0, which nothing reads.
-        overtaken = table_indices.roll(-self._ring) == table_indices + self._ring
-        self._hidden[(rings + positions % self._ring) * ~overtaken] = hidden
+        sources, targets = columns
+        if past.segments.longest > 1:
+            before = torch.where(sources[:, None] < 0, hidden.roll(1, 0), self._hidden[sources])
+        else:
+            before = self._hidden.index_select(0, sources)
+        k, v = self._head.keys_and_values(tokens, before, positions)
+        ops.store_kv(k, v, past.pools.kv[-1], past.pages)
+        self._hidden[targets] = hidden
 
     def _pass(self, columns: Tensor, segments: Segments) -> Tensor:
         tokens, positions, pages, table_indices, states, scales = columns[:6]
