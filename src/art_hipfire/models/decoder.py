@@ -13,7 +13,7 @@ from torch import Tensor
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.layers.layer import Layer
-from art_hipfire.models.layers.mixers import Past
+from art_hipfire.models.layers.mixers import Past, Rope
 from art_hipfire.models.layers.sandwich import PerLayerEmbeddings, SandwichLayer
 from art_hipfire.models.layers.weights import (
     LmHead,
@@ -65,7 +65,7 @@ class Network:
         self.dtype = self.embedding.dtype
         self.projections = [projection for layer in self.layers for projection in layer.projections]
         ropes = {attention.rope for attention in config.attention_layers}
-        self._frequencies = {rope: torch.tensor(rope.frequencies, device=self.device) for rope in ropes}
+        self._ropes = {spec: Rope(spec, self.device) for spec in ropes}
 
     def __call__(
         self,
@@ -77,12 +77,7 @@ class Network:
     ) -> Tensor:
         """The final hidden states [tokens, hidden]. `run_layer` lets the trainer checkpoint each layer."""
         x = scaled_embedding(self.embedding, tokens, self.config.ends.embedding_scale)
-        angles = {}
-        for rope, frequencies in self._frequencies.items():
-            radians = positions[:, None] * frequencies
-            cos, sin = radians.cos(), radians.sin()
-            factor = rope.attention_factor
-            angles[rope] = (cos, sin) if factor == 1 else (cos * factor, sin * factor)
+        angles = {spec: rope.angles(positions) for spec, rope in self._ropes.items()}
         own_inputs = self.per_layer_embeddings(tokens, x) if self.per_layer_embeddings else None
         for number, layer in enumerate(self.layers):
             x = run_layer(

@@ -15,7 +15,7 @@ from art_hipfire.models.families.qwen3_5 import QWEN3_5
 from art_hipfire.models.families.qwen3_5_moe import QWEN3_5_MOE
 from art_hipfire.models.formats.source import MTP_PREFIX
 from art_hipfire.models.layers.layer import Layer
-from art_hipfire.models.layers.mixers import Attention, Past
+from art_hipfire.models.layers.mixers import Attention, Past, Rope
 from art_hipfire.models.layers.weights import RmsNorm, TensorLoader, WeightSource
 from hipfire_kernels import ops
 from hipfire_kernels.packed import GROUP, QuantizedWeight, StackedWeights, quantize
@@ -58,7 +58,7 @@ class MtpHead:
         self._attention = self._layer.mixer
         self._attention.index = len(network.config.kv_layers)
         self.spec = self._attention.spec
-        self._frequencies = torch.tensor(self.spec.rope.frequencies, device=self._merge.device)
+        self._rope = Rope(self.spec.rope, self._merge.device)
         stacked = self._attention.in_proj
         queries = stacked.sizes[0]
         self._kv_bias = None if stacked.bias is None else stacked.bias[queries:]
@@ -81,7 +81,7 @@ class MtpHead:
 
         Calls `past.attend` once, for the layer that comes after the network's `kv_layers`.
         """
-        angles = {self.spec.rope: self._angles(positions)}
+        angles = {self.spec.rope: self._rope.angles(positions)}
         return self._norm(self._layer(self._input(tokens, hidden), angles, past, {}))
 
     def keys_and_values(self, tokens: Tensor, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +89,7 @@ class MtpHead:
         normed = self._layer.mixer_norm(self._input(tokens, hidden), next_weight=self._kv_weight)
         both = ops.linear(normed, self._kv_weight, self._kv_bias)
         k, v = both.unflatten(1, (2, self.spec.kv_heads, -1)).unbind(1)
-        return ops.rope(self._attention.key_norm(k), *self._angles(positions)), v
+        return ops.rope(self._attention.key_norm(k), *self._rope.angles(positions)), v
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The float32 logits of the head's hidden states."""
@@ -100,12 +100,6 @@ class MtpHead:
     def _input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         embedded = self._embedding_norm(ops.embed(self._embedding, tokens))
         return ops.linear(torch.cat([embedded, self._hidden_norm(hidden)], 1), self._merge)
-
-    def _angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        radians = positions[:, None] * self._frequencies
-        cos, sin = radians.cos(), radians.sin()
-        factor = self.spec.rope.attention_factor
-        return (cos, sin) if factor == 1 else (cos * factor, sin * factor)
 
 
 def _head_config(config: DecoderConfig) -> DecoderConfig:

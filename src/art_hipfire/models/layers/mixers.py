@@ -23,6 +23,20 @@ from hipfire_kernels.layout import AttentionOptions
 RopeAngles = Mapping[RopeSpec, tuple[Tensor, Tensor]]  # The cosines and sines at each token's position.
 
 
+class Rope:
+    """The frequencies of a `RopeSpec`, on a device."""
+
+    def __init__(self, spec: RopeSpec, device: torch.device) -> None:
+        self._frequencies = torch.tensor(spec.frequencies, device=device)
+        self._factor = spec.attention_factor
+
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the sines [tokens, pairs], scaled by the attention factor."""
+        radians = positions[:, None] * self._frequencies
+        cos, sin = radians.cos(), radians.sin()
+        return (cos, sin) if self._factor == 1 else (cos * self._factor, sin * self._factor)
+
+
 class Past(Protocol):
     """The three operations that read other tokens. The engine and the trainer each implement them.
 
