@@ -124,11 +124,16 @@ def _add_adapter(acc, hidden, b_tile, slot, adapter):
 
 
 @triton.jit
-def _lora_expand(acc, shrunk, b, b_tile, slot, first, last, m, n, r, M, N, R, PIECES: tl.constexpr):
-    """Add each row's LoRA update. `b_tile` is the factor of adapter `last`, if that has been prefetched."""
+def _sum_pieces(shrunk, m, r, M, R, PIECES: tl.constexpr):
     hidden = tl.zeros((m.shape[0], r.shape[0]), tl.float32)
     for piece in tl.static_range(PIECES):
         hidden += tl.load(shrunk + (piece * M + m[:, None]) * R + r[None, :], (m < M)[:, None], 0.0)
+    return hidden
+
+
+@triton.jit
+def _lora_expand(acc, hidden, b, b_tile, slot, first, last, n, r, N, R):
+    """Add each row's LoRA update. `b_tile` is the factor of adapter `last`, if that has been prefetched."""
     if b_tile is not None:
         acc = _add_adapter(acc, hidden, b_tile, slot, last)
         last -= 1
@@ -158,7 +163,7 @@ def _dense_product(
 def _linear(
     x, w, scales, out, bias, residual, shrunk, b, slots, M, N, K, end0, end1, end2, R, x_row, out_row,
     residual_row, RANK: tl.constexpr, PIECES: tl.constexpr, EVEN: tl.constexpr, BM: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr, SPLIT: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BULK: tl.constexpr, SPLIT: tl.constexpr, TOGETHER: tl.constexpr,
 ):  # fmt: skip
     """Compute one tile of the output.
 
@@ -183,8 +188,9 @@ def _linear(
     rows = m[:, None].to(tl.int64)
     valid = (m < M)[:, None] & (n < end)[None, :]
 
-    # A short tile is done in microseconds, so it prefetches the operands of its epilogue. A tall tile has no
-    # registers to spare for them.
+    # A short tile is done in microseconds, so it prefetches the operands of its epilogue. That would hold up
+    # the first TMA loads of a middling tile, which fetches them TOGETHER after its product. A tall tile has
+    # no registers to spare for either.
     PREFETCH: tl.constexpr = BM <= 16
     if shrunk is not None:
         slot = tl.load(slots + m, m < M, -1)
@@ -212,17 +218,22 @@ def _linear(
                 x, x_row, top, M, w, left, end, K, k_start, k_start + piece, EVEN, BM, BN, BK, BULK
             )
 
+    if TOGETHER and residual is not None:
+        residual_tile = tl.load(residual + rows * residual_row + n[None, :], valid)
     if shrunk is not None:
         wait_for_previous_kernel()
+        hidden = _sum_pieces(shrunk, m, r, M, R, PIECES)
+        if TOGETHER:
+            b_tile = _load_lora_b(b, last, n, r, N, R)
         acc = _lora_expand(
-            acc, shrunk, b, b_tile if PREFETCH else None, slot, first, last, m, n, r, M, N, R, PIECES
+            acc, hidden, b, b_tile if PREFETCH or TOGETHER else None, slot, first, last, n, r, N, R
         )
     if bias is not None:
         acc += tl.load(bias + n, n < end).to(tl.float32)[None, :]
     if residual is not None:
-        acc += (
-            residual_tile if PREFETCH else tl.load(residual + rows * residual_row + n[None, :], valid)
-        ).to(tl.float32)
+        if not (PREFETCH or TOGETHER):
+            residual_tile = tl.load(residual + rows * residual_row + n[None, :], valid)
+        acc += residual_tile.to(tl.float32)
     tl.store(out + rows * out_row + n[None, :], acc.to(out.dtype.element_ty), valid)
 
 
@@ -309,11 +320,15 @@ def _launch(
         operands = [
             TensorDescriptor.from_tensor(t, [n, tile.depth]) for t, n in zip(operands, tile, strict=False)
         ]
+    rank = width // len(sizes)
+    together = bulk and tile.rows <= 64 and tile.columns <= 128 and rank <= 16
+    # Without `maxnreg`, ptxas saves registers by spacing the epilogue's loads out again.
+    options = forward_options(x) | ({"maxnreg": 255} if together else {})
     _linear[(cdiv(rows, tile.rows) * sum(cdiv(size, tile.columns) for size in sizes),)](
         *operands, scales, out, bias, residual, shrunk, b, slots, rows, outputs, inputs,
         sum(sizes[:1]), sum(sizes[:2]), sum(sizes[:3]), width,
         x_operand.stride(0), out.stride(0), 0 if residual is None else residual.stride(0),
-        width // len(sizes), pieces, inputs % tile.depth == 0, *tile[:3], bulk, split,
-        num_warps=tile.warps, num_stages=tile.stages, **forward_options(x),
+        rank, pieces, inputs % tile.depth == 0, *tile[:3], bulk, split, together,
+        num_warps=tile.warps, num_stages=tile.stages, **options,
     )  # fmt: skip
     return out[:, :outputs] if outputs % 16 else out

@@ -21,21 +21,25 @@ class Tile(NamedTuple):
     bulk: bool = False  # load through Hopper's tensor memory accelerator (TMA)
 
 
-# These tables map a batch's maximum rows to the tiles for a narrow weight and for a wide one.
+# These tables map a batch's maximum rows to the tiles for a narrow weight, a wide one and a very wide one.
+# A partly filled TMA tile is slow, and so is a last wave of programs that fills few multiprocessors.
 _NARROW_OUTPUTS = 6144
+_WIDE_OUTPUTS = 16384
 _LARGE_SMEM = {
-    16: (Tile(16, 16, 256, 1, 4), Tile(16, 64, 128, 2, 4)),
-    64: (Tile(64, 64, 128, 4, 6, True), Tile(64, 128, 128, 4, 4, True)),
-    128: (Tile(64, 64, 128, 4, 6, True), Tile(64, 128, 64, 4, 4, True)),
-    256: (Tile(64, 128, 128, 4, 4, True), Tile(128, 256, 64, 8, 4, True)),
-    320: (Tile(128, 128, 64, 8, 6, True), Tile(64, 256, 64, 8, 5, True)),
-    512: (Tile(128, 128, 64, 8, 6, True), Tile(128, 256, 64, 8, 4, True)),
-    1 << 31: (Tile(128, 256, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
+    16: (Tile(16, 16, 256, 1, 4), Tile(16, 64, 128, 2, 4), Tile(16, 64, 128, 2, 4)),
+    32: (Tile(32, 64, 128, 4, 6, True), Tile(64, 128, 128, 4, 4, True), Tile(64, 128, 128, 4, 4, True)),
+    64: (Tile(64, 64, 128, 4, 6, True), Tile(64, 128, 128, 4, 4, True), Tile(64, 128, 128, 4, 4, True)),
+    128: (Tile(64, 64, 128, 4, 6, True), Tile(64, 128, 64, 4, 4, True), Tile(64, 128, 128, 4, 4, True)),
+    192: (Tile(64, 128, 128, 4, 4, True), Tile(128, 256, 64, 8, 4, True), Tile(64, 256, 64, 8, 5, True)),
+    256: (Tile(64, 128, 128, 4, 4, True), Tile(128, 256, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
+    384: (Tile(128, 128, 64, 8, 6, True), Tile(128, 128, 64, 8, 6, True), Tile(128, 256, 64, 8, 4, True)),
+    512: (Tile(128, 128, 64, 8, 6, True), Tile(128, 256, 64, 8, 4, True), Tile(128, 256, 64, 8, 4, True)),
+    1 << 31: (Tile(128, 256, 64, 8, 4, True),) * 3,
 }
 _SMALL_SMEM = {
-    16: (Tile(16, 32, 128, 4, 3), Tile(16, 64, 128, 4, 3)),
-    64: (Tile(64, 32, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
-    1 << 31: (Tile(128, 128, 32, 4, 3), Tile(128, 128, 32, 4, 3)),
+    16: (Tile(16, 32, 128, 4, 3), Tile(16, 64, 128, 4, 3), Tile(16, 64, 128, 4, 3)),
+    64: (Tile(64, 32, 64, 4, 3), Tile(64, 64, 64, 4, 3), Tile(64, 64, 64, 4, 3)),
+    1 << 31: (Tile(128, 128, 32, 4, 3),) * 3,
 }
 # These map a batch's maximum rows to the tiles for unquantised experts and for MQ4 experts.
 _EXPERTS_LARGE_SMEM = {
@@ -59,7 +63,7 @@ _MXFP4_LARGE_SMEM = {
 _MXFP4_SMALL_SMEM = {128: Tile(16, 64, 128, 4, 3), 1 << 31: Tile(64, 128, 128, 4, 2)}
 _PARALLEL_ROWS = 1024
 RECUR_TILE = Tile(0, 64, 0, 4, 3)  # columns are value dims
-_FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 2, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 2}
+_FLOAT32 = {16: (Tile(16, 32, 32, 4, 2),) * 3, 1 << 31: (Tile(64, 64, 32, 4, 2),) * 3}
 # These are for narrow and wide MQ4 weights. A depth of 0 gives each split-K piece its own warp.
 _MQ4_LARGE_SMEM = {
     1: (Tile(1, 32, 0, 0, 4), Tile(1, 32, 0, 0, 3)),
@@ -94,7 +98,8 @@ def linear_tile(rows: int, weight: torch.Tensor | QuantizedWeight) -> Tile:
         else _SMALL_SMEM
     )
     outputs = weight.shape[0]
-    tile = next(tiles for max_rows, tiles in table.items() if rows <= max_rows)[outputs > _NARROW_OUTPUTS]
+    width = (outputs > _NARROW_OUTPUTS) + (outputs > _WIDE_OUTPUTS)
+    tile = next(tiles for max_rows, tiles in table.items() if rows <= max_rows)[width]
     # It takes about 64 programs to use all of the memory's bandwidth.
     return (
         tile._replace(columns=32)
