@@ -20,6 +20,7 @@ from torch import Tensor
 from hipfire_kernels.gpu.common import (
     dot,
     forward_options,
+    let_next_kernel_start,
     load_segment,
     next_power_of_two,
     wait_for_previous_kernel,
@@ -34,6 +35,7 @@ _SPAN = 512
 # Programs for narrow items, and for wide ones, of which a multiprocessor holds only one.
 _SPAN_PROGRAMS = (1024, 132)
 _INITIAL_MAX = tl.constexpr(-1e30)  # finite, so that a difference of maxima is never NaN
+_MERGE_BATCH = tl.constexpr(8)  # spans
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -167,20 +169,27 @@ def _prefill(
     tl.store(lse + base + vector[:, None], row_max + tl.log2(total), valid[:, None])
 
 
-@triton.jit(do_not_specialize=["table_row"])
+@triton.jit(do_not_specialize=["table_row", "overlaps"])
 def _partial_spans(
-    q, k, v, partial, stats, table, tokens, bounds, items, table_row, scale, LIST: tl.constexpr,
+    q, k, v, partial, stats, table, tokens, bounds, items, table_row, scale, overlaps, LIST: tl.constexpr,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """Compute the partial results of one of a short step's lists of items, for one KV head."""
+    """Compute the partial results of one of a short step's lists of items, for one KV head.
+
+    `overlaps` says that the previous kernel computes the other list. That one let this kernel start only
+    when q, k and v were complete, and neither reads what the other writes.
+    """
     head = tl.program_id(0) % KV_HEADS
     first_item = tl.load(bounds + LIST) + tl.program_id(0) // KV_HEADS
     end_item = tl.load(bounds + LIST + 1)
     lane = tl.arange(0, BM)
     d = tl.arange(0, DIM)[None, :]
     query_head = head * GROUP + lane % GROUP
-    wait_for_previous_kernel()
+    if overlaps:
+        let_next_kernel_start()
+    else:
+        wait_for_previous_kernel()
     for item in tl.range(first_item, end_item, tl.num_programs(0) // KV_HEADS, num_stages=1):
         fields = items + 5 * item
         count = tl.load(fields + 1)
@@ -202,6 +211,10 @@ def _partial_spans(
         tl.store(partial + index * DIM + value_dims(k, d, DIM), span_acc, valid)
         tl.store(stats + 2 * index, span_max, valid)
         tl.store(stats + 2 * index + 1, span_total, valid)
+    # The merge waits only for this kernel, which therefore must not end before the previous one. One program
+    # sees to that. If all waited, they would keep the multiprocessors from those that have not yet started.
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        wait_for_previous_kernel()
 
 
 @triton.jit
@@ -216,19 +229,24 @@ def _merge_partials(
         first += first_key(tl.load(positions + tl.program_id(0)), WINDOW) // SPAN
     wait_for_previous_kernel()
     d = tl.arange(0, DIM)
-    row_max = tl.full((DIM,), _INITIAL_MAX, tl.float32)
-    total = tl.zeros((DIM,), tl.float32)
+    row_max = tl.full((), _INITIAL_MAX, tl.float32)
+    total = tl.zeros((), tl.float32)
     if sinks is not None:
-        row_max = tl.broadcast_to(tl.load(sinks + tl.program_id(1)) * _LOG2_E, (DIM,))
+        row_max = tl.load(sinks + tl.program_id(1)) * _LOG2_E
         total += 1.0
     acc = tl.zeros((DIM,), tl.float32)
-    for span in tl.range(first, end, loop_unroll_factor=4):
-        index = tl.cast(span, tl.int64) * HEADS + tl.program_id(1)
-        span_max = tl.load(stats + 2 * index)
-        span_total = tl.load(stats + 2 * index + 1)
-        row_max, total, acc = _merge_spans(
-            row_max, total, acc, span_max, span_total, tl.load(partial + index * DIM + d)
-        )
+    for batch in tl.range(first, end, _MERGE_BATCH, num_stages=1):
+        # All of a batch's loads start before the first is used.
+        spans = ()
+        for i in tl.static_range(_MERGE_BATCH):
+            index = tl.cast(batch + i, tl.int64) * HEADS + tl.program_id(1)
+            remaining = end - batch - i
+            span_max = tl.load(stats + 2 * index, remaining > 0)
+            span_total = tl.load(stats + 2 * index + 1, remaining > 0)
+            spans += ((span_max, span_total, tl.load(partial + index * DIM + d, d < DIM * remaining)),)
+        for i in tl.static_range(_MERGE_BATCH):
+            if batch + i < end:
+                row_max, total, acc = _merge_spans(row_max, total, acc, spans[i][0], spans[i][1], spans[i][2])
     result = acc / tl.where(total == 0, 1.0, total)  # a padding row has no span
     tl.store(out + (tl.program_id(0) * HEADS + tl.program_id(1)) * DIM + d, result.to(out.dtype.element_ty))
 
@@ -321,11 +339,12 @@ def _attend_in_parallel(
     shape = dim, options.window or 0, _SPAN
     partial = q.new_empty((step.shape.partials, heads, dim), dtype=torch.float32)
     stats = partial.new_empty(step.shape.partials, heads, 2)
-    for is_wide, tile in enumerate([narrow, wide][: 1 + kind.has_wide_items(step.shape.rows)]):
+    for overlaps, is_wide in enumerate([1, 0] if kind.has_wide_items(step.shape.rows) else [0]):
+        tile = wide if is_wide else narrow
         programs = min(step.shape.partials, max(_SPAN_PROGRAMS[is_wide] // kv_heads, 1)) * kv_heads
         _partial_spans[(programs,)](
             q, k, v, partial, stats, table, lists.tokens, lists.bounds, lists.items, table.stride(0),
-            log2_scale(dim, options), first_list + is_wide, group, kv_heads, *shape,
+            log2_scale(dim, options), overlaps, first_list + is_wide, group, kv_heads, *shape,
             max(tile.rows, next_power_of_two(group)), wide.columns,
             num_warps=tile.warps, num_stages=tile.stages, **forward_options(k),
         )  # fmt: skip

@@ -46,6 +46,33 @@ def wait_for_previous_kernel():
 
 
 @triton.jit
+def let_next_kernel_start():
+    """Do the second half of `wait_for_previous_kernel` alone."""
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch_to_l2(pointer, size):
+    """On Hopper, start to fetch `size` bytes into L2, if that is positive. Both must be multiples of 16."""
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            """{
+                .reg .pred wanted;
+                mov.u32 $0, %tid.x;
+                setp.eq.u32 wanted, $0, 0;
+                setp.gt.and.s32 wanted, $2, 0, wanted;
+                @wanted cp.async.bulk.prefetch.L2.global [$1], $2;
+            }""",
+            "=&r,l,r",
+            [pointer.to(tl.int64), size.to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
 def dot(a, b, acc=None):
     """Multiply matrices without rounding float32 operands to TF32."""
     return tl.dot(a, b, acc, input_precision="ieee")
