@@ -17,11 +17,19 @@ import triton.language as tl
 from torch import Tensor
 
 from hipfire_kernels.gpu import tiles
-from hipfire_kernels.gpu.common import cdiv, dot, forward_options, load_segment, wait_for_previous_kernel
+from hipfire_kernels.gpu.common import (
+    cdiv,
+    dot,
+    forward_options,
+    load_segment,
+    prefetch_to_l2,
+    wait_for_previous_kernel,
+)
 from hipfire_kernels.layout import L2_NORM_EPS, Segments
 
 _CHUNK = 16
 _C = tl.constexpr(_CHUNK)
+_PREFETCH_PROGRAMS = tl.constexpr(256)  # a few microseconds ahead, and 9 MB of Qwen3.5's states
 _EPS = tl.constexpr(L2_NORM_EPS)
 
 
@@ -164,6 +172,21 @@ def _prepare(
 
 
 @triton.jit
+def _prefetch_later_shard(
+    states, segments, dtype, SHARDS: tl.constexpr, SIZE: tl.constexpr, K: tl.constexpr, BV: tl.constexpr
+):
+    """Bring what a later program of `_scan` will read of its slot into L2.
+
+    A multiprocessor holds only three programs, which would leave the memory idle while they compute.
+    """
+    later = tl.program_id(1) + (_PREFETCH_PROGRAMS + SHARDS - 1) // SHARDS
+    _, length, position, _, source, _ = load_segment(segments, tl.minimum(later, tl.num_programs(1) - 1))
+    size = 4 * (BV * K + 2 * _C) + position % _C * (K + BV) * (dtype.primitive_bitwidth // 8)
+    exists = (later < tl.num_programs(1)) & (length > 0)
+    prefetch_to_l2(states + (source * SHARDS + tl.program_id(0)) * SIZE, tl.where(exists, size, 0))
+
+
+@triton.jit
 def _scan(
     qk, v, gates, states, matrices, factors, out, segments, qk_row, v_row,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, SIZE: tl.constexpr,
@@ -177,6 +200,7 @@ def _scan(
     segment = tl.program_id(1)
     start, length, position, _, source, target = load_segment(segments, segment)
     dtype: tl.constexpr = v.dtype.element_ty
+    _prefetch_later_shard(states, segments, dtype, HEADS * V // BV, SIZE, K, BV)
     head = shard * BV // V
     i = tl.arange(0, _C)
     value = tl.arange(0, BV)
