@@ -18,6 +18,7 @@ from hipfire_kernels.gpu.common import (
     wait_for_previous_kernel,
 )
 from hipfire_kernels.layout import Segments, Tree, sum_into_parents
+from hipfire_kernels.short_step import ShortStep
 
 _TOKENS = 16
 _CHANNELS = 128
@@ -40,6 +41,23 @@ def _load_window(
 
 
 @triton.jit
+def _sum_taps(
+    x, weight, state, token, length, position, channel, x_row,
+    CHANNELS: tl.constexpr, HISTORY: tl.constexpr, RING: tl.constexpr,
+):  # fmt: skip
+    """Compute the convolution at `token` [tokens, 1] and `channel` [1, channels], before the silu."""
+    total = tl.zeros((token.shape[0], channel.shape[1]), tl.float32)
+    for tap in tl.static_range(HISTORY + 1):
+        inputs = _load_window(
+            x, state, token + (tap - HISTORY), length, position, channel, x_row, CHANNELS, RING
+        )
+        total = tl.fma(
+            inputs.to(tl.float32), tl.load(weight + tap * CHANNELS + channel, channel < CHANNELS), total
+        )
+    return total
+
+
+@triton.jit
 def _convolve(
     x, weight, states, grad, out, segments, tiles, x_row, CHANNELS: tl.constexpr, HISTORY: tl.constexpr,
     RING: tl.constexpr, KEPT_BLOCK: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
@@ -52,15 +70,8 @@ def _convolve(
     channel = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
     x = x + start * x_row
     state = states + source * RING * CHANNELS
-    total = tl.zeros((BT, BC), tl.float32)
     wait_for_previous_kernel()
-    for tap in tl.static_range(HISTORY + 1):
-        inputs = _load_window(
-            x, state, token + (tap - HISTORY), length, position, channel, x_row, CHANNELS, RING
-        )
-        total = tl.fma(
-            inputs.to(tl.float32), tl.load(weight + tap * CHANNELS + channel, channel < CHANNELS), total
-        )
+    total = _sum_taps(x, weight, state, token, length, position, channel, x_row, CHANNELS, HISTORY, RING)
     offsets = (start + token) * CHANNELS + channel
     valid = (token < length) & (channel < CHANNELS)
     if grad is not None:
@@ -81,6 +92,40 @@ def _convolve(
             tl.store(
                 states + (target * RING + (position + kept + RING) % RING) * CHANNELS + channel,
                 last,
+                (kept < length) & (channel < CHANNELS),
+            )
+
+
+@triton.jit
+def _convolve_pieces(
+    x, weight, states, out, segments, tiles, x_row, CHANNELS: tl.constexpr, HISTORY: tl.constexpr,
+    RING: tl.constexpr, TILE: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr,
+):  # fmt: skip
+    """Do the work of `_convolve` in pieces of BT rows, of which a short segment has only one or two."""
+    first = tl.load(tiles + 2 * tl.program_id(0) + 1)
+    start, length, position, _, source, target = load_segment(segments, tl.load(tiles + 2 * tl.program_id(0)))
+    # With four channels to a thread, x has the layout of the float32 weights and avoids shared memory.
+    channel = tl.max_contiguous(tl.program_id(1) * BC + tl.arange(0, BC), 4)[None, :]
+    x = x + start * x_row
+    state = states + source * RING * CHANNELS
+    wait_for_previous_kernel()
+    for piece in tl.range(first, tl.minimum(first + TILE, length), BT, num_stages=1):
+        token = piece + tl.arange(0, BT)[:, None]
+        total = _sum_taps(x, weight, state, token, length, position, channel, x_row, CHANNELS, HISTORY, RING)
+        tl.store(
+            out + (start + token) * CHANNELS + channel,
+            (total * tl.sigmoid(total)).to(out.dtype.element_ty),
+            (token < length) & (channel < CHANNELS),
+        )
+    if (first == 0) & (length > 0):
+        # With source == target, the loop below reads only x, and overwrites what the loop above has read.
+        tl.debug_barrier()
+        oldest = tl.maximum(length - RING, tl.where(source == target, 0, -HISTORY))
+        for piece in tl.range(oldest, length, BT, num_stages=1):
+            kept = piece + tl.arange(0, BT)[:, None]
+            tl.store(
+                states + (target * RING + (position + kept + RING) % RING) * CHANNELS + channel,
+                _load_window(x, state, kept, length, position, channel, x_row, CHANNELS, RING),
                 (kept < length) & (channel < CHANNELS),
             )
 
@@ -121,6 +166,12 @@ def convolve(
     ring, channels = states.shape[1:]
     history = len(weight) - 1
     tiles = None if segments.longest == 1 else segments.tiles(_TOKENS)
+    if tiles is not None and isinstance(segments, ShortStep):
+        _convolve_pieces[(tiles.shape[0], cdiv(channels, 4 * _CHANNELS))](
+            x, weight, states, out, segments.table, tiles, x.stride(0),
+            channels, history, ring, _TOKENS, _TOKENS // 4, 4 * _CHANNELS, **forward_options(x),
+        )  # fmt: skip
+        return
     tokens, width = (1, 4 * _CHANNELS) if tiles is None else (_TOKENS, _CHANNELS)
     kept = min(ring, history + 1) if tiles is None else ring
     _convolve[(len(segments) if tiles is None else tiles.shape[0], cdiv(channels, width))](
