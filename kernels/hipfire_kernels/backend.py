@@ -210,3 +210,14 @@ class KernelBackend(Protocol):
 
     def draw(self, scores: Tensor, keys: Tensor) -> Tensor:
         """Sample a token for each row, with noise that depends only on the row's key and the token."""
+
+    def sample(
+        self,
+        logits: Tensor,
+        scales: Tensor,
+        masks: Tensor | None,
+        keys: Tensor,
+        tokens: Tensor,
+        logprobs: Tensor,
+    ) -> None:
+        """Write what `draw` takes from `log_softmax` to `tokens` and `logprobs`, with the same bits."""

@@ -457,3 +457,16 @@ def draw(scores: Tensor, keys: Tensor) -> Tensor:
     A negative key selects greedy decoding, which takes the first maximum.
     """
     return _backend(scores.device).draw(scores, keys)
+
+
+def sample(
+    logits: Tensor, scales: Tensor, masks: Tensor | None, keys: Tensor, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the int32 tokens that `draw` takes from `log_softmax`, and their log-probabilities.
+
+    Both are views of `out` [2, rows] int32, so that one copy can fetch them. May overwrite `logits`.
+    """
+    tokens, bits = (logits.new_empty((2, len(logits)), dtype=torch.int32) if out is None else out).unbind()
+    logprobs = bits.view(torch.float32)
+    _backend(logits.device).sample(logits, scales, masks, keys, tokens, logprobs)
+    return tokens, logprobs

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hipfire_kernels import cpu, gpu
-from hipfire_kernels.layout import PackedLora, Segment, Tree
+from hipfire_kernels.layout import PackedLora, Segment, Segments, Tree
 from hipfire_kernels.short_step import SpanLimits, StepShape, row_positions, segments_needed
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -48,7 +48,8 @@ def close(got, wanted, dtype):
 @pytest.mark.parametrize("rank", [16, 32])
 @pytest.mark.parametrize(
     ("inputs", "sizes"),
-    [(80, (48, 32, 4, 4))] + [(1024, (8192, 256, 32)), (2560, (1024,))] * (not INTERPRETED),
+    [(80, (48, 32, 4, 4))]
+    + [(1024, (8192, 256, 32)), (2560, (1024,)), (256, (4096,)), (256, (8256, 8256))] * (not INTERPRETED),
 )
 def test_linear(dtype, rank, inputs, sizes):
     rows, outputs = 70 if INTERPRETED else 1100, sum(sizes)
@@ -63,7 +64,7 @@ def test_linear(dtype, rank, inputs, sizes):
         cpu.linear(*host(x, weight, bias), PackedLora(*host(a, b), sizes, slots.cpu()), *host(residual)),
         dtype,
     )
-    for n in (1, 17) if INTERPRETED else (1, 2, 17, 40, 65, 300):
+    for n in (1, 17) if INTERPRETED else (1, 2, 17, 40, 65, 192, 256, 300, 512):
         part = gpu.linear(x[:n], weight, bias, PackedLora(a, b, sizes, slots[:n]), residual[:n])
         same(part, whole[:n])
     plain = gpu.linear(x, weight, bias, None, residual)
@@ -158,6 +159,21 @@ def test_attention(dtype, heads, kv_heads, dim, monkeypatch):
         same(gpu.attention(padded(q[rows], step), k, v, tree.table, step)[0][: len(rows)], out[rows])
 
 
+def test_single_rows_that_share_many_spans(monkeypatch):
+    """Wide items for the prefix, narrow ones for the rest, and more spans than the merge loads at once."""
+    span, heads, kv_heads, dim = (32, 4, 1, 32) if INTERPRETED else (512, 16, 4, 256)
+    monkeypatch.setitem(gpu.attention.__globals__, "_SPAN", span)
+    dtype, rows, first = torch.float32 if INTERPRETED else torch.bfloat16, 18, 9 * span - 2
+    q = rand(rows, heads, dim, dtype=dtype)
+    k, v = (rand(first + rows, kv_heads, dim, dtype=dtype) for _ in range(2))
+    table = torch.arange(first + rows, dtype=torch.int32, device=DEVICE).repeat(rows, 1)
+    (wanted, *_) = gpu.attention(q, k, v, table, Segments.of([Segment(0, rows, first, 0, 0, 0)], DEVICE))
+    limits = gpu.span_limits([(heads // kv_heads, dim, None)], q)
+    step = short_step([Segment(i, 1, first + i, i, 0, 0) for i in range(rows)], table.cpu().numpy(), limits)
+    assert len(set(step.lists.bounds.tolist())) == 3, "both sizes of tile ran"
+    same(gpu.attention(padded(q, step), k, v, table, step)[0][:rows], wanted)
+
+
 def test_store_kv():
     k, v, pool = rand(3, 3, 32), rand(3, 6, 32)[:, 3:], rand(2, 9, 3, 32)
     pages, wanted = torch.tensor([7, 1, 4], dtype=torch.int32), pool.cpu().clone()
@@ -219,6 +235,37 @@ def test_convolution(dtype):
 
 
 @dtypes
+@pytest.mark.parametrize("ring", [10] + [3] * (not INTERPRETED))
+def test_convolution_in_a_mixed_step(dtype, ring):
+    """Segments that end within a piece and at its end, in place and into another slot."""
+    segments, rows = [], 0
+    for i, length in enumerate([1, 1, 4, 5, 19, 12]):
+        segments.append(Segment(rows, length, 7 + 4 * i, 0, 1 + i, 1 + i + 6 * (i % 2)))
+        rows += length
+    x, weight, states = rand(rows, 528, dtype=dtype), rand(4, 528), rand(13, ring, 528, dtype=dtype)
+    wanted, wanted_states = torch.empty_like(x), states.clone()
+    gpu.convolve(x, weight, wanted_states, Segments.of(segments, DEVICE), wanted)
+    step = short_step(segments, np.zeros((1, 48), np.int32), SpanLimits(512, ()))
+    out = padded(torch.zeros_like(x), step)
+    gpu.convolve(padded(x, step), weight, states, step, out)
+    assert torch.equal(out[:rows], wanted) and torch.equal(states, wanted_states)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="only a GPU prefetches")
+def test_recurrence_of_many_single_rows():
+    """Enough segments that early programs prefetch the slots of later ones, up to the pool's last."""
+    rows, dtype = 12, torch.bfloat16
+    inputs = *(rand(rows, 32, 128, dtype=dtype) for _ in range(2)), -rand(rows, 64).abs()
+    states = rand(rows, *gpu.state_shape(32, 128, 128, dtype), dtype=dtype, scale=0.1).float()
+    segments = [Segment(i, 1, 4 + i, 0, i, i) for i in range(rows)]
+    out, wanted, wanted_states = torch.empty_like(inputs[1]), torch.empty_like(inputs[1]), states.clone()
+    gpu.recur(*inputs, states, Segments.of(segments, DEVICE), out)
+    for segment in segments:
+        gpu.recur(*inputs, wanted_states, Segments.of([segment], DEVICE), wanted)
+    assert torch.equal(out, wanted) and torch.equal(states, wanted_states)
+
+
+@dtypes
 @pytest.mark.parametrize(
     "shape", [(1, 2, 64, 32)] if INTERPRETED else [(2, 4, 64, 32), (2, 4, 128, 128), (2, 2, 32, 32)]
 )
@@ -254,6 +301,30 @@ def test_log_softmax():
     assert torch.equal(gpu.log_softmax(logits[:1].clone(), scales[:1], None), got[:1])
     logits[1, 5000] = torch.nan
     assert gpu.log_softmax(logits, scales, None)[:, 0].isnan().tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("forms", [gpu, cpu], ids=["triton", "torch"])
+@pytest.mark.parametrize("vocab", [5001] + [248320] * (not INTERPRETED))
+def test_sample_gives_the_bits_of_a_draw_from_the_table(forms, vocab):
+    logits, scales = rand(7, vocab, scale=2), torch.tensor([1.0, 2.0, 0.7, 1.0, 1.0, 1.0, 1.0])
+    keys = torch.tensor([5, 1 << 62, 7, -1, 9, 3, 4])
+    logits[3, [1500, 1600, 4500]] = 99.0  # a tie within a block, and between blocks
+    logits[4:] = -torch.inf
+    if not (INTERPRETED and forms is gpu):  # numpy finds no maximum among NaNs alone
+        logits[5, 4500], logits[6, 2000] = torch.nan, torch.inf
+    bits = torch.randint(-(2**31), 2**31 - 1, (7, -(-vocab // 32)), dtype=torch.int32)
+    bits[3:], bits[1, :-2] = -1, 0
+    logits, scales, keys, bits = (
+        x.to(DEVICE if forms is gpu else HOST) for x in (logits, scales, keys, bits)
+    )
+    for masks in (None, bits):
+        table = forms.log_softmax(logits.clone(), scales, masks)
+        wanted = forms.draw(table, keys)
+        tokens, logprobs = torch.empty_like(keys, dtype=torch.int32), torch.empty_like(scales)
+        forms.sample(logits.clone(), scales, masks, keys, tokens, logprobs)
+        assert torch.equal(tokens[:4].long(), wanted[:4]) and tokens[3] == 1500
+        assert torch.equal(logprobs[:4], table.gather(1, wanted[:, None])[:4, 0])
+        assert not logprobs[4:].isfinite().any() and 0 <= tokens.min() <= tokens.max() < vocab
 
 
 @pytest.mark.parametrize("forms", [gpu, cpu], ids=["triton", "torch"])

@@ -91,6 +91,7 @@ def linear():
     for rows in heights:
         for sizes in ((4096,), (8192, 4096, 32, 32)):
             adapted(rows, empty(sum(sizes), 4096), sizes)
+    adapted(192, empty(24576, 4096), (12288, 12288))
     adapted(1, empty(4608, 3584), (3584, 512, 512), bias=empty(4608))  # Qwen2.5-7B's
     gpu.logits(empty(2, 4096), empty(248320, 4096))
     adapted_head(heights[-1], empty(248320, 4096))
@@ -135,6 +136,14 @@ def rows():
     gpu.rope(empty(9, 16, 256), floats(9, 32), floats(9, 32))
     gpu.delta_gates(empty(9, 64), floats(32), floats(32))
     gpu.draw(gpu.log_softmax(floats(2, 248320), floats(2), None), empty(2, dtype=torch.int64))
+    gpu.sample(
+        floats(2, 248320),
+        floats(2),
+        None,
+        empty(2, dtype=torch.int64),
+        empty(2, dtype=torch.int32),
+        floats(2),
+    )
     for factor in (None, floats(1)):
         gpu.rms_norm_add(empty(9, 2816), floats(2816), 1e-6, empty(9, 2816), factor)
     capped = gpu.softcap(floats(2, 262144), 30.0)
@@ -174,6 +183,10 @@ def deltanet():
     tree, x, windows = Tree([9], [-1], META), empty(9, 8192), empty(2, 3, 8192)
     for segments in (tree.segments, Segments.of([Segment(0, 1, 0, 0, 0, 1)], META)):
         gpu.convolve(x, floats(4, 8192), windows, segments, x)
+    mixed = StepShape(16, 8, 16, True, gpu.span_limits([], x))
+    gpu.convolve(
+        x, floats(4, 8192), empty(2, 10, 8192), mixed.unpack(empty(mixed.size(0), dtype=torch.int32)), x
+    )
     gpu.convolve_backward(x, x, floats(4, 8192), windows, floats(2, 3, 8192), tree)
     inputs = empty(9, 32, 128), empty(9, 32, 128), floats(9, 64)
     gpu.recur(*inputs, floats(2, *gpu.state_shape(32, 128, 128, x.dtype)), tree.segments, empty(9, 32, 128))

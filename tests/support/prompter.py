@@ -4,6 +4,7 @@ import functools
 from types import SimpleNamespace
 
 from art_hipfire.engine import sampling
+from hipfire_kernels.ops import log_softmax
 
 
 def prompt_engine(monkeypatch, tokenizer, respond):
@@ -19,7 +20,13 @@ def prompt_engine(monkeypatch, tokenizer, respond):
         # The engine may draw once more before it has read the stop token.
         return ids[min(position - sequence.prompt_length, len(ids) - 1)]
 
+    def sample(logits, scales, masks, keys, out):
+        tokens, logprobs = out[0], out[1].view(logits.dtype)
+        tokens[:] = keys
+        logprobs[:] = log_softmax(logits, scales, masks).gather(1, keys[:, None])[:, 0]
+        return tokens, logprobs
+
     # The token takes the place of the noise's key.
     monkeypatch.setattr(sampling, "noise_key", next_token)
-    ops = SimpleNamespace(log_softmax=sampling.ops.log_softmax, draw=lambda scores, keys: keys)
+    ops = SimpleNamespace(log_softmax=log_softmax, draw=lambda scores, keys: keys, sample=sample)
     monkeypatch.setattr(sampling, "ops", ops)

@@ -35,7 +35,7 @@ from hipfire_kernels.cpu.rows import (
     sigmoid_gate_backward,
     softcap,
 )
-from hipfire_kernels.cpu.sampling import draw, entropy, keep_largest, log_softmax
+from hipfire_kernels.cpu.sampling import draw, entropy, keep_largest, log_softmax, sample
 
 __all__ = [
     "attention",
@@ -67,6 +67,7 @@ __all__ = [
     "rope",
     "rotate",
     "route",
+    "sample",
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "softcap",

@@ -42,6 +42,16 @@ def draw(scores: Tensor, keys: Tensor) -> Tensor:
     )
 
 
+def sample(
+    logits: Tensor, scales: Tensor, masks: Tensor | None, keys: Tensor, tokens: Tensor, logprobs: Tensor
+) -> None:
+    """Write what `draw` takes from `log_softmax` to `tokens` and `logprobs`."""
+    table = log_softmax(logits, scales, masks)
+    drawn = draw(table, keys)
+    tokens.copy_(drawn)
+    logprobs.copy_(table.gather(1, drawn[:, None])[:, 0])
+
+
 def _exponential_race(probs: np.ndarray, key: int) -> int:
     """Sample from unnormalised `probs` by taking the largest probs[i] / noise[i], with exponential noise.
 

@@ -30,7 +30,7 @@ from hipfire_kernels.gpu.rows import (
     sigmoid_gate_backward,
     softcap,
 )
-from hipfire_kernels.gpu.sampling import draw, entropy, keep_largest, log_softmax
+from hipfire_kernels.gpu.sampling import draw, entropy, keep_largest, log_softmax, sample
 from hipfire_kernels.gpu.tiles import warmup_rows
 from hipfire_kernels.gpu.unpack import dequantize, rotate
 
@@ -63,6 +63,7 @@ __all__ = [
     "rope",
     "rotate",
     "route",
+    "sample",
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "softcap",
