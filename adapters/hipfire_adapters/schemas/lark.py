@@ -1,6 +1,7 @@
 """Helpers that write llguidance's Lark syntax, and trials that check a terminal before a sample uses it."""
 
 import json
+import re
 from functools import cache, lru_cache
 from random import Random
 
@@ -19,6 +20,11 @@ LIMITS = LLParserLimits(
 )
 
 ANYTHING = "/(?s:.*)/"
+
+# `start` is a plain sequence, and its first rule is any text and then one token.
+_OPENING_TEXT = re.compile(
+    rf'start: (\w+)(?: \w+| "(?:[^"\\\n]|\\.)*")*\n\1: {re.escape(ANYTHING)}\? <\[(\d+)\]>\n\w'
+)
 
 # Any bytes at all, valid UTF-8 or not. llguidance sees at once that nothing lies outside this set. It cannot
 # see that of ANYTHING, and searches through every length that a `maxLength` allows until its fuel is spent.
@@ -97,6 +103,12 @@ def not_starting(expression: str) -> str:
 def without(*texts: str) -> str:
     """Match any text that contains none of `texts`."""
     return f"{lacking(*texts)} & {ANYTHING}" if texts else ANYTHING
+
+
+def end_of_opening_text(grammar: str) -> int | None:
+    """If the grammar opens with any text, as one with reasoning does, return the token that ends the text."""
+    match = _OPENING_TEXT.match(grammar)
+    return int(match[2]) if match and "%ignore" not in grammar else None
 
 
 def require_valid(grammar: str) -> None:

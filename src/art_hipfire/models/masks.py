@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any
@@ -15,12 +16,32 @@ from numpy.typing import NDArray
 
 from hipfire_adapters.sampling import InvalidSampleError
 from hipfire_adapters.schemas.compiled_grammar import CompiledGrammar, lexer_failed
-from hipfire_adapters.schemas.lark import LIMITS
+from hipfire_adapters.schemas.lark import LIMITS, end_of_opening_text
+from hipfire_kernels.layout import upload
 
 Mask = NDArray[np.int32]  # One bit for each token, which is set if the token is allowed.
 
 _THREADS = min(4, os.cpu_count() or 1)  # that compute the masks of one step
 _MATCHERS_PER_COPY = 8  # that a grammar starts before it is compiled for one more thread
+_FEWEST_FOR_THREADS = 8  # masks; fewer are computed in less time than it takes to wake the threads
+
+
+@dataclass
+class _OpeningText:
+    """The free text that opens a grammar. Between two of its characters, the mask is always the same."""
+
+    tokenizer: LLTokenizer
+    end: int  # the token that follows the text
+    mask: Mask | None = None  # once a matcher has computed it
+
+    def goes_on_with(self, token: int) -> bool:
+        """Whether the token is text, and is made of whole characters."""
+        if self.mask is None or token == self.end or not allows(self.mask, token):
+            return False
+        try:
+            return bool(self.tokenizer.decode_bytes([token]).decode())
+        except UnicodeDecodeError:
+            return False
 
 
 class GrammarMasks:
@@ -39,7 +60,7 @@ class GrammarMasks:
             self.banned = frozenset(range(vocab)).difference(tokenizer.get_vocab().values())
         self._banned_columns = torch.tensor(sorted(self.banned), dtype=torch.int64)
         self._trie = lru_cache(4)(self._build_trie)
-        self._compiled = lru_cache(64)(self._copies)
+        self._matchers = lru_cache(64)(self._new_matchers)
 
     def ban(self, logits: torch.Tensor) -> torch.Tensor:
         """Set the logits [rows, vocab] of the banned ids to minus infinity, in place."""
@@ -50,31 +71,49 @@ class GrammarMasks:
 
     def start(self, grammar: str, stop_ids: tuple[int, ...]) -> "GrammarMatcher":
         """A matcher at the start of the grammar, for one sequence that ends on any of `stop_ids`."""
-        return GrammarMatcher(next(self._compiled(grammar, stop_ids)), stop_ids, self._words)
+        return next(self._matchers(grammar, stop_ids))
 
     def advance(
         self, matchers: Sequence["GrammarMatcher"], tokens: Sequence[int]
     ) -> list[Mask | int | InvalidSampleError]:
-        """Do each matcher's `take` and `choices` on other threads. A matcher that fails gives its error.
+        """Do each matcher's `take` and `choices`, on several threads. A matcher that fails gives its error.
 
         No token may be a stop token.
         """
-        return GrammarMatcher.advance_together(self._executor, matchers, tokens) if matchers else []
+        moving = {
+            matcher: token
+            for matcher, token in zip(matchers, tokens, strict=True)
+            if matcher.is_moved_by(token)
+        }
+        computed: dict[GrammarMatcher, Mask] = {}
+        if len(moving) >= _FEWEST_FOR_THREADS:
+            computed = GrammarMatcher.move_together(self._executor, moving)
+        results: list[Mask | int | InvalidSampleError] = []
+        for matcher in matchers:
+            try:
+                if matcher in moving and not computed:
+                    matcher.take(moving[matcher])
+                results.append(matcher.choices(computed.get(matcher)))
+            except InvalidSampleError as error:
+                results.append(error)
+        return results
 
     @cached_property
     def _executor(self) -> LLExecutor:
         return LLExecutor(_THREADS)
 
-    def _copies(self, grammar: str, stop_ids: tuple[int, ...]) -> Iterator[CompiledGrammar]:
-        """Hand out compiled copies of a grammar in turn. One copy's matchers share a lexer, and its lock."""
+    def _new_matchers(self, grammar: str, stop_ids: tuple[int, ...]) -> Iterator["GrammarMatcher"]:
+        """Start matchers on a grammar's compiled copies in turn. A copy has one lexer, with one lock."""
         copies = [self._compile(grammar, stop_ids)]
+        end = end_of_opening_text(grammar)
+        opening = None if end is None else _OpeningText(self._trie(stop_ids), end)
 
-        def copy_for(started: int) -> CompiledGrammar:
+        def new_matcher(started: int) -> GrammarMatcher:
             if len(copies) < _THREADS and started >= _MATCHERS_PER_COPY * len(copies):
                 copies.append(self._compile(grammar, stop_ids))
-            return copies[started % len(copies)]
+            return GrammarMatcher(copies[started % len(copies)], stop_ids, self._words, opening)
 
-        return map(copy_for, count())
+        return map(new_matcher, count())
 
     def _build_trie(self, stop_ids: tuple[int, ...]) -> LLTokenizer:
         from llguidance.hf import from_tokenizer
@@ -95,25 +134,45 @@ class GrammarMasks:
 class GrammarMatcher:
     """One sequence's position in a grammar. Raises InvalidSampleError where the grammar fails."""
 
-    def __init__(self, grammar: CompiledGrammar, stop_ids: tuple[int, ...], words: int) -> None:
+    def __init__(
+        self, grammar: CompiledGrammar, stop_ids: tuple[int, ...], words: int, opening: _OpeningText | None
+    ) -> None:
         self._grammar = grammar
         self._words = words
         self._matcher = grammar.start()
-        self._taken: list[int] = []
+        self._taken: list[int] = []  # the tokens that have moved it
         self._stop_ids = stop_ids
+        self._opening = opening  # until its end has been taken
+        self._resting_mask: Mask | None = None  # set between two characters of the opening text
 
-    def choices(self) -> Mask | int:
-        """The mask of the tokens that may come next, or the token itself if the grammar forces one."""
-        bitmask = self._matcher.compute_bitmask()
+    def choices(self, computed: Mask | None = None) -> Mask | int:
+        """The mask of the tokens that may come next, or the token itself if the grammar forces one.
+
+        `computed` is what `move_together` has just given for this matcher.
+        """
+        if self._resting_mask is not None:
+            return self._resting_mask
+        mask = self._compute_mask() if computed is None else computed
         if self._matcher.is_error():
             self._recover()
-            bitmask = self._matcher.compute_bitmask()
-        return self._read(np.frombuffer(bitmask, np.int32, self._words))  # without a spare word at the end
+            mask = self._compute_mask()
+        if self._opening and self._taken and allows(mask, self._opening.end):
+            if self._opening.mask is None:
+                self._opening.mask = mask.copy()
+            self._resting_mask = self._opening.mask
+            return self._resting_mask
+        return self._read(mask)
+
+    def is_moved_by(self, token: int) -> bool:
+        """False for a stop token, and for most of the opening text. They leave the grammar where it is."""
+        if self._opening and self._resting_mask is not None and self._opening.goes_on_with(token):
+            return False
+        return token not in self._stop_ids
 
     def take(self, token: int) -> None:
         """Advances past a token."""
-        if token not in self._stop_ids:
-            self._taken.append(token)
+        if self.is_moved_by(token):
+            self._note_move(token)
             self._matcher.consume_token(token)
             if self._matcher.is_error():
                 self._recover()
@@ -126,22 +185,28 @@ class GrammarMatcher:
         return fork
 
     @staticmethod
-    def advance_together(
-        executor: LLExecutor, matchers: Sequence["GrammarMatcher"], tokens: Sequence[int]
-    ) -> list[Mask | int | InvalidSampleError]:
-        """`GrammarMasks.advance`, on the threads of `executor`."""
-        inner = [matcher._matcher for matcher in matchers]
-        executor.consume_token_par(list(zip(inner, tokens, strict=True)))
+    def move_together(
+        executor: LLExecutor, tokens: Mapping["GrammarMatcher", int]
+    ) -> dict["GrammarMatcher", Mask]:
+        """Move each matcher by its token on the threads of `executor`, and return the masks for `choices`."""
+        # A thread takes neighbours, so in this order it seldom waits for a lexer that another thread holds.
+        matchers = sorted(tokens, key=lambda matcher: id(matcher._grammar))
+        for matcher in matchers:
+            matcher._note_move(tokens[matcher])
+        executor.consume_token_par([(matcher._matcher, tokens[matcher]) for matcher in matchers])
         masks = np.empty((len(matchers), matchers[0]._words), np.int32)
-        fill_next_token_bitmask_par(executor, list(zip(inner, count(), strict=False)), masks)
-        results: list[Mask | int | InvalidSampleError] = []
-        for matcher, token, mask in zip(matchers, tokens, masks, strict=True):
-            matcher._taken.append(token)
-            try:
-                results.append(matcher.choices() if matcher._matcher.is_error() else matcher._read(mask))
-            except InvalidSampleError as error:
-                results.append(error)
-        return results
+        rows = [(matcher._matcher, row) for row, matcher in enumerate(matchers)]
+        fill_next_token_bitmask_par(executor, rows, masks)
+        return dict(zip(matchers, masks, strict=True))
+
+    def _note_move(self, token: int) -> None:
+        self._taken.append(token)
+        self._resting_mask = None
+        if self._opening and token == self._opening.end:
+            self._opening = None
+
+    def _compute_mask(self) -> Mask:
+        return np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._words)  # without a spare word
 
     def _read(self, mask: Mask) -> Mask | int:
         """The only token that the current mask allows, or else the mask."""
@@ -174,11 +239,17 @@ def stack(masks: Sequence[Mask | None], device: torch.device) -> torch.Tensor | 
     first = next((mask for mask in masks if mask is not None), None)
     if first is None:
         return None
-    allow_all = np.full_like(first, -1)
+    # Many rows have the same object, such as the mask of free text. That is copied to the device once.
+    distinct = {id(mask): mask for mask in masks}
     # From pinned memory, the copy does not wait for the device.
-    host = torch.empty(len(masks), len(first), dtype=torch.int32, pin_memory=device.type == "cuda")
-    np.concatenate([allow_all if mask is None else mask for mask in masks], out=host.numpy().ravel())
-    return host.to(device, non_blocking=True)
+    host = torch.empty(len(distinct), len(first), dtype=torch.int32, pin_memory=device.type == "cuda")
+    for row, mask in zip(host.numpy(), distinct.values(), strict=True):
+        row[:] = -1 if mask is None else mask
+    stacked = host.to(device, non_blocking=True)
+    if len(distinct) == len(masks):
+        return stacked
+    row_of = {key: row for row, key in enumerate(distinct)}
+    return stacked.index_select(0, upload([row_of[id(mask)] for mask in masks], device))
 
 
 def _raise_if_failed(matcher: LLMatcher) -> None:

@@ -4,9 +4,12 @@ from random import Random
 
 import numpy as np
 import pytest
+import torch
 from llguidance import LLParserLimits
 
 from art_hipfire.models import masks
+from hipfire_adapters.dialects.grammar import start_rules
+from hipfire_adapters.dialects.reasoning import ThinkTags
 from hipfire_adapters.sampling import InvalidSampleError
 from hipfire_adapters.schemas import lark
 from hipfire_adapters.schemas.patterns import translate
@@ -82,11 +85,13 @@ def test_a_full_lexer_changes_no_later_verdict_on_a_value():
     assert lark.rejects(TERMINAL, "z" * 41)
 
 
-def test_a_batch_advances_as_its_walks_do_alone(tokenizer, monkeypatch):
+@pytest.mark.parametrize("fewest_for_threads", [1, 100])
+def test_a_batch_advances_as_its_walks_do_alone(tokenizer, monkeypatch, fewest_for_threads):
     """On several compiled copies, with lexers that fill up, and beside a walk that fails."""
     texts = [tokenizer.encode(letters(seed, 150)) for seed in range(5)]
     monkeypatch.setattr(masks, "LIMITS", LLParserLimits(max_lexer_states=1_000))
     monkeypatch.setattr(masks, "_THREADS", 3)
+    monkeypatch.setattr(masks, "_FEWEST_FOR_THREADS", fewest_for_threads)
     monkeypatch.setattr(masks, "_MATCHERS_PER_COPY", 1)
     compiler = masks.GrammarMasks(tokenizer, len(tokenizer))
 
@@ -103,3 +108,59 @@ def test_a_batch_advances_as_its_walks_do_alone(tokenizer, monkeypatch):
         assert isinstance(error, InvalidSampleError) and "the grammar failed" in str(error)
         seen += allowed
     assert np.array_equal(np.stack(seen)[: len(expected)], expected)
+
+
+@pytest.mark.parametrize("fewest_for_threads", [1, 100])
+def test_reasoning_reuses_its_mask_and_changes_none(tokenizer, monkeypatch, fewest_for_threads):
+    """Random walks, many of whose tokens are parts of characters, beside walks that compute every mask."""
+    monkeypatch.setattr(masks, "_FEWEST_FOR_THREADS", fewest_for_threads)
+    end = tokenizer.convert_tokens_to_ids("</think>")
+    rules = start_rules(ThinkTags("<think>", "</think>"), "open", False, {"</think>": end}, None)
+    grammar = "\n".join([*rules, f'action: "a call" /[a-z]*/ <[{end}]> /[0-9]{{200}}/'])
+    stop_ids = (tokenizer.eos_token_id,)
+    compiler = masks.GrammarMasks(tokenizer, len(tokenizer))
+    walks = [compiler.start(grammar, stop_ids) for _ in range(4)]
+    plain_walks = [compiler.start(f"// No shortcut.\n{grammar}", stop_ids) for _ in walks]
+    rng = Random(0)
+    found = [walk.choices() for walk in walks]
+    skipped = 0
+    for step in range(120):
+        tokens = []
+        for number, (choices, plain) in enumerate(zip(found, plain_walks, strict=True)):
+            assert np.array_equal(choices, plain.choices())
+            if isinstance(choices, int):
+                token = choices
+            elif step >= 30 * number and masks.allows(choices, end):
+                token = end
+            else:
+                token = rng.choice([x for x in range(len(tokenizer)) if masks.allows(choices, x)])
+            assert plain.is_moved_by(token)
+            skipped += not walks[number].is_moved_by(token)
+            plain.take(token)
+            tokens.append(token)
+        found = compiler.advance(walks, tokens)
+    assert 30 < skipped < 170, "of the 180 tokens of reasoning, those that split a character are not skipped"
+
+    walk = compiler.start(grammar, stop_ids)
+    compiler.advance([walk], tokenizer.encode("a"))
+    (error,) = compiler.advance([walk], [tokenizer.convert_tokens_to_ids("<|im_start|>")])
+    assert isinstance(error, InvalidSampleError)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'start: text "a" | "b"\ntext: /(?s:.*)/? <[7]>\nx: "x"',
+        'start: text "a"\ntext: /(?s:.*)/? <[7]>\n | "b" <[8]>',
+        'start: "a" text\ntext: /(?s:.*)/? <[7]>\nx: "x"',
+        'start: text\ntext: /(?s:.*)/? <[7]>\nx: "x"\n%ignore " "',
+    ],
+)
+def test_only_text_that_is_free_from_the_start_is_an_opening(grammar):
+    assert lark.end_of_opening_text(grammar) is None
+
+
+def test_rows_that_share_a_mask_each_get_it(device):
+    first, second = np.arange(6, dtype=np.int32).reshape(2, 3)
+    stacked = masks.stack([first, None, second, first, None], torch.device(device))
+    assert stacked.tolist() == [[0, 1, 2], [-1] * 3, [3, 4, 5], [0, 1, 2], [-1] * 3]
