@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from art_hipfire.common.cancellation import check_cancelled
-from art_hipfire.models.masks import GrammarMasks, GrammarMatcher, Mask
+from art_hipfire.models.masks import GrammarMasks, GrammarMatcher, Mask, allows
 
 _TOGETHER = 64  # replies that advance in step, so that several threads compute their masks
 
@@ -46,7 +46,7 @@ class _RunningReply:
         if isinstance(choices, int):
             allowed = choices == token
         else:
-            allowed = 0 <= token < 32 * len(choices) and choices.item(token // 32) >> token % 32 & 1
+            allowed = 0 <= token < 32 * len(choices) and allows(choices, token)
             # In free text the mask seldom changes, and comparing is far quicker than hashing it again.
             if (mask := choices.tobytes()) != self.last_mask:
                 self.last_mask = mask
