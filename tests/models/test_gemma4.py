@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 import shutil
 from pathlib import Path
@@ -23,6 +24,7 @@ from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.loading import load_network
 from art_hipfire.models.lora import Lora
 from art_hipfire.train import activations, head
+from art_hipfire.train.logprob_model import LogprobModel
 from hipfire_adapters.samplers import SglangSampler, VllmSampler
 from hipfire_kernels.packed import QuantizedWeight
 from tests.cli.test_export import distances, invoke, train
@@ -190,11 +192,15 @@ def assert_values_follow_keys(tensors, layer):
         assert k.any() and k.equal(v)
 
 
-async def test_an_export_adapts_the_values_that_keys_give_and_loads_again(checkpoint, tmp_path):
+async def test_an_export_adapts_the_values_that_keys_give_and_loads_again(checkpoint, tmp_path, monkeypatch):
+    warnings = []
+    handler = logging.Handler(logging.WARNING)
+    monkeypatch.setattr(handler, "emit", lambda record: warnings.append(record.getMessage()))
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [handler])
     folder = checkpoint("gemma4-moe")
     run = await train(folder, tmp_path / "runs")
     exported, base = distances(await asyncio.to_thread(invoke, run.folder, tmp_path / "out"))
-    assert exported < 1e-4 and base > 1e-2
+    assert exported < 1e-4 and base > 1e-2 and "UNEXPECTED" not in "".join(warnings)
     stored = PeftAdapter.read(tmp_path / "out")
     assert_values_follow_keys(stored.tensors, layer=1)
     network = network_of(folder, "cpu")
@@ -216,6 +222,18 @@ async def test_so_does_the_copy_that_a_service_reads(everything, service, tmp_pa
     # SGLang also needs factors for the keys and values of a layer that shares another's.
     shared = [x for name, x in tensors.items() if re.search(r"layers\.4\.self_attn\.[kv]_proj", name)]
     assert len(shared) == (4 if service is SglangSampler else 0) and not any(x.any() for x in shared)
+
+
+def test_doctor_compares_logits_after_a_bos(checkpoint, monkeypatch):
+    folder = checkpoint("gemma4")
+    network = network_of(folder, "cpu")
+    tokenizer = tokenizer_of(folder)
+    texts = []
+    logits = LogprobModel.logits
+    monkeypatch.setattr(LogprobModel, "logits", lambda self, ids: texts.append(ids) or logits(self, ids))
+    assert compare_logits(folder, network, tokenizer, mq4=False).agrees
+    assert texts[0][0] == tokenizer.bos_token_id != texts[0][1]
+    assert network.describe().startswith("5 layers, 3 with a sliding window")
 
 
 def test_a_model_file_is_refused_by_name(checkpoint, tmp_path):

@@ -94,7 +94,11 @@ class Network:
     def describe(self) -> str:
         """One line about the layers, the weights' size and the KV format."""
         config = self.config
-        parts = [f"{len(config.layers)} layers", f"{len(config.delta_net_layers)} of them DeltaNet"]
+        parts = [f"{len(config.layers)} layers"]
+        if config.delta_net_layers:
+            parts.append(f"{len(config.delta_net_layers)} of them DeltaNet")
+        if windowed := sum(attention.window is not None for attention in config.attention_layers):
+            parts.append(f"{windowed} with a sliding window")
         if experts := self._expert_specs():
             parts.append(f"{experts[0].count} experts")
         kv = "Q8" if config.kv_q8 else str(self.dtype).removeprefix("torch.")

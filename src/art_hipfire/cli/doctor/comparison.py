@@ -62,7 +62,7 @@ def compare_logits(model: str, network: Network, tokenizer: Any, *, mq4: bool) -
     Quantisation moves logits as far as many a fault does. So with `mq4`, transformers gets the same
     rounded weights, and our keys and values are never rounded to Q8.
     """
-    tokens = tokenizer.encode(_TEXT)[: min(_MAX_TOKENS, network.config.context)]
+    tokens = _encode_text(tokenizer)[: min(_MAX_TOKENS, network.config.context)]
     unrounded = copy(network)
     unrounded.config = network.config.with_kv(None)
     ours = LogprobModel(unrounded, GrammarMasks(None, network.config.vocab)).logits(tokens).cpu().float()
@@ -75,6 +75,15 @@ def compare_logits(model: str, network: Network, tokenizer: Any, *, mq4: bool) -
         bound = _FLOAT32_EXPERTS_BOUND if any(layer.experts for layer in network.layers) else _FLOAT32_BOUND
     kl = _kl_divergence(reference.logits(tokens, torch.float32, mq4=False), ours) if mq4 else None
     return LogitsComparison(len(tokens), relative_error(ours, exact), bound, kl)
+
+
+def _encode_text(tokenizer: Any) -> list[int]:
+    """Gemma 4 predicts nonsense without its BOS, which its chat template writes and its tokenizer may not."""
+    tokens = tokenizer.encode(_TEXT)
+    bos = tokenizer.bos_token_id
+    if bos is not None and tokens[0] != bos and "bos_token" in str(tokenizer.chat_template):
+        return [bos, *tokens]
+    return tokens
 
 
 def relative_error(logits: Tensor, exact: Tensor) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
+from transformers.utils import logging
 
 from art_hipfire.export.model_card import quantization_options
 from art_hipfire.models.formats.peft_files import CONFIG_FILE
@@ -141,7 +142,14 @@ def _load_in_transformers(folder: Path, base_model: str, dtype: torch.dtype, dev
     options = transformers_options(read_config(str(weights)))
     model: Any = AutoModelForCausalLM.from_pretrained(weights, dtype=dtype, device_map=device, **options)
     if is_adapter:
-        model.load_adapter(str(folder))
+        # A wrapped base's adapter has each tensor under two names, and transformers would list half of them
+        # as unexpected. A tensor that does fail to load shows in the comparison.
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()
+        try:
+            model.load_adapter(str(folder))
+        finally:
+            logging.set_verbosity(verbosity)
     return model
 
 
