@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tinker.types import LoraConfig
 from transformers import GptOssConfig
 
 import art_hipfire as art
@@ -19,6 +20,7 @@ from art_hipfire.models.formats.peft_files import PeftAdapter
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.loading import read_config
 from art_hipfire.models.lora import Lora
+from art_hipfire.tinker_server.model import new_adapter
 from hipfire_kernels.mxfp4 import Mxfp4Weight
 from hipfire_kernels.packed import QuantizedWeight
 from tests.models.test_loading import refusal
@@ -117,6 +119,14 @@ def test_an_adapter_on_the_experts_is_refused(checkpoint, tmp_path):
     peft.get_peft_model(reference_of(folder), config).save_pretrained(tmp_path, save_embedding_layers=False)
     with pytest.raises(ModelError, match=r"target_parameters|experts"):
         Lora.load(tmp_path, network_of(folder, "cpu"))
+
+
+def test_tinkers_train_mlp_warns_that_the_experts_stay_frozen(checkpoint, caplog):
+    network = network_of(checkpoint("gpt-oss"), "cpu")
+    new_adapter(network, LoraConfig(rank=2, train_mlp=False))
+    assert not caplog.text
+    adapter = new_adapter(network, LoraConfig(rank=2))
+    assert "routed experts frozen" in caplog.text and not any(".mlp." in name for name in adapter.tensors)
 
 
 def test_a_model_file_is_refused_by_name(checkpoint, tmp_path):

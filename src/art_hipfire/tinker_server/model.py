@@ -28,6 +28,8 @@ def new_adapter(network: Network, config: types.LoraConfig) -> Lora:
         for name in projection.names
         if (config.train_mlp if ".mlp." in name else config.train_attn)
     }
+    if config.train_mlp and any(layer.experts for layer in network.layers):
+        _log.warning("train_mlp leaves this model's routed experts frozen: it adapts only dense MLPs.")
     if config.train_unembed:
         modules.update(network.head.names)
     seed = secrets.randbits(63) if config.seed is None else config.seed % 2**63
