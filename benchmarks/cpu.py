@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM
 
 import art_hipfire as art
 from art_hipfire.common.train_settings import TrainSettings
-from art_hipfire.engine import Engine
+from art_hipfire.engine import Engine, EngineSettings
 from art_hipfire.local import LocalBackend
 from art_hipfire.models.loading import load_network
 from art_hipfire.models.lora import Lora, LoraSpec
@@ -74,6 +74,7 @@ async def decode() -> Figures:
     rng, network = random.Random(0), load_network(MODEL, device="cpu")
     prompts = [tuple(rng.choices(range(1000, 40000), k=CONTEXT)) for _ in range(ROWS)]
     figures = {}
+    plain = EngineSettings(speculate="off")  # so that a step gives each row one token, as the peer's does
 
     async def ours(adapter: Lora | None) -> float:
         async def arrivals(prompt: tuple[int, ...], count: int) -> list[float]:
@@ -81,7 +82,7 @@ async def decode() -> Figures:
             return [time.perf_counter() async for _ in engine.sample(request, adapter)]
 
         # Closed before the peer runs, so that their threads do not compete.
-        with closing(Engine(network, GrammarMasks(None, network.config.vocab))) as engine:
+        with closing(Engine(network, GrammarMasks(None, network.config.vocab), plain)) as engine:
             await asyncio.gather(*(arrivals(prompt, 1) for prompt in prompts))  # so that they start together
             return median_gap((await asyncio.gather(*(arrivals(prompt, NEW) for prompt in prompts)))[0])
 

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Generator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,7 +46,11 @@ class Stack:
         self.logprob_model = LogprobModel(self.network, masks)
         torch.get_device_module(self.network.device).synchronize()
         self.loaded = time.perf_counter()
-        self.engine = Engine(self.network, masks, settings or EngineSettings())
+        settings = settings or EngineSettings()
+        if not (self.network.mtp or settings.draft_depth):
+            # The workloads repeat prompts and seeds, so n-grams would draft whole replies from earlier runs.
+            settings = replace(settings, speculate="off")
+        self.engine = Engine(self.network, masks, settings)
 
     def tokens(self, count: int, *seed: object) -> w.Ids:
         """Random tokens of the network's vocabulary."""
