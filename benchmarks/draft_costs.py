@@ -31,7 +31,7 @@ from results import Results
 from workloads import Figures
 
 from art_hipfire.engine import EngineSettings
-from art_hipfire.engine.scheduler import ScheduledChunk
+from art_hipfire.engine.slot import ScheduledChunk
 from art_hipfire.engine.speculation import speculator
 from art_hipfire.engine.speculation.drafter import DraftOffer
 from art_hipfire.engine.speculation.mtp import MtpDrafter

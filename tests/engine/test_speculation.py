@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from art_hipfire.engine import core
+from art_hipfire.engine.cache_manager import CacheManager
 from art_hipfire.engine.runner import ModelRunner
-from art_hipfire.engine.scheduler import Scheduler
+from hipfire_kernels import cpu
+from hipfire_kernels.layout import Segment, Segments
 from tests.engine.test_invariance import Size, Workload
 from tests.support.drafters import use_oracle
 from tests.support.engines import engine_of, gib_of, paused, request, sample, together
@@ -95,6 +97,8 @@ async def assert_same_bits(folder, device, dtype, seeds, answers, **settings):
         pytest.param("llama", "bfloat16", "random", marks=pytest.mark.slow),
         pytest.param("llama", "float32", "perfect", marks=pytest.mark.slow),
         pytest.param("llama", "float32", "wrong", marks=pytest.mark.slow),
+        pytest.param("gemma4", "bfloat16", "random", marks=pytest.mark.slow),
+        pytest.param("gpt-oss", "bfloat16", "random", marks=pytest.mark.slow),
     ],
 )
 async def test_no_draft_changes_a_bit(checkpoint, name, dtype, drafts, device, monkeypatch):
@@ -106,8 +110,37 @@ async def test_no_draft_changes_a_bit(checkpoint, name, dtype, drafts, device, m
     assert low <= accepted <= high
 
 
+def use_chunked_states(monkeypatch, size=16):
+    """As on a GPU, a slot serves each position of its unfinished chunk. Here it has a state for each."""
+    recur, state_shape = cpu.recur, cpu.state_shape
+
+    def chunked(qk, v, gates, states, segments, out):
+        for start, length, position, _, source, target in segments.host:
+            kept = states[source].clone()
+            for row, at in enumerate(range(position, position + length), start):
+                one = [Segment(row, 1, at, 0, at % size, (at + 1) % size)]
+                recur(qk, v, gates, kept, Segments(one, None), out)
+            states[target] = kept
+            states[target, (position + length) % size + 1 :] = 0
+
+    monkeypatch.setattr(cpu, "recur", chunked)
+    monkeypatch.setattr(cpu, "state_shape", lambda *shape: (size, *state_shape(*shape)))
+    monkeypatch.setattr(cpu, "recur_chunk", lambda: size)
+
+
+@pytest.mark.slow
+async def test_nor_where_a_state_is_rewound_within_its_chunk(checkpoint, monkeypatch):
+    answers = {}
+    use_oracle(monkeypatch, answers, ACCURACY["random"])
+    use_chunked_states(monkeypatch)
+    await assert_same_bits(checkpoint("qwen3.5"), "cpu", "float32", (4, 5), answers)
+    keep_the_state_of_rejected_drafts(monkeypatch)
+    unlike, _ = await compare(checkpoint("qwen3.5"), "cpu", "float32", 4, answers, replace(SIZE, waves=1))
+    assert unlike
+
+
 def keep_the_state_of_rejected_drafts(monkeypatch):
-    monkeypatch.setattr(Scheduler, "_rewind_limit", lambda self, end: 0)
+    monkeypatch.setattr(CacheManager, "_rewind_limit", lambda self, end: 0)
 
 
 def accept_the_first_draft_unseen(monkeypatch):
@@ -141,6 +174,27 @@ async def test_right_drafts_save_steps(checkpoint, device, monkeypatch):
     assert counts["drafted_tokens"] == counts["accepted_drafts"] == 30
     assert counts["steps"] == plain["steps"] - 30
     assert counts["computed_tokens"] == plain["computed_tokens"]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "llama"])
+async def test_wrong_drafts_change_no_count_of_a_conversation(checkpoint, name, device, monkeypatch):
+    """The gate compares the computed tokens with the usage. The last reply ends at the context's end."""
+    answers, found = {}, {}
+    use_oracle(monkeypatch, answers, ACCURACY["random"])
+    for speculate, depth in (("off", None), ("auto", 7)):
+        settings = {"speculate": speculate, "draft_depth": depth, "overlap": False}
+        with engine_of(checkpoint(name), device, context=70, kv_tokens=70, **settings) as engine:
+            prompt, cached = random_tokens(9), []
+            for count in (25, 15, 100):
+                asked = request(prompt, count, seed=count)
+                result = await sample(engine, asked)
+                assert answers.setdefault(asked, result.ids) == result.ids
+                prompt += (*result.ids, 5)
+                cached.append(result.cached)
+            counts = engine.stats()
+        found[speculate] = cached, counts["computed_tokens"], counts["sampled_tokens"]
+    assert found["auto"] == found["off"] == ([0, 33, 49], 69, 59)
+    assert 0 < counts["accepted_drafts"] < counts["drafted_tokens"]
 
 
 async def test_a_step_with_drafts_that_runs_out_of_memory_fails_no_request(checkpoint, device, monkeypatch):

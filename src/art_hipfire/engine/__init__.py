@@ -1,8 +1,8 @@
 """The embedded inference engine: token ids in, sampled token ids out.
 
 `Engine` (worker.py) queues requests for one worker thread. There `EngineCore` (core.py) repeats a step in
-which `Scheduler` picks the tokens to compute, `ModelRunner` runs the model on them, and `SampledTokens`
-samples.
+which `Scheduler` picks the tokens to compute, `ModelRunner` runs the model on them, `SampledTokens`
+samples, and `TokenDelivery` hands the tokens out. `CacheManager` keeps account of their pages and states.
 """
 
 from art_hipfire.engine.memory import EngineSettings

@@ -7,17 +7,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from art_hipfire.engine.delivery import TokenDelivery, as_request_error
 from art_hipfire.engine.memory import EngineSettings, plan_memory
 from art_hipfire.engine.prompt_logprobs import PROMPT_LOGIT_ROWS, prompt_logprobs
 from art_hipfire.engine.runner import ModelRunner
 from art_hipfire.engine.sampling import Draws, SampledTokens
-from art_hipfire.engine.scheduler import ScheduledChunk, Scheduler
-from art_hipfire.engine.sequence import SampledToken, Sequence
+from art_hipfire.engine.scheduler import Scheduler
+from art_hipfire.engine.sequence import Sequence
+from art_hipfire.engine.slot import ScheduledChunk
 from art_hipfire.engine.speculation.speculator import Speculator
 from art_hipfire.engine.speculation.verification import count_accepted, masks_after_drafts
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.masks import GrammarMasks
-from hipfire_adapters.sampling import SampleChunk, SamplerError
+from hipfire_adapters.sampling import SamplerError
 
 _COUNTERS = (
     "steps",
@@ -70,7 +72,8 @@ class EngineCore:
         self._in_flight: SampledTokens | None = None  # sampled on the device, and not yet read
         self.borrowing = False  # whether the state pools reach into the trainer's share of memory
         self._may_borrow = True  # off after a loan that failed or was called in, until the engine is idle
-        self._errors: dict[Sequence, SamplerError] = {}  # raised while the sequence's step was in flight
+        self._delivery = TokenDelivery(masks, self.counts)
+        self._errors = self._delivery.errors
 
     @property
     def busy(self) -> bool:
@@ -99,12 +102,13 @@ class EngineCore:
 
         With overlap, the previous step's tokens are read only after this step has started on the device. If
         one of them ends its sequence, that final token has then been computed too, which the conversation's
-        next turn needs anyway. A step with drafts does not overlap, since it decides the next positions.
+        next turn needs anyway. A step with drafts does not overlap, because the next step's positions
+        depend on how many of them were right.
         """
         self._borrow_memory()
         self.scheduler.admit()
         drafts = self._speculator.choose(self.scheduler.running)
-        if drafts and self._in_flight:
+        if drafts and self._in_flight:  # Drafts must follow known tokens, so wait for those and ask again.
             self._deliver_in_flight()
             self._retire()
             drafts = self._speculator.choose(self.scheduler.running)
@@ -118,7 +122,7 @@ class EngineCore:
         try:
             sampled = self._run(ordered, drafted)
         except Exception as error:
-            request_error = _as_request_error(error)
+            request_error = as_request_error(error)
             self._deliver_in_flight()
             self.scheduler.abandon(chunks)
             if drafted:  # The drafts may be to blame, so all are retried without any.
@@ -128,7 +132,7 @@ class EngineCore:
                 self._errors[ordered[0].slot.sequence] = request_error
         else:
             plain = [chunk for chunk in chunks if not chunk.drafts] if drafted else chunks
-            self.scheduler.commit(plain, failed=self._errors)
+            self.scheduler.manager.commit(plain, failed=self._errors)
         if sampled and (drafted or not self._overlap):
             self._verify(sampled, drafted)
         elif sampled:
@@ -146,6 +150,7 @@ class EngineCore:
         With `spill`, the snapshots in that memory move to the host.
         """
         self._speculator.pause()
+        # Borrowing again within a busy spell would move the pools for every job.
         self._may_borrow = not self.busy or (self._may_borrow and not self.borrowing)
         if self.borrowing:
             self.borrowing = False
@@ -198,6 +203,7 @@ class EngineCore:
             if sequence.scores_prompt:
                 self._score_prompt(chunk, hidden[start:end])
             elif chunk.end >= sequence.length and not sequence.finish and sequence not in self._errors:
+                # One draw follows the last known token, and one follows each draft that may be accepted.
                 for length, mask in enumerate(draft_masks.get(sequence) or [sequence.mask], sequence.length):
                     rows.append(end - 1 - chunk.end + length)
                     slots.append(chunk.slot)
@@ -226,24 +232,14 @@ class EngineCore:
             sequence.prompt_logprobs += scored
 
     def _verify(self, sampled: SampledTokens, drafted: list[ScheduledChunk]) -> None:
-        """Wait for a step's tokens. Deliver each sequence's right drafts, and the token after them."""
+        """Wait for a step's tokens, undo its wrong drafts if it had any, and deliver the rest."""
         tokens = sampled.read()
         verdicts = count_accepted(sampled.sequences, tokens)
         accepted = [verdicts[chunk.slot.sequence][1] for chunk in drafted]
         self._speculator.step_ended(accepted)
         for chunk, count in zip(drafted, accepted, strict=True):
-            self.scheduler.commit_verified(chunk, valid_end=chunk.slot.sequence.length + count)
-        next_rows = []
-        for sequence, (first_row, count) in verdicts.items():
-            try:
-                for row in range(first_row, first_row + count):
-                    sequence.append_sampled(tokens[row], sampled.top_logprobs(row))
-                    if sequence.matcher:
-                        sequence.matcher.take(tokens[row].id)
-                next_rows.append(first_row + count)
-            except Exception as error:
-                self._errors[sequence] = _as_request_error(error)
-        self._deliver(sampled, tokens, next_rows)
+            self.scheduler.manager.commit_verified(chunk, valid_end=chunk.slot.sequence.length + count)
+        self._delivery.deliver_verified(sampled, tokens, verdicts)
 
     def _deliver_in_flight(self) -> None:
         """Wait for the tokens that stand behind placeholders, and deliver them."""
@@ -254,40 +250,7 @@ class EngineCore:
             self._speculator.step_ended(accepted=[])
             # A sequence that was aborted meanwhile has lost its placeholder.
             rows = [row for row, sequence in enumerate(sampled.sequences) if sequence.has_placeholder]
-            self._deliver(sampled, tokens, rows)
-
-    def _deliver(self, sampled: SampledTokens, tokens: list[SampledToken], rows: list[int]) -> None:
-        """Append the tokens of `rows` to their sequences, and send what is to be streamed."""
-        going_on = []
-        for row in rows:
-            sequence = sampled.sequences[row]
-            token = tokens[row]
-            try:
-                if not math.isfinite(token.logprob):
-                    position = sequence.length - sequence.has_placeholder
-                    raise SamplerError(f"the model's logits at position {position} are not finite")
-                sequence.append_sampled(token, sampled.top_logprobs(row))
-                if not sequence.finish:
-                    going_on.append(sequence)
-            except Exception as error:
-                self._errors[sequence] = _as_request_error(error)
-        self._advance_grammars([sequence for sequence in going_on if sequence.matcher])
-        for sequence in going_on:
-            if sequence.request.stream and not sequence.finish and sequence not in self._errors:
-                self._send(sequence, last=False)
-
-    def _advance_grammars(self, sequences: list[Sequence]) -> None:
-        """Move each grammar past its newest token and past those that it then forces, all in step."""
-        while sequences:
-            matchers = [sequence.matcher for sequence in sequences if sequence.matcher]
-            results = self._masks.advance(matchers, [sequence.last_token for sequence in sequences])
-            forced = []
-            for sequence, choices in zip(sequences, results, strict=True):
-                if isinstance(choices, SamplerError):
-                    self._errors[sequence] = choices
-                elif sequence.follow(choices):
-                    forced.append(sequence)
-            sequences = forced
+            self._delivery.deliver(sampled, tokens, rows)
 
     def _retire(self) -> None:
         """Answer the sequences that have failed or finished."""
@@ -299,26 +262,10 @@ class EngineCore:
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
         self._speculator.finish(sequence)
-        cached = self._send(sequence, last=True).cached_tokens
+        cached = self._delivery.send(sequence, last=True).cached_tokens
         self.counts.update(finished=1, prompt_tokens=sequence.prompt_length, cached_tokens=cached)
-
-    def _send(self, sequence: Sequence, last: bool) -> SampleChunk:
-        output = sequence.take_output(last)
-        self.counts["sampled_tokens"] += len(output.ids)
-        sequence.deliver(output)
-        return output
 
     def _fail(self, sequence: Sequence, error: SamplerError) -> None:
         self.scheduler.remove(sequence, keep=False)
         self.counts["failed"] += 1
         sequence.deliver(error)
-
-
-def _as_request_error(error: Exception) -> SamplerError:
-    """Turn running out of memory into one request's error. Raises any other error, which ends the engine."""
-    if isinstance(error, SamplerError):
-        return error
-    # torch has no exception class for a failed allocation on the CPU.
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
-        return SamplerError(f"out of memory in a step: {error}")
-    raise error

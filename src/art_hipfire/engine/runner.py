@@ -15,7 +15,7 @@ from art_hipfire.engine.lora_slots import LoraSlots
 from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, MemoryPlan
 from art_hipfire.engine.past import DevicePools, PagedPast
 from art_hipfire.engine.radix_cache import HostTransfer
-from art_hipfire.engine.scheduler import ScheduledChunk, Slot
+from art_hipfire.engine.slot import ScheduledChunk, Slot
 from art_hipfire.engine.spill import HostPool
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops
@@ -92,7 +92,6 @@ class ModelRunner:
             np.repeat([chunk.slot.lora_index for chunk in chunks], lengths),
             *(self.hook.hook_columns(segments, positions) if self.hook else ()),
         )
-        self._counts["computed_tokens"] += len(positions)
         return self.launcher.run(self._program, columns, segments)
 
     def resize_states(self, count: int, transfers: deque[HostTransfer]) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
-from art_hipfire.engine.scheduler import ScheduledChunk
 from art_hipfire.engine.sequence import Sequence
+from art_hipfire.engine.slot import ScheduledChunk
 
 
 class DraftOffer(NamedTuple):

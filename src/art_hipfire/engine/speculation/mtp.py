@@ -16,8 +16,8 @@ from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, MemoryPlan
 from art_hipfire.engine.past import PagedPast
 from art_hipfire.engine.runner import ModelRunner
 from art_hipfire.engine.sampling import noise_key
-from art_hipfire.engine.scheduler import ScheduledChunk, Slot
 from art_hipfire.engine.sequence import Sequence
+from art_hipfire.engine.slot import ScheduledChunk, Slot
 from art_hipfire.engine.speculation.drafter import DraftOffer
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from art_hipfire.engine.scheduler import ScheduledChunk
 from art_hipfire.engine.sequence import Sequence
+from art_hipfire.engine.slot import ScheduledChunk
 from art_hipfire.engine.speculation.drafter import DraftOffer
 from art_hipfire.engine.speculation.ngram_index import PRIOR_ACCEPTANCE, NgramIndex
 

@@ -10,16 +10,16 @@ import torch
 
 from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, EngineSettings, MemoryPlan
 from art_hipfire.engine.runner import ModelRunner
-from art_hipfire.engine.scheduler import ScheduledChunk, Slot
 from art_hipfire.engine.sequence import Sequence
+from art_hipfire.engine.slot import ScheduledChunk, Slot
 from art_hipfire.engine.speculation.drafter import Drafter, DraftOffer
 from art_hipfire.engine.speculation.mtp import MtpDrafter
 from art_hipfire.engine.speculation.ngram import NgramDrafter
 from art_hipfire.engine.speculation.policy import DepthPolicy, StepOutcome
 from art_hipfire.models.decoder import Network
 
-_FRUITLESS_SHARE = 0.02  # of the engine's time, that may go into offers which are then turned down
-_SUSPENSION_SECONDS = 10.0
+_FRUITLESS_SHARE = 0.02  # the most of the engine's time that may go into offers which lead to no draft
+_SUSPENSION_SECONDS = 10.0  # without drafts, after a step with drafts ran out of memory
 _NO_STEP = (0.0, 0, -1)
 
 
@@ -43,10 +43,10 @@ class Speculator:
         self._counts = counts
         self._next_offer_at = 0.0
         self._offer_seconds: deque[float] = deque(maxlen=2)  # One may include a wait for the interpreter.
-        self._kinds: dict[Sequence, int] = {}  # of the last offer
-        self._running: StepOutcome | None = None
-        self._ended: StepOutcome | None = None  # which the policy has yet to learn from
-        self._previous_end = _NO_STEP  # (time, steps, graph misses)
+        self._kinds: dict[Sequence, int] = {}  # each sequence's kind of draft, until its step has started
+        self._running: StepOutcome | None = None  # the step that started last
+        self._ended: StepOutcome | None = None  # a step that the policy has yet to learn from
+        self._previous_end = _NO_STEP  # when the last step ended: (time, steps, graph misses)
 
     def warm_up(self) -> None:
         """Compile the drafter's kernels."""
@@ -101,6 +101,7 @@ class Speculator:
             kinds=[self._kinds[chunk.slot.sequence] for chunk in drafted],
             drafts=[chunk.drafts for chunk in drafted],
         )
+        self._kinds = {}  # or it would keep finished sequences alive, and their adapters
 
     def step_ended(self, accepted: list[int]) -> None:
         """Note that the step's tokens have arrived, and how many of each chunk's drafts were right."""
@@ -116,7 +117,7 @@ class Speculator:
             step.accepted = accepted
             self._counts["drafted_tokens"] += sum(step.drafts)
             self._counts["accepted_drafts"] += sum(accepted)
-            self._counts["computed_tokens"] -= sum(step.drafts) - sum(accepted)
+            self._counts["computed_tokens"] += sum(accepted)
 
     def pause(self) -> None:
         """Note that the engine does something else now, so that this time is not taken for a step's."""
@@ -146,7 +147,7 @@ class Speculator:
             counts = self._policy.choose(offer, len(running), rows - sum(lags), most_drafts)
         else:
             return {}
-        # Tokens that go through the state again take the place of drafts, so the step keeps its size.
+        # A slot's lag takes the place of drafts, so that no chunk is longer than the deepest draft's.
         depth = int(counts.max())
         drafts = {
             sequence: min(count, depth - lag)

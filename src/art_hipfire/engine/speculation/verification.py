@@ -5,9 +5,11 @@ from itertools import groupby, takewhile
 
 import numpy as np
 
-from art_hipfire.engine.scheduler import ScheduledChunk
 from art_hipfire.engine.sequence import SampledToken, Sequence
+from art_hipfire.engine.slot import ScheduledChunk
 from art_hipfire.models.masks import GrammarMasks, Mask, allows
+
+Verdict = tuple[int, int]  # a sequence's first row among a step's draws, and its number of right drafts
 
 
 def masks_after_drafts(
@@ -42,8 +44,8 @@ def masks_after_drafts(
     return found
 
 
-def count_accepted(sequences: list[Sequence], tokens: list[SampledToken]) -> dict[Sequence, tuple[int, int]]:
-    """Given each row's sequence and draw, return each sequence's first row and its right drafts."""
+def count_accepted(sequences: list[Sequence], tokens: list[SampledToken]) -> dict[Sequence, Verdict]:
+    """Given each row's sequence and draw, count each sequence's drafts up to the first that differs."""
     verdicts = {}
     for sequence, own_rows in groupby(range(len(tokens)), sequences.__getitem__):
         first, *later = own_rows

@@ -1,0 +1,89 @@
+"""Hands a step's tokens to their sequences: appends them, moves the grammars on, and streams the output."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+
+from art_hipfire.engine.sampling import SampledTokens
+from art_hipfire.engine.sequence import SampledToken, Sequence
+from art_hipfire.engine.speculation.verification import Verdict
+from art_hipfire.models.masks import GrammarMasks
+from hipfire_adapters.sampling import SampleChunk, SamplerError
+
+
+class TokenDelivery:
+    """Delivers tokens. What goes wrong for one sequence is kept in `errors`, and the others go on."""
+
+    def __init__(self, masks: GrammarMasks, counts: Counter[str]) -> None:
+        self._masks = masks
+        self._counts = counts
+        self.errors: dict[Sequence, SamplerError] = {}  # of the sequences that fail when the step ends
+
+    def deliver(self, sampled: SampledTokens, tokens: list[SampledToken], rows: list[int]) -> None:
+        """Append the tokens of `rows` to their sequences, and send what is to be streamed."""
+        going_on = []
+        for row in rows:
+            sequence = sampled.sequences[row]
+            token = tokens[row]
+            try:
+                if not math.isfinite(token.logprob):
+                    position = sequence.length - sequence.has_placeholder
+                    raise SamplerError(f"the model's logits at position {position} are not finite")
+                sequence.append_sampled(token, sampled.top_logprobs(row))
+                if not sequence.finish:
+                    going_on.append(sequence)
+            except Exception as error:
+                self.errors[sequence] = as_request_error(error)
+        self._advance_grammars([sequence for sequence in going_on if sequence.matcher])
+        for sequence in going_on:
+            if sequence.request.stream and not sequence.finish and sequence not in self.errors:
+                self.send(sequence, last=False)
+
+    def deliver_verified(
+        self, sampled: SampledTokens, tokens: list[SampledToken], verdicts: Mapping[Sequence, Verdict]
+    ) -> None:
+        """Deliver each sequence's right drafts, and the token that was drawn after them."""
+        last_rows = []
+        for sequence, (first_row, accepted) in verdicts.items():
+            try:
+                # `masks_after_drafts` has shown that the grammar allows these, and forces nothing between.
+                for row in range(first_row, first_row + accepted):
+                    sequence.append_sampled(tokens[row], sampled.top_logprobs(row))
+                    if sequence.matcher:
+                        sequence.matcher.take(tokens[row].id)
+                last_rows.append(first_row + accepted)
+            except Exception as error:
+                self.errors[sequence] = as_request_error(error)
+        self.deliver(sampled, tokens, last_rows)
+
+    def send(self, sequence: Sequence, last: bool) -> SampleChunk:
+        """Send the sequence's caller the tokens that it has not had yet."""
+        output = sequence.take_output(last)
+        self._counts["sampled_tokens"] += len(output.ids)
+        sequence.deliver(output)
+        return output
+
+    def _advance_grammars(self, sequences: list[Sequence]) -> None:
+        """Move each grammar past its newest token and past those that it then forces, all in step."""
+        while sequences:
+            matchers = [sequence.matcher for sequence in sequences if sequence.matcher]
+            results = self._masks.advance(matchers, [sequence.last_token for sequence in sequences])
+            forced = []
+            for sequence, choices in zip(sequences, results, strict=True):
+                if isinstance(choices, SamplerError):
+                    self.errors[sequence] = choices
+                elif sequence.follow(choices):
+                    forced.append(sequence)
+            sequences = forced
+
+
+def as_request_error(error: Exception) -> SamplerError:
+    """Turn running out of memory into one request's error. Raises any other error, which ends the engine."""
+    if isinstance(error, SamplerError):
+        return error
+    # torch has no exception class for a failed allocation on the CPU.
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
+        return SamplerError(f"out of memory in a step: {error}")
+    raise error

@@ -1,0 +1,199 @@
+"""The scheduler alone, on a simulated device whose pages and states hold the tokens that they stand for.
+
+It needs no model, so it can go through far more drafts, preemptions and loans than the engine's own tests.
+"""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from art_hipfire.engine.cache_manager import CacheManager
+from art_hipfire.engine.memory import MemoryPlan
+from art_hipfire.engine.scheduler import Scheduler
+from art_hipfire.engine.sequence import SampledToken, Sequence
+from tests.support.engines import request
+
+PLAN = MemoryPlan(
+    slots=6,
+    own_slots=3,
+    context=90,
+    chunk=20,
+    kv_tokens=150,
+    states=4,
+    borrowed_states=4,
+    snapshots=8,
+    graph_rows=1024,
+    cheap_rows=12,
+    adapters=2,
+    recurrent=True,
+    recur_chunk=16,
+    max_drafts=7,
+    min_shared_tokens=3,
+    token_bytes=1,
+    state_bytes=4,
+    host_pages=200,
+)
+STOP, DIVERGES, WRONG = 0, 1, 99
+
+
+class Simulation:
+    """Takes steps as `EngineCore` does, and asserts that each chunk finds what it continues from."""
+
+    def __init__(self, plan, seed=0):
+        self.plan, self.rng, self.counts = plan, random.Random(seed), Counter()
+        self.scheduler = Scheduler(plan, self.counts)
+        self.pages, self.states, self.host = {}, {0: ()}, {}
+        self.table = {}  # the device's page table, by (row, position)
+        self.ended = []
+
+    def add(self, prompt, count):
+        asked = request(prompt, count, stop_ids=(STOP,), diverges_after=(DIVERGES,))
+        sequence = Sequence(asked, None, self.plan.context, None)
+        self.scheduler.waiting.add(sequence)
+        return sequence
+
+    def step(self, drafts, draw):
+        """`draw(sequence)` gives the next token, and whether a draft had it."""
+        scheduler = self.scheduler
+        chunks = scheduler.schedule(drafts)
+        self.transfer()
+        drafted = [chunk for chunk in chunks if chunk.drafts]
+        plain = [chunk for chunk in chunks if not chunk.drafts]
+        drawing = [x for x in chunks if x.end >= x.slot.sequence.length and not x.slot.sequence.finish]
+        drawn = {chunk: self.guess(chunk, draw) for chunk in drawing}
+        for chunk in chunks:
+            self.run(chunk)
+        if drafted and self.rng.random() < 0.01:
+            self.counts["abandoned"] += 1
+            return scheduler.abandon(chunks)
+        scheduler.manager.commit(plain, failed=())
+        for chunk in drafted:
+            scheduler.manager.commit_verified(chunk, chunk.slot.sequence.length + len(drawn[chunk]) - 1)
+            self.counts["lags" if chunk.slot.lag else "adoptions"] += 1
+        for chunk, tokens in drawn.items():
+            for token in tokens:
+                chunk.slot.sequence.append_sampled(SampledToken(token), ())
+            self.counts["accepted"] += len(tokens) - 1
+        for sequence in scheduler.finished():
+            assert scheduler.running[sequence].computed == sequence.length - 1
+            scheduler.remove(sequence)
+            self.ended.append(sequence.tokens.tolist())
+        return chunks
+
+    def guess(self, chunk, draw):
+        """Write the chunk's drafts, and return the tokens that the step gives."""
+        sequence, tokens = chunk.slot.sequence, []
+        sequence.buffer[sequence.length : chunk.end] = WRONG
+        while True:
+            token, right = draw(sequence)
+            tokens.append(token)
+            if not right or token in (STOP, DIVERGES) or len(tokens) > chunk.drafts:
+                return tokens
+            sequence.buffer[sequence.length + len(tokens) - 1] = token
+
+    def run(self, chunk):
+        slot, start, end, source, target = chunk
+        tokens = tuple(slot.sequence.buffer[:end].tolist())
+        for position in range(min(slot.uploaded, start), end):
+            self.table[slot.number, position] = slot.pages[position]
+        for position in range(start, end):
+            self.pages[slot.pages[position]] = tokens[: position + 1]
+        assert all(self.pages[self.table[slot.number, at]] == tokens[: at + 1] for at in range(end))
+        if self.plan.recurrent:
+            state = self.states[source]
+            assert len(state) - len(state) % self.plan.recur_chunk <= start, "the state does not reach"
+            assert state[:start] == tokens[:start] and 0 < target <= self.scheduler.cache.states.size
+            self.states[target] = tokens
+
+    def transfer(self):
+        while self.scheduler.cache.transfers:
+            to_host, is_snapshot, ids, host = self.scheduler.cache.transfers.popleft()
+            device = self.states if is_snapshot else self.pages
+            for own, other in zip(ids, host, strict=False):
+                if to_host:
+                    self.host[other] = device[own]
+                else:
+                    device[own] = self.host[other]
+
+    def offer(self, depth):
+        """Up to `depth(slot)` drafts for each sequence that decodes."""
+        return {
+            x: count
+            for x, slot in self.scheduler.running.items()
+            if x.prompt_length < x.length == slot.computed + slot.lag + 1 and not x.finish
+            if (count := min(depth(slot), x.capacity - x.length - 1)) > 0
+        }
+
+
+def random_steps(plan, seed):
+    """Steps with random arrivals, aborts, forced tokens and loans. Returns what happened."""
+    simulation = Simulation(plan, seed)
+    rng, scheduler, counts = simulation.rng, simulation.scheduler, simulation.counts
+    borrowing = False
+
+    def draw(sequence):
+        return rng.choices(range(4), (1, 2, 40, 8))[0], rng.random() < 0.6
+
+    for step in range(3000):
+        if step < 150 and rng.random() < 0.2:
+            running = [sequence.tokens.tolist() for sequence in scheduler.running]
+            earlier = rng.choice([[], *simulation.ended[-3:], *running])
+            prompt = earlier[: rng.choice((70, rng.randint(0, 70)))] + [3] * rng.randint(1, 12)
+            for _ in range(rng.randint(1, 3)):
+                simulation.add(prompt, rng.randint(1, 40))
+        for sequence, slot in list(scheduler.running.items()):
+            if rng.random() < (0.1 if slot.lag else 0.01):
+                counts["aborts_in_lag"] += slot.lag > 0
+                scheduler.remove(sequence)
+            elif sequence.length > sequence.prompt_length and rng.random() < 0.05:
+                counts["forced_in_lag"] += slot.lag > 0
+                for _ in range(rng.randint(1, 6)):
+                    if not sequence.finish:
+                        sequence.follow(2)
+        if plan.borrowed_states and rng.random() < 0.05:
+            borrowing = not borrowing
+            counts["loans_in_lag"] += any(slot.lag for slot in scheduler.running.values())
+            if borrowing:
+                scheduler.grow()
+            else:
+                scheduler.shrink(spill=True)
+        scheduler.admit()
+        simulation.step(simulation.offer(lambda slot: rng.randint(0, 7) - slot.lag), draw)
+        if step >= 150 and not (scheduler.running or scheduler.waiting):
+            break
+    scheduler.check_idle()
+    return counts
+
+
+@pytest.mark.parametrize("seeds", [4, pytest.param(300, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+@pytest.mark.parametrize("recur_chunk", [1, 16, None], ids=["cpu", "gpu", "no state"])
+def test_every_chunk_finds_its_pages_and_its_state(recur_chunk, seeds):
+    plan = replace(PLAN, recur_chunk=recur_chunk)
+    events = ["accepted", "abandoned", "preemptions", "prefill_cuts", "restored_pages"]
+    if recur_chunk:
+        events += ["adoptions", "aborts_in_lag", "forced_in_lag", "loans_in_lag", "restored_snapshots"]
+    else:
+        plan = replace(plan, recurrent=False, own_slots=6, states=0, borrowed_states=0, snapshots=0)
+    counts = sum((random_steps(plan, seed) for seed in range(seeds)), Counter())
+    assert [event for event in events if not counts[event]] == [], "the workload never caused these"
+
+
+def test_control_a_state_that_is_rewound_too_far_is_caught(monkeypatch):
+    monkeypatch.setattr(CacheManager, "_rewind_limit", lambda self, end: end - end % 32)
+    with pytest.raises(AssertionError, match="the state does not reach"):
+        random_steps(PLAN, 0)
+
+
+@pytest.mark.parametrize("cheap_rows", [3, 4, 5])
+def test_rejected_drafts_stall_no_sequence_and_count_no_token_twice(cheap_rows):
+    """Tokens that go through the state again are no prompt tokens, which may wait for a cheaper step."""
+    plan = replace(PLAN, recur_chunk=1, cheap_rows=cheap_rows, states=9, chunk=5)
+    simulation = Simulation(plan)
+    sequences = [simulation.add([first], 10) for first in (2, 3, 4)]
+    simulation.scheduler.admit()
+    for step in range(10):
+        simulation.step(simulation.offer(lambda slot: 1 - slot.lag), lambda sequence: (2, False))
+        assert [sequence.length for sequence in sequences] == [2 + step] * 3
+    assert simulation.counts["lags"] and simulation.counts["computed_tokens"] == 3 * 10
