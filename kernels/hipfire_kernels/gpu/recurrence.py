@@ -107,6 +107,12 @@ def _slot_pointers(
 
 
 @triton.jit
+def _pending_bytes(position, dtype, K: tl.constexpr, BV: tl.constexpr):
+    """Return how many bytes after a shard's state are in use for the unfinished chunk."""
+    return 8 * _C + position % _C * (K + BV) * (dtype.primitive_bitwidth // 8)
+
+
+@triton.jit
 def _load_rows(pointers, valid, WIDTH: tl.constexpr):
     return tl.load(pointers[:, None] + tl.arange(0, WIDTH)[None, :], valid[:, None], 0.0)
 
@@ -134,9 +140,12 @@ def _prepare(
     segment = tl.load(tiles + 2 * tile, has_tiles != 0, tile)
     offset = tl.load(tiles + 2 * tile + 1, has_tiles != 0, 0)
     start, length, position, _, source, _ = load_segment(segments, segment)
+    dtype: tl.constexpr = qk.dtype.element_ty
+    # The loads below run one after the other, so what they need of the slot is sent for now.
+    pending = states + (source * (HEADS * V // BV) + head * V // BV) * SIZE + BV * K
+    prefetch_to_l2(pending, tl.where((offset == 0) & (length > 0), _pending_bytes(position, dtype, K, BV), 0))
     wait_for_previous_kernel()
     if offset - position % _C < length:
-        dtype: tl.constexpr = qk.dtype.element_ty
         # `token` counts from the segment's first row. The inputs of a negative one are kept in the slot.
         token = offset - position % _C + i
         in_slot = token < 0
@@ -181,7 +190,7 @@ def _prefetch_later_shard(
     """
     later = tl.program_id(1) + (_PREFETCH_PROGRAMS + SHARDS - 1) // SHARDS
     _, length, position, _, source, _ = load_segment(segments, tl.minimum(later, tl.num_programs(1) - 1))
-    size = 4 * (BV * K + 2 * _C) + position % _C * (K + BV) * (dtype.primitive_bitwidth // 8)
+    size = 4 * BV * K + _pending_bytes(position, dtype, K, BV)
     exists = (later < tl.num_programs(1)) & (length > 0)
     prefetch_to_l2(states + (source * SHARDS + tl.program_id(0)) * SIZE, tl.where(exists, size, 0))
 
@@ -290,9 +299,12 @@ def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segmen
     work = segments.tiles(_CHUNK, _CHUNK - 1) if has_tiles else segments.table
     matrices = v.new_empty(chunks, heads, 2, _CHUNK, _CHUNK)
     factors = gates.new_empty(chunks, heads, 4, _CHUNK)
+    precision = tiles.precision(v)
+    # With 128 registers, a Hopper multiprocessor holds 16 programs and not 12, and nothing spills.
+    options = forward_options(v) | ({"maxnreg": 128} if precision == "tf32" and key_dim <= 128 else {})
     _prepare[(work.shape[0], heads)](
         qk, gates, states, matrices, factors, segments.table, work, int(has_tiles), qk.stride(0),
-        key_dim**-0.5, *shape, tiles.precision(v), num_warps=1, **forward_options(v),
+        key_dim**-0.5, *shape, precision, num_warps=1, **options,
     )  # fmt: skip
     _scan[(shards, len(segments))](
         qk, v, gates, states, matrices, factors, out, segments.table, qk.stride(0), v.stride(0), *shape,
