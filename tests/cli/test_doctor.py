@@ -202,7 +202,8 @@ def halve_a_norm(network):
 
 
 def change_the_rope_base(network):
-    network._frequencies = {rope: values**0.8 for rope, values in network._frequencies.items()}
+    for rope in network._ropes.values():
+        rope._frequencies **= 0.8
 
 
 @pytest.mark.parametrize("weights", [None, "mq4"])

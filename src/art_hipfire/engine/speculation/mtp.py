@@ -149,6 +149,5 @@ class MtpDrafter:
         hidden = self._head(tokens, self._hidden[states], positions, past)
         self._hidden[self._own_states :][:rows] = hidden
         keys = torch.stack([columns[6], columns[7]], 1).view(torch.int64)[:, 0]
-        logprobs = ops.log_softmax(self._head.logits(hidden), scales.view(torch.float32))
-        self._drafts[:rows] = ops.draw(logprobs, keys)
+        self._drafts[:rows], _ = ops.sample(self._head.logits(hidden), scales.view(torch.float32), None, keys)
         return self._drafts[:rows]
