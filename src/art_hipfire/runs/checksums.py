@@ -14,6 +14,8 @@ _OPTIMIZER_FILE = "optimizer.safetensors"
 _ADAPTER_CONFIG_FILE = "adapter_config.json"
 _LOCAL_FILES = (_ADAPTER_CONFIG_FILE, "adapter_model.safetensors", _OPTIMIZER_FILE)
 TINKER_FILE = "tinker.json"
+# After each block, hashing waits for the interpreter, which another thread may hold for 5 ms.
+_BLOCK_BYTES = 32 << 20
 
 Checksums = dict[str, str]  # from a file's name to its SHA-256
 
@@ -58,7 +60,11 @@ def _checksum(file: Path) -> str:
     """Hash a file. JSON is hashed by its values, so that an editor may change spacing or line ends."""
     if file.suffix != ".json":
         with reading(file), file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+            digest = hashlib.sha256()
+            block = memoryview(bytearray(min(file.stat().st_size, _BLOCK_BYTES)))
+            while size := stream.readinto(block):
+                digest.update(block[:size])
+            return digest.hexdigest()
     record = load_json(file)
     if file.name == _ADAPTER_CONFIG_FILE:
         # People point this at their own copy of the base model, and it changes no weight.

@@ -74,15 +74,20 @@ _SCHEMA = pa.schema(
 )
 
 
-def write_groups(path: Path, groups: Sequence[StoredGroup], software: dict[str, str] | None = None) -> None:
-    """Write the groups to a Parquet file. `software` describes what sampled them."""
+def write_groups(
+    path: Path, groups: Sequence[StoredGroup], software: dict[str, str] | None = None, digest: str = ""
+) -> None:
+    """Write the groups to a Parquet file.
+
+    `software` describes what sampled them. `digest` is their `content_digest`, if the caller has it.
+    """
     rows = [
         {"group": group_index, "member": index, "group_details": _json(group.details), "task": task}
         | _to_row(member)
         for group_index, group in enumerate(groups)
         for index, (member, task) in enumerate(zip(group.members, group_tasks(group), strict=True))
     ]
-    metadata = {b"software": json.dumps(software), b"content_digest": content_digest(groups)}
+    metadata = {b"software": json.dumps(software), b"content_digest": digest or content_digest(groups)}
     with path.open("wb") as file:
         schema = _SCHEMA.with_metadata(_SCHEMA.metadata | metadata)
         table = pa.Table.from_pylist(rows, schema)

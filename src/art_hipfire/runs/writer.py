@@ -156,7 +156,7 @@ class RunWriter:
             path = self.run.trajectories_file(split, step, files.next_part)
         try:
             with staged(path) as stage:
-                write_groups(stage, groups, self.software)
+                write_groups(stage, groups, self.software, content)
             write_row()
         except BaseException:
             if path.exists() and files.own.get((content, observations)) != path:
