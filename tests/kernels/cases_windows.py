@@ -34,6 +34,7 @@ PUBLISHED = [
     (64, 8, 64, None, None, True),
     (16, 8, 256, 1024, 0.1, False),
     (16, 2, 512, None, 0.05, False),
+    (16, 1, 512, None, 0.05, False),
 ]
 
 

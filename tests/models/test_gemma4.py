@@ -11,12 +11,14 @@ from unittest.mock import AsyncMock
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import art_hipfire as art
 from art_hipfire.cli.doctor.comparison import compare_logits
 from art_hipfire.cli.quantize.writer import write_model_file
 from art_hipfire.export.merge import write_merged
+from art_hipfire.local import LocalBackend
 from art_hipfire.local.remote_adapters import RemoteAdapters
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.formats.peft_files import PeftAdapter
@@ -32,7 +34,7 @@ from tests.engine.test_invariance import Size, assert_invariant
 from tests.models.test_decoder import TOKENS, assert_logits_agree
 from tests.models.test_lora import assert_peft_agrees
 from tests.support import errand
-from tests.support.checkpoints import build_checkpoint
+from tests.support.checkpoints import build_checkpoint, random_model
 from tests.support.networks import (
     network_of,
     random_adapter,
@@ -41,6 +43,7 @@ from tests.support.networks import (
     scorer_of,
     tokenizer_of,
 )
+from tests.support.tokenizer import make_tokenizer
 from tests.train.test_logprob_model import (
     assert_gradients_agree,
     assert_tree_agrees_with_peft,
@@ -112,6 +115,56 @@ def test_all_options_together_agree_with_peft(everything, device, tmp_path):
 def test_a_model_with_no_option_agrees(device, tmp_path):
     fields = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None}
     assert_logits_agree(str(build_checkpoint("gemma4", tmp_path, **fields)), TOKENS[:70], device)
+
+
+@pytest.fixture(scope="module")
+def unified(tmp_path_factory):
+    """12B's layout, in which 16 query heads share one global KV head."""
+    dense = random_model("gemma4-moe", enable_moe_block=False, num_attention_heads=16)
+    config = transformers.Gemma4UnifiedConfig(
+        text_config=dense.config.to_dict() | {"model_type": "gemma4_unified_text"},
+        vision_config={"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8},
+        audio_config={},
+    )
+    wrapper = transformers.Gemma4UnifiedForConditionalGeneration(config)
+    wrapper.model.language_model.load_state_dict(dense.model.state_dict())
+    folder = tmp_path_factory.mktemp("unified")
+    wrapper.save_pretrained(folder)
+    assert "model.vision_embedder.pos_embedding" in load_file(folder / "model.safetensors")
+    tokenizer = make_tokenizer("gemma4")
+    tokenizer.add_tokens(["<audio|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.slow
+def test_12b_agrees_with_peft(unified, device, tmp_path):
+    assert_tree_agrees_with_peft(unified, device, tmp_path)
+
+
+async def test_12b_never_samples_the_end_of_audio_here_or_from_an_export(unified, tmp_path):
+    audio = tokenizer_of(unified).convert_tokens_to_ids("<audio|>")
+    model = art.TrainableModel(name="m", project="p", base_model=unified)
+    async with LocalBackend(path=tmp_path / "runs") as backend:
+        await model.register(backend)
+
+        async def favoured(token):
+            messages = [{"role": "user", "content": "Hi"}]
+            reply = await model.openai_client().chat.completions.create(
+                model="m", messages=messages, max_tokens=1, logit_bias={str(token): 100}
+            )
+            return reply.choices[0].message.content
+
+        assert await favoured(audio - 2) == '<|"|>'
+        assert await favoured(audio) != "<audio|>"
+        await backend.export_merged(model, tmp_path / "merged")
+    assert audio in json.loads((tmp_path / "merged/generation_config.json").read_text())["suppress_tokens"]
+
+
+@pytest.mark.parametrize("fields", [EXPERTS, {"hidden_size_per_layer_input": 8}])
+def test_the_12b_type_is_refused_with_options_that_transformers_would_ignore(fields):
+    with pytest.raises(ModelError, match=f"unsupported {next(iter(fields))}"):
+        DecoderConfig.parse({"model_type": "gemma4_unified", "text_config": fields})
 
 
 def test_recomputation_changes_no_bit(everything, device, monkeypatch):

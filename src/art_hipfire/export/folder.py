@@ -20,6 +20,7 @@ from art_hipfire.models.formats.source import (
     text_files,
 )
 from art_hipfire.models.loading import pick_dtype, read_config
+from art_hipfire.models.masks import banned_ids
 from art_hipfire.models.tokenizer import load_tokenizer
 from art_hipfire.runs.files import RunError, staged
 from art_hipfire.runs.folder import Checkpoint, Run
@@ -151,9 +152,9 @@ def _write_chat_format(base_model: str, folder: Path) -> None:
     write_json(config_file, config)
 
     # The base's sampling defaults, such as top_k or a repetition penalty, are left out: training used none.
-    ids_without_token = set(range(read_config(base_model).vocab)).difference(tokenizer.get_vocab().values())
+    base = read_config(base_model)
     generation = {
-        "suppress_tokens": sorted(ids_without_token) or None,
+        "suppress_tokens": sorted(banned_ids(tokenizer, base.vocab, base.family.suppressed_tokens)) or None,
         "bos_token_id": tokenizer.bos_token_id,
         "pad_token_id": tokenizer.pad_token_id,
         "eos_token_id": list(planner.stop_ids),

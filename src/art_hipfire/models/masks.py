@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count
@@ -44,11 +44,19 @@ class _OpeningText:
             return False
 
 
+def banned_ids(tokenizer: Any, vocab: int, suppressed: Collection[str]) -> frozenset[int]:
+    """The ids of the `suppressed` tokens, and those that pad the LM head to `vocab` and have no token."""
+    allowed = (id for text, id in tokenizer.get_vocab().items() if text not in suppressed)
+    return frozenset(range(vocab)).difference(allowed)
+
+
 class GrammarMasks:
     """Compiles grammars for one tokenizer, and keeps the recent ones. Use it from one thread."""
 
-    def __init__(self, tokenizer: Any, vocab: int, *, ban_unused: bool = True) -> None:
-        """Many models pad their LM head, so some of their `vocab` ids have no token. Such ids are banned.
+    def __init__(
+        self, tokenizer: Any, vocab: int, suppressed: Collection[str] = (), *, ban_unused: bool = True
+    ) -> None:
+        """The `banned_ids` are never sampled.
 
         `ban_unused=False` lifts the ban, to replay samples that were drawn without it.
         """
@@ -57,7 +65,7 @@ class GrammarMasks:
         self._words = -(-vocab // 32)  # of a mask
         self.banned: frozenset[int] = frozenset()
         if ban_unused and tokenizer is not None:
-            self.banned = frozenset(range(vocab)).difference(tokenizer.get_vocab().values())
+            self.banned = banned_ids(tokenizer, vocab, suppressed)
         self._banned_columns = torch.tensor(sorted(self.banned), dtype=torch.int64)
         self._trie = lru_cache(4)(self._build_trie)
         self._matchers = lru_cache(64)(self._new_matchers)

@@ -58,7 +58,10 @@ class Runtime(BaseRuntime[Lora]):
         # These are loaded before the engine, which sizes its pools from the memory that is left.
         loras = {name: Lora.load(folder, self.network) for name, folder in (lora_folders or {}).items()}
         self.setup = _describe_setup(base_model, self.network, kv, weights, ban_unused)
-        self.masks = GrammarMasks(tokenizer, self.network.config.vocab, ban_unused=ban_unused)
+        config = self.network.config
+        self.masks = GrammarMasks(
+            tokenizer, config.vocab, config.family.suppressed_tokens, ban_unused=ban_unused
+        )
         self.logprob_model = LogprobModel(self.network, self.masks)
         self._teacher_bases: dict[str, TeacherBase] = {}
         ends = end_tokens(base_model)

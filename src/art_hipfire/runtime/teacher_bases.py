@@ -41,5 +41,7 @@ def load_teacher_base(base_model: str, student: Network, kv: str | None, weights
         raise ModelError(f"{base_model} does not fit on {device} beside the student: {_REMEDY}")
     if device.type == "cuda" and student.free_bytes() < student.training_bytes(student.tree_tokens()):
         warnings.warn(f"beside {base_model}, a large batch may run out of memory: {_REMEDY}", stacklevel=2)
-    masks = GrammarMasks(load_tokenizer(base_model), network.config.vocab)
+    masks = GrammarMasks(
+        load_tokenizer(base_model), network.config.vocab, network.config.family.suppressed_tokens
+    )
     return TeacherBase(network, LogprobModel(network, masks, tree_tokens=_TREE_TOKENS))

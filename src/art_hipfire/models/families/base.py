@@ -31,6 +31,7 @@ class Family:
         lookalike_modules: A regular expression for the modules of the multimodal wrapper that PEFT would
             take for the text model's, because their names end alike.
         interleaved_experts: The experts lie as in `formats/interleaved_experts.py`, and may be in MXFP4.
+        suppressed_tokens: Tokens that the model may rank high but must never sample.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Family:
     read_fields: tuple[str, ...] = ()
     lookalike_modules: str | None = None
     interleaved_experts: bool = False
+    suppressed_tokens: tuple[str, ...] = ()
 
 
 def read_layer_types(text_config: Any, supported: tuple[str, ...] = ("full_attention",)) -> list[str]:

@@ -54,7 +54,7 @@ def read_layers(text_config: Any) -> tuple[SandwichLayerSpec, ...]:
     norm = NormSpec(text_config.rms_norm_eps)
     mlp = MlpSpec(text_config.intermediate_size, activation=GELU_TANH)
     wide = replace(mlp, intermediate=2 * mlp.intermediate) if text_config.use_double_wide_mlp else mlp
-    experts = _read_experts(text_config) if text_config.enable_moe_block else None
+    experts = _read_experts(text_config) if getattr(text_config, "enable_moe_block", False) else None
     parts = [(mixers[kind], mlp) for kind in owners]
     parts += [(replace(mixers[kind], kv_source=sources[kind]), wide) for kind in types[len(owners) :]]
     return tuple(SandwichLayerSpec(mixer, own_mlp, norm, experts) for mixer, own_mlp in parts)
@@ -93,7 +93,7 @@ def _read_experts(text_config: Any) -> ExpertsSpec:
 
 def read_ends(text_config: Any) -> EndsSpec:
     """Raises ModelError unless any per-layer embeddings cover the vocabulary."""
-    size = text_config.hidden_size_per_layer_input
+    size = getattr(text_config, "hidden_size_per_layer_input", None) or 0
     if size and text_config.vocab_size_per_layer_input != text_config.vocab_size:
         raise ModelError("unsupported vocab_size_per_layer_input: it must equal vocab_size")
     return EndsSpec(text_config.hidden_size**0.5, size, text_config.final_logit_softcapping)
@@ -110,4 +110,13 @@ GEMMA4 = Family(
     fixed_fields={"hidden_activation": ("gelu_pytorch_tanh",), "use_bidirectional_attention": ("vision",)},
     read_fields=("final_logit_softcapping", "per_layer_config"),
     lookalike_modules=r".*\b(vision|audio)_tower\..*",
+)
+# 12B has the same decoder under another name. Its configuration has no experts and no per-layer embeddings.
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    model_type="gemma4_unified_text",
+    aliases=("gemma4_unified",),
+    fixed_fields={**GEMMA4.fixed_fields, "enable_moe_block": (False,), "hidden_size_per_layer_input": (0,)},
+    lookalike_modules=None,
+    suppressed_tokens=("<image|>", "<audio|>"),  # as in its generation_config.json
 )

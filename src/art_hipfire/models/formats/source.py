@@ -17,7 +17,8 @@ MTP_PREFIX = "mtp."
 # What the decoder itself does not read.
 NON_TEXT_PREFIXES = (
     *("model.visual.", "visual.", MTP_PREFIX),
-    *("model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio."),
+    *("model.vision_tower.", "model.vision_embedder.", "model.embed_vision."),
+    *("model.audio_tower.", "model.embed_audio."),
 )
 SHARD_INDEX_FILE = "model.safetensors.index.json"
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
