@@ -1,5 +1,7 @@
 """The depth of speculation, on a simulated device whose costs the policy does not know."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -75,3 +77,28 @@ def test_a_drafter_that_turns_bad_is_turned_off_and_comes_back_when_it_recovers(
     assert simulate(policy, large_model, 8, 0)[1] < 0.1
     simulate(policy, large_model, 8, 0.8, steps=1000)
     assert simulate(policy, large_model, 8, 0.8)[0] > 1.8
+
+
+def speed_up_with_lag(policy, sequences, accuracy, row_cost):
+    """As on a CPU with a recurrent model: after a wrong draft, the step's tokens displace the next drafts."""
+    rng = np.random.default_rng(0)
+    offer = DraftOffer(np.full(sequences, 7), np.zeros(sequences, int))
+    lags = np.zeros(sequences, int)
+    tokens = seconds = 0
+    for _ in range(600):
+        counts = policy.choose(offer, sequences, sequences, 512 - sequences)
+        counts = np.minimum(counts, counts.max() - lags).clip(0)
+        accepted = np.minimum((rng.random((sequences, 7)) < accuracy).cumprod(1).sum(1), counts)
+        rows = sequences + int(lags.sum() + counts.sum())
+        outcome = (x[counts > 0].tolist() for x in (offer.kinds, counts, accepted))
+        policy.learn(StepOutcome(sequences, rows, *outcome, 1 + row_cost * rows))
+        lags = np.where(accepted < counts, lags + 1 + accepted, 0)
+        tokens += sequences + accepted.sum()
+        seconds += 1 + row_cost * rows
+    return tokens / seconds * (1 + row_cost * sequences) / sequences
+
+
+@pytest.mark.parametrize(("sequences", "accuracy"), [(1, 0.3), (4, 0.5), (4, 0.7), (16, 0.85)])
+def test_tokens_that_run_again_do_not_make_drafts_a_loss(sequences, accuracy):
+    policy = DepthPolicy(SimpleNamespace(prior_acceptance=np.array([0.7]), runs_model=False), 7, on_gpu=False)
+    assert speed_up_with_lag(policy, sequences, accuracy, row_cost=0.2) > 0.98

@@ -1,15 +1,17 @@
 """The engine's own drafters: what they draft, and that they too change no bit."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
 import torch
 
 from art_hipfire.engine.speculation.mtp import MtpDrafter
-from tests.engine.test_speculation import assert_same_bits
+from tests.engine.test_speculation import abandon, assert_same_bits
 from tests.models.test_mtp import DENSE, MOE, WholeSequence
 from tests.support.engines import engine_of, request, sample, together
-from tests.support.networks import network_of, random_tokens, reference_of
+from tests.support.networks import network_of, random_adapter, random_tokens, reference_of
 
 HOT = 8.0  # At this temperature the noise decides most draws, so even a random head is often right.
 
@@ -83,6 +85,21 @@ async def test_ngram_drafts_from_an_earlier_rollout_of_the_same_tenant_only(chec
         assert engine.stats()["accepted_drafts"] == 0
         assert await sample(engine, asked) == first
         assert engine.stats()["accepted_drafts"] >= 28
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "mtp"])
+async def test_a_drafter_keeps_no_adapter_alive(checkpoint, drafter):
+    folder, dtype = checkpoint(DENSE), "float32 speculate=mtp"
+    adapter = random_adapter(network_of(folder, "cpu", dtype))
+    asked, alive = request([5, 6] * 4, 12, seed=1), weakref.ref(adapter)
+    with engine_of(folder, "cpu", dtype, speculate=drafter, draft_depth=3) as engine:
+        await sample(engine, asked, adapter)
+        await abandon(engine, asked, adapter, 4)
+        await sample(engine, request([7], 2))
+        assert engine.stats()["drafted_tokens"]
+        del adapter
+        gc.collect()
+        assert alive() is None
 
 
 async def test_mtp_without_a_head_is_refused(checkpoint):

@@ -50,12 +50,13 @@ async def test_stop_strings_and_limits_cut_a_run_of_accepted_drafts_where_they_c
     cases += [
         {"max_tokens": 60, "stop": stop} for stop in ("city", "ris\n</", ["Oslo", "never"], "Paris, France")
     ]
+    cases += [{"max_tokens": 30, "extra_body": {"thinking_token_budget": budget}} for budget in (6, 3)]
     found = {}
     for speculate, depth in (("off", None), ("ngram", 7)):
         async with new_backend(tmp_path, device=device, speculate=speculate, draft_depth=depth) as backend:
             model = await new_model(backend, taught)
             found[speculate] = [
-                await read(model, **common, **case) for case in cases for read in (whole, streamed)
+                await read(model, **common | case) for case in cases for read in (whole, streamed)
             ]
             counts = backend._runtimes[taught].stats()
     assert found["ngram"] == found["off"]
