@@ -17,8 +17,9 @@ def test_the_gate_passes(taught, device):
     assert result.exit_code == 0, result.output
     assert result.output.count("pass  ") == 10
     work = re.findall(r"\((\d+) computed, (\d+) new", result.output)
-    # A GPU's steps overlap, so it has already run the token that ended the last turn.
-    assert [int(new) - int(computed) for computed, new in work] == [int(device == "cuda")] * 2
+    # A GPU has already run the token that ended the last turn, unless drafts kept its steps from overlapping.
+    saved = [int(new) - int(computed) for computed, new in work]
+    assert len(saved) == 2 and set(saved) <= {0, int(device == "cuda")}
     assert "31 schemas" in result.output and "2 of 2 calls after 4," in result.output
 
 

@@ -150,7 +150,8 @@ class Fake:
             chunk = await drain(self.rig.engine.sample(scoring, self.adapters.get(name)))
             (reply,) = fault([self.scored(body, asked.prompt, chunk.prompt_logprobs)])
             return reply
-        events = self.events(body, asked, self.rig.engine.sample(asked, self.adapters.get(name)))
+        chunks = self.rig.engine.sample(asked, self.adapters.get(name))
+        events = self.events(body, asked, _single_tokens(chunks))
         if fault is not list:
             events = _each(fault([event async for event in events]))
         return StreamingResponse(self._frames(events), media_type="text/event-stream")
@@ -169,6 +170,16 @@ class Fake:
             yield "data: [DONE]\n\n"
         finally:
             self.streaming -= 1
+
+
+async def _single_tokens(chunks):
+    """Faults count events, and the size of the engine's chunks follows its drafts."""
+    per_token = "ids", "logprobs", "top_logprobs", "reshaped_logprobs", "kept_counts"
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            for index in range(len(chunk.ids)):
+                own = {name: getattr(chunk, name)[index : index + 1] for name in per_token}
+                yield replace(chunk, **own, finish=chunk.finish if index == len(chunk.ids) - 1 else None)
 
 
 async def _each(items):

@@ -13,7 +13,7 @@ from art_hipfire.runtime.runtime import Runtime
 from art_hipfire.server import create_app, in_process_client, use_session
 
 SLOTS = 2
-_RUNAWAY_TOKENS = 1024
+_RUNAWAY_TOKENS = 8192  # enough to outlast the aborts, though a step with drafts gives up to 8
 
 
 @dataclass(frozen=True)
