@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from dataclasses import replace
 from functools import partial
 
 import httpx2
@@ -120,7 +121,11 @@ def test_sampling_forward_and_prompt_logprobs_agree_to_the_bit(rig, service):
     ]
 
 
-def test_a_stop_string_ends_a_sample_at_its_token(rig, service):
+@pytest.mark.parametrize("in_one_chunk", [False, True])
+def test_a_stop_string_ends_a_sample_at_its_token(rig, service, in_one_chunk, monkeypatch):
+    if in_one_chunk:  # as when drafts are accepted
+        stream = rig.engine.sample
+        monkeypatch.setattr(rig.engine, "sample", lambda x, lora: stream(replace(x, stream=False), lora))
     sampler = service.create_sampling_client(base_model=rig.model).result()
 
     def sample(**params):
@@ -132,6 +137,7 @@ def test_a_stop_string_ends_a_sample_at_its_token(rig, service):
     cut = sample(stop=stop)
     assert (cut.stop_reason, cut.tokens) == ("stop", free[: len(cut.tokens)])
     assert stop in decode(cut.tokens) and stop not in decode(cut.tokens[:-1])
+    assert len(cut.logprobs) == len(cut.tokens) < len(free)
 
 
 def _clip(ratio, gain, low, high):

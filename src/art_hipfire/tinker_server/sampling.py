@@ -98,12 +98,15 @@ class SampleHandler:
         top_logprobs = []
         text = Detokenizer(self._pipeline.codec, stop)
         async with aclosing(self._runtime.engine.sample(request, adapter)) as chunks:
-            async for chunk in chunks:  # without a grammar, a chunk is one token
-                ids += chunk.ids
-                logprobs += chunk.logprobs
-                top_logprobs += chunk.top_logprobs
-                for id in chunk.ids if stop else ():
-                    text.feed(id)
+            async for chunk in chunks:
+                taken = 0  # With accepted drafts, a chunk may go on past a stop string.
+                while taken < len(chunk.ids) and not text.stopped:
+                    if stop:
+                        text.feed(chunk.ids[taken])
+                    taken += 1
+                ids += chunk.ids[:taken]
+                logprobs += chunk.logprobs[:taken]
+                top_logprobs += chunk.top_logprobs[:taken]
                 if text.stopped:
                     break
         finish = "stop" if text.stopped else chunk.finish
