@@ -102,6 +102,19 @@ async def test_a_drafter_keeps_no_adapter_alive(checkpoint, drafter):
         assert alive() is None
 
 
+@pytest.mark.parametrize("drafter", ["ngram", "mtp"])
+async def test_closing_frees_the_pools_without_a_collection(checkpoint, drafter):
+    gc.disable()
+    try:
+        settings = {"speculate": drafter, "draft_depth": 3}
+        with engine_of(checkpoint(DENSE), "cpu", "float32 speculate=mtp", **settings) as engine:
+            await sample(engine, request([5, 6] * 4, 6, seed=1))
+            held = [weakref.ref(x) for x in (engine._core._runner.pools, engine._core._speculator.drafter)]
+        assert [alive() for alive in held] == [None, None]
+    finally:
+        gc.enable()
+
+
 async def test_mtp_without_a_head_is_refused(checkpoint):
     with pytest.raises(ValueError, match="MTP head"), engine_of(checkpoint("llama"), "cpu", speculate="mtp"):
         pass

@@ -1,7 +1,9 @@
 """Runs a scheduled step through the model."""
 
+import weakref
 from collections import Counter, deque
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from typing import Protocol
 
@@ -57,7 +59,9 @@ class ModelRunner:
         self._host = HostPool(self.pools, plan)
         self._held = self.pools.table.new_zeros(max(plan.slots, plan.max_drafts * MAX_VERIFIED_ROWS))
         hidden = network.embedding.new_empty(self.launcher.graph_rows, network.config.hidden)
-        self._program = StepProgram(self._forward, _PADDING, page_table, hidden)
+        # A bound method would make a cycle, and the weights would outlive the engine until a collection.
+        forward = partial(ModelRunner._forward, weakref.proxy(self))
+        self._program = StepProgram(forward, _PADDING, page_table, hidden)
 
     @compiling()
     def warm_up(self) -> None:

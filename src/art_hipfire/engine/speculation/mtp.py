@@ -4,7 +4,8 @@ The head's entry at position t depends on the hidden state at t and on token t +
 token t + 1, so the prefix cache shares, evicts and spills it with that token's other keys and values.
 """
 
-from weakref import WeakSet
+import weakref
+from functools import partial
 
 import numpy as np
 import torch
@@ -50,9 +51,11 @@ class MtpDrafter:
             self._own_states + MAX_VERIFIED_ROWS, network.config.hidden
         )
         self._drafts = runner.pools.table.new_zeros(MAX_VERIFIED_ROWS)
-        self._followed: WeakSet[Slot] = WeakSet()
-        self._program = StepProgram(self._pass, _PADDING, runner.page_table[:, 1:], self._drafts)
-        runner.hook = self
+        self._followed: weakref.WeakSet[Slot] = weakref.WeakSet()
+        proxy = weakref.proxy(self)  # A cycle would keep the weights and the pools after the engine closes.
+        forward = partial(MtpDrafter._pass, proxy)
+        self._program = StepProgram(forward, _PADDING, runner.page_table[:, 1:], self._drafts)
+        runner.hook = proxy
 
     def offer(self, sequences: list[Sequence], depth: int) -> DraftOffer:
         """The head can draft to any depth. Greedy draws are easier to hit, so they are a kind apart."""
