@@ -27,4 +27,5 @@ async def test_steps_leave_nothing_behind(checkpoint, tmp_path):
     grown = {name for name, more in (counts[15] - counts[9]).items() if more >= 6}
     # Parts of two bounded memos: the template's, and the CPU's verdict on each tile height and weight shape.
     # `StepFiles` holds the names of one step's files, so that `log` need not read them.
-    assert grown <= {"Message", "RenderedGap", "Size", "StepFiles"}
+    # A `_Source` is a finished sequence in the n-gram index, which is bounded too.
+    assert grown <= {"Message", "RenderedGap", "Size", "StepFiles", "_Source"}

@@ -69,7 +69,7 @@ async def test_stopping_after_a_tie_and_at_an_epochs_end(checkpoint, tmp_path, u
 @pytest.mark.slow
 def test_sigkill_in_the_middle_of_saves(checkpoint, tmp_path, unbroken):
     run = Run.at(tmp_path, "tests", "errand")
-    for writes in (2, 14, 15):
+    for writes in (2, 17, 18):  # a checkpoint takes 14
         assert errand.in_process(checkpoint(), tmp_path, STEPS, writes=writes) == -signal.SIGKILL
         assert list(run.folder.glob("checkpoints/.staging-*"))
     assert run.steps()
