@@ -52,3 +52,16 @@ def test_do_not_specialize_names_only_parameters():
                         assert set(ast.literal_eval(option.value)) <= parameters, function.name
                         named += 1
     assert named
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inputs", [96, 160])
+def test_every_tile_adds_an_experts_bias_after_the_sum(inputs):
+    """Triton moves the bias into a product that takes one round, so a row's bits would follow its batch."""
+    from tests.kernels.offline import compiling, empty, floats, gpu
+
+    for rows in (16, 64, 300):
+        with compiling("sm_90") as compiled:
+            _, routes = gpu.route(floats(rows, 8), 4)
+            gpu.grouped_linear(empty(rows, inputs), empty(7, 320, inputs), routes, bias=empty(7, 320))
+        assert "arith.addf" in compiled[-1].asm["ttir"], rows

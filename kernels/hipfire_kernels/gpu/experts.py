@@ -258,6 +258,9 @@ def _multiply(
     experts = weight.shape[0]
     pairs, outputs = out.shape
     tile = tiles.expert_tile(len(routes.chosen), x, weight, transposed)
+    if bias is not None and isinstance(weight, Tensor):
+        # After a loop of one round, Triton would start the sum from the bias, which rounds differently.
+        tile = tile._replace(depth=min(tile.depth, max(next_power_of_two(x.shape[1]) // 2, 16)))
     max_tiles = pairs if routes.order is None else min(pairs, pairs // tile.rows + experts)
     grid = (max_tiles * cdiv(outputs, tile.columns),)
     x = x.contiguous()
