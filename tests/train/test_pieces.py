@@ -163,13 +163,6 @@ def test_the_heads_slopes_give_the_gradient_without_more_logits(
     assert_gradients_agree(gradients, exact)
     assert fewer_rows == all_rows if entropy_weight else fewer_rows < 0.6 * all_rows
 
-    monkeypatch.setitem(head._CHUNK_LOGITS, device, 1)
-    by_memory = []
-    for size in (0, 40 * 4 * network_of(folder, device).config.vocab, 1 << 30):
-        monkeypatch.setattr(head, "_postponed_bytes", lambda _, size=size: size)
-        by_memory.append(run(True)[0])
-    assert all(other[name].equal(own) for other in by_memory[1:] for name, own in by_memory[0].items())
-
 
 def test_random_batches_have_each_token_in_one_piece_below_its_prefix(short_runs):
     for seed in range(60):

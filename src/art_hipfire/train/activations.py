@@ -17,6 +17,8 @@ _FEWEST_KEPT_TOKENS = 4096  # smaller pieces would lose more than recomputation 
 # The engine's pools take half of a GPU's room. The adapter and shared prefixes need some of the rest.
 _ROOM_SHARE = 0.45
 _PREFIX_BYTES = 2 << 30
+# The rest of free memory lies in gaps between the allocator's blocks, or in the pool of the engine's graphs.
+_USABLE_SHARE = 0.85
 
 
 def kept_tokens(network: Network) -> int:
@@ -55,4 +57,5 @@ def _budget(network: Network, tree: Tree) -> int:
     if network.device.type == "cpu":
         return _CPU_KEPT_BYTES
     forks = tree.slots if network.config.delta_net_layers else 0
-    return network.free_bytes() - network.training_bytes(len(tree.positions) + _FORK_TOKENS * forks)
+    usable = int(_USABLE_SHARE * network.free_bytes())
+    return usable - network.training_bytes(len(tree.positions) + _FORK_TOKENS * forks)

@@ -1,6 +1,5 @@
 """The LM head over trained rows only, in chunks: no tokens-by-vocabulary tensor outlives its chunk."""
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, cast
@@ -21,8 +20,6 @@ from hipfire_kernels import ops
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 # Whether `scores` prepares the gradient. That saves one of three products, but rounds differently.
 _ANTICIPATES = {"cpu": False, "cuda": True}
-_MOST_POSTPONED_BYTES = 5 << 28
-_UNTOUCHED_BYTES = 4 << 30  # of a GPU's free memory, which postponed products leave to the chunks
 _NO_TOKENS = np.empty(0, np.int32)
 _PLAIN_DRAW = ReshapedDraw(Reshaping(), _NO_TOKENS, 0, 0, _NO_TOKENS)  # leaves its row as it is
 
@@ -91,30 +88,14 @@ def scores(
     )
     parts = []
     slopes = []
-    # The last slopes' products are postponed, so that a GPU has work while the host differentiates the loss.
-    logits_grads: deque[Tensor] = deque()
-    postponed_bytes = _postponed_bytes(network) if anticipate else 0
-
-    def multiply_down_to(size: int) -> None:
-        while sum(grad.nbytes for grad in logits_grads) > size:
-            slopes.append(ops.input_gradient(logits_grads.popleft(), network.head.weight))
-
     for chunk in _chunks(network, loras, masks, hidden, targets, for_gradient=anticipate):
         parts.append(_chunk_scores(chunk))
         if anticipate:
             most = 2 * len(chunk.logprobs)
             for rows, tokens in zip(*(index.split(most) for index in chunk.target_cells), strict=True):
-                logits_grads.append(
-                    ops.logprob_gradient(chunk.logprobs, rows, tokens, network.dtype, chunk.cap_derivative)
-                )
-                multiply_down_to(postponed_bytes)
-    values = torch.stack([torch.cat(own) for own in zip(*parts, strict=True)]).to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(hidden.device).record_event() if hidden.is_cuda else None
-    multiply_down_to(0)
+                slopes.append(_slopes(network, chunk, rows, tokens))
     joined = torch.cat(slopes) if slopes else None
-    if copied:
-        copied.synchronize()
-    return TokenScores(*values), joined
+    return TokenScores(*torch.stack([torch.cat(values) for values in zip(*parts, strict=True)]).cpu()), joined
 
 
 def gradient(
@@ -162,11 +143,9 @@ def gradient(
     ]
 
 
-def _postponed_bytes(network: Network) -> int:
-    """How much memory may hold gradients of logits. It follows free memory, and changes no bit."""
-    if network.device.type == "cpu":
-        return 0
-    return min(max(network.free_bytes() - _UNTOUCHED_BYTES, 0), _MOST_POSTPONED_BYTES)
+def _slopes(network: Network, chunk: _LogprobChunk, rows: Tensor, tokens: Tensor) -> Tensor:
+    logits_grad = ops.logprob_gradient(chunk.logprobs, rows, tokens, network.dtype, chunk.cap_derivative)
+    return ops.input_gradient(logits_grad, network.head.weight)
 
 
 def _upload(x: Tensor, device: torch.device) -> Tensor:
