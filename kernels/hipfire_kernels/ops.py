@@ -5,7 +5,7 @@ LoRA factors.
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -14,8 +14,13 @@ from torch import Tensor
 
 from hipfire_kernels import cpu
 from hipfire_kernels.backend import KernelBackend
-from hipfire_kernels.backward import recompute
 from hipfire_kernels.backward.carry import NO_CARRIES, Carries
+from hipfire_kernels.backward.functions import (
+    KernelFunction,
+    StraightThrough,
+    differentiable,
+    differentiable_cheap,
+)
 from hipfire_kernels.experts import ExpertWeights
 from hipfire_kernels.layout import PLAIN_ATTENTION, Activation, AttentionOptions, PackedLora, Segments, Tree
 from hipfire_kernels.packed import QuantizedWeight, StackedWeights, Weight, unrotate
@@ -51,56 +56,6 @@ def lora_rank(rank: int, device: torch.device) -> int:
     return _backend(device).lora_rank(rank)
 
 
-class _KernelFunction(torch.autograd.Function):
-    """Joins a forward and a backward kernel for autograd.
-
-    `forward(*inputs)` returns the output, optionally followed by tensors to save. The backward kernel is
-    called as `backward(grad, *inputs, *saved)`.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
-        result = forward(*inputs)
-        out, *saved = result if isinstance(result, tuple) else (result,)
-        ctx.save_for_backward(*inputs, *saved)
-        ctx.run_backward = backward
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        recompute.forget_result(ctx)
-        return None, None, *ctx.run_backward(grads[0], *ctx.saved_tensors)
-
-
-class _StraightThrough(torch.autograd.Function):
-    """Returns `compute()`, and passes its gradient unchanged to `proxy`."""
-
-    @staticmethod
-    def forward(ctx: Any, proxy: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return grads[0], None
-
-
-def _apply(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
-    if torch.is_grad_enabled():
-        return _KernelFunction.apply(forward, backward, *inputs)
-    return _output(forward(*inputs))
-
-
-def _apply_cheap(forward: Callable[..., Any], backward: Callable[..., Any], *inputs: Any) -> Tensor:
-    """Like `_apply`, for an operation that `recompute` may repeat in place of keeping its result."""
-    count = len(inputs)
-    out = _apply(forward, backward, *inputs)
-    return recompute.mark_cheap(out, lambda *saved: _output(forward(*saved[:count])))
-
-
-def _output(result: Any) -> Tensor:
-    return result[0] if isinstance(result, tuple) else result
-
-
 def linear(
     x: Tensor,
     weight: Weight,
@@ -125,10 +80,10 @@ def linear(
     # The empty proxy saves the inputs before the product is computed. Gradient checkpointing stops
     # recomputing once all inputs are saved, so it skips the last product of each layer.
     factors = (lora.a, lora.b) if lora else (None, None)
-    proxy = _KernelFunction.apply(
+    proxy = KernelFunction.apply(
         lambda x, *_: x.new_empty(()).expand(len(x), len(weight)), backward, x, residual, *factors
     )
-    return _StraightThrough.apply(proxy, lambda: backend.linear(x, weight, bias, lora, residual))
+    return StraightThrough.apply(proxy, lambda: backend.linear(x, weight, bias, lora, residual))
 
 
 def _stacked_linear(
@@ -192,7 +147,7 @@ def experts(
     A tie goes to the expert with the lower index. The router reads x, unless it has a `router_input`.
     """
     backend = _backend(x.device)
-    return _apply(
+    return differentiable(
         partial(mixture.forward, backend),
         partial(mixture.backward, backend),
         x,
@@ -211,7 +166,7 @@ def rms_norm(
     its input rotation into this kernel. The hint changes speed but no bit.
     """
     backend = _backend(x.device)
-    return _apply_cheap(
+    return differentiable_cheap(
         lambda x, gate: backend.rms_norm(x, weight, eps, gate, next_weight),
         lambda grad, x, gate: backend.rms_norm_backward(grad, x, weight, eps, gate),
         x,
@@ -230,7 +185,7 @@ def rms_norm_add(
             grad = grad * factor.squeeze()
         return backend.rms_norm_backward(grad, x, weight, eps, None)[0], grad
 
-    return _apply(
+    return differentiable(
         lambda x, residual: backend.rms_norm_add(x, weight, eps, residual, factor), backward, x, residual
     )
 
@@ -238,7 +193,7 @@ def rms_norm_add(
 def glu(x: Tensor, activation: Activation, next_weight: Weight | None = None) -> Tensor:
     """Apply a gated linear unit to rows [gate | up]. `next_weight` is as for `rms_norm`."""
     backend = _backend(x.device)
-    return _apply_cheap(
+    return differentiable_cheap(
         lambda x: backend.glu(x, activation, next_weight),
         lambda grad, x: (backend.glu_backward(grad, x, activation),),
         x,
@@ -248,7 +203,7 @@ def glu(x: Tensor, activation: Activation, next_weight: Weight | None = None) ->
 def sigmoid_gate(x: Tensor, gate: Tensor, next_weight: Weight | None = None) -> Tensor:
     """Compute x * sigmoid(gate), both [rows, heads, dim]. `next_weight` is as for `rms_norm`."""
     backend = _backend(x.device)
-    return _apply_cheap(
+    return differentiable_cheap(
         partial(backend.sigmoid_gate, next_weight=next_weight), backend.sigmoid_gate_backward, x, gate
     )
 
@@ -256,7 +211,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor, next_weight: Weight | None = None) -> 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotate the first 2 * half dims of x [rows, heads, dim], given cos and sin [rows, half]."""
     backend = _backend(x.device)
-    return _apply_cheap(
+    return differentiable_cheap(
         lambda x: backend.rope(x, cos, sin), lambda grad, _: (backend.rope(grad, cos, -sin),), x
     )
 
@@ -272,7 +227,7 @@ def delta_gates(x: Tensor, rate: Tensor, bias: Tensor) -> Tensor:
         slopes = torch.cat([b.sigmoid() * (-b).sigmoid(), -rate * (a + bias).sigmoid()], -1)
         return ((grad * slopes).to(x.dtype),)
 
-    return _apply(lambda x: _backend(x.device).delta_gates(x, rate, bias), backward, x)
+    return differentiable(lambda x: _backend(x.device).delta_gates(x, rate, bias), backward, x)
 
 
 def store_kv(k: Tensor, v: Tensor, pool: Tensor | Q8Pool, pages: Tensor) -> None:
@@ -306,14 +261,14 @@ def span_limits(layers: Iterable[tuple[int, int, int | None]], like: Tensor) -> 
 
 def round_q8(x: Tensor) -> Tensor:
     """Round keys or values as a Q8 pool does. The gradient passes straight through."""
-    return _StraightThrough.apply(x, lambda: rounded(x))
+    return StraightThrough.apply(x, lambda: rounded(x))
 
 
 def with_inherited(x: Tensor, tree: Tree, carries: Carries) -> Tensor:
     """Return a tree's keys or values x, followed by those that it inherits. Fills in its exports."""
     if not carries.inherited and not carries.exported:
         return x
-    return _apply_cheap(
+    return differentiable_cheap(
         lambda x: carries.extend_rows(x, tree), lambda grad, _: (carries.extend_rows_backward(grad, tree),), x
     )
 
@@ -323,7 +278,7 @@ def tree_attention(
 ) -> Tensor:
     """Let each row of a prefix tree attend to itself and to its ancestors, inherited ones included."""
     backend = _backend(q.device)
-    return _apply(
+    return differentiable(
         lambda q, k, v: backend.attention(q, k, v, tree.table, tree.segments, options, for_backward=True),
         lambda grad, *saved: backend.attention_backward(grad, *saved, tree=tree, options=options),
         q,
@@ -362,7 +317,7 @@ def tree_convolve(x: Tensor, weight: Tensor, tree: Tree, carries: Carries = NO_C
         carries.hand_back_state_gradients(dstates, tree)
         return (dx,)
 
-    return _apply_cheap(forward, backward, x)
+    return differentiable_cheap(forward, backward, x)
 
 
 def state_shape(heads: int, key_dim: int, value_dim: int, like: Tensor) -> tuple[int, ...]:
@@ -407,7 +362,7 @@ def tree_recur(qk: Tensor, v: Tensor, gates: Tensor, tree: Tree, carries: Carrie
         carries.hand_back_state_gradients(dstates, tree)
         return grads
 
-    return _apply(forward, backward, qk, v, gates)
+    return differentiable(forward, backward, qk, v, gates)
 
 
 def softcap(logits: Tensor, cap: float) -> Tensor:
