@@ -86,10 +86,14 @@ class ExpertRoutes(NamedTuple):
     spans: Tensor | None  # [experts, 2]: where each expert's pairs start and end in `order`
 
 
-def upload(values: Any, device: torch.device) -> Tensor:
-    """Copy integers to `device` as int32, without waiting for the work that is queued there."""
-    host = torch.tensor(values, dtype=torch.int32, device="cpu")
+def to_device(host: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor through pinned memory, so as not to wait for the work that is queued on a GPU."""
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """`to_device` for integers, which become int32."""
+    return to_device(torch.tensor(values, dtype=torch.int32, device="cpu"), device)
 
 
 class Segment(NamedTuple):

@@ -16,6 +16,7 @@ from art_hipfire.models.masks import GrammarMasks, Mask, stack
 from art_hipfire.models.reshaping import Repeats, Reshaping, Truncation
 from art_hipfire.train.samples import ReshapedDraw
 from hipfire_kernels import ops
+from hipfire_kernels.layout import to_device
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 # Whether `scores` prepares the gradient. That saves one of three products, but rounds differently.
@@ -114,12 +115,12 @@ def gradient(
     scaled = torch.stack(grads) * targets.scales[targets.distributions]
     uses_entropy = bool(grads.entropy.any())
     if slopes is not None and not uses_entropy:
-        by_target = TokenScores(*_upload(scaled, hidden.device)[..., None])
+        by_target = TokenScores(*to_device(scaled, hidden.device)[..., None])
         row_grads = slopes.mul_(by_target.logprobs + by_target.untruncated_logprobs)
-        rows = _upload(targets.rows[targets.distributions], hidden.device)
+        rows = to_device(targets.rows[targets.distributions], hidden.device)
         return [(hidden, _sum_by_row(hidden, rows, row_grads))]
     totals = torch.zeros(len(grads), len(targets.rows)).index_add_(1, targets.distributions, scaled)
-    scaled, totals, rows = (_upload(x, hidden.device) for x in (scaled, totals, targets.rows))
+    scaled, totals, rows = (to_device(x, hidden.device) for x in (scaled, totals, targets.rows))
     row_grads = []
     lora = loras.get(network.head)
     factors = cast(list[Tensor], [lora.a, lora.b] if lora else [])
@@ -146,11 +147,6 @@ def gradient(
 def _slopes(network: Network, chunk: _LogprobChunk, rows: Tensor, tokens: Tensor) -> Tensor:
     logits_grad = ops.logprob_gradient(chunk.logprobs, rows, tokens, network.dtype, chunk.cap_derivative)
     return ops.input_gradient(logits_grad, network.head.weight)
-
-
-def _upload(x: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, the copy does not wait for the work that is queued on a GPU."""
-    return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
 
 
 def _sum_by_row(hidden: Tensor, rows: Tensor, grads: Tensor) -> Tensor:
@@ -238,7 +234,7 @@ def _chunks(
     chunk_logits = _CHUNK_LOGITS[device.type] // copies
     size = max(32, chunk_logits // network.config.vocab // 128 * 128)
     rows, scales, distributions, tokens = (
-        _upload(x, device) for x in (targets.rows, targets.scales, targets.distributions, targets.tokens)
+        to_device(x, device) for x in (targets.rows, targets.scales, targets.distributions, targets.tokens)
     )
     for start in range(0, len(rows), size):
         check_cancelled()
