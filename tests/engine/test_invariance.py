@@ -126,8 +126,20 @@ def trainer_disagreements(scorer, done, counts):
     return found
 
 
+def cramped_settings(network, size, seed, rng, least_chunk):
+    return {
+        "slots": rng.randint(4, 7),
+        "chunk": rng.randint(least_chunk, size.prompt // 2),
+        "kv_tokens": size.context,
+        "snapshots": rng.randint(2, 6),
+        "spill_gib": gib_of(network, size.spilled * size.context, 3 * size.spilled),
+        "adapters": 2,
+        "overlap": seed % 2 == 0,
+    }
+
+
 async def examine(folder, device, dtype, seed, size):
-    network, rng = network_of(folder, device, dtype), random.Random(seed)
+    network = network_of(folder, device, dtype)
     last = "down_proj" if any(layer.mlp for layer in network.layers) else "o_proj"
     adapters = [
         None,
@@ -136,15 +148,7 @@ async def examine(folder, device, dtype, seed, size):
         random_adapter(network, 3, version=2, rank=20, target_modules=("v_proj", last, "lm_head")),
     ]
     workload = Workload(seed, size, adapters, tokenizer_of(folder).eos_token_id)
-    cramped = {
-        "slots": rng.randint(4, 7),
-        "chunk": rng.randint(size.prompt // 12, size.prompt // 2),
-        "kv_tokens": size.context,
-        "snapshots": rng.randint(2, 6),
-        "spill_gib": gib_of(network, size.spilled * size.context, 3 * size.spilled),
-        "adapters": 2,
-        "overlap": seed % 2 == 0,
-    }
+    cramped = cramped_settings(network, size, seed, random.Random(seed), least_chunk=size.prompt // 12)
     with engine_of(folder, device, dtype, context=size.context, **cramped) as engine:
         for number in range(size.waves + 1):
             wave = workload.wave() if number < size.waves else workload.squeeze(cramped["chunk"])

@@ -14,9 +14,9 @@ from art_hipfire.engine.cache_manager import CacheManager
 from art_hipfire.engine.runner import ModelRunner
 from hipfire_kernels import cpu
 from hipfire_kernels.layout import Segment, Segments
-from tests.engine.test_invariance import Size, Workload
+from tests.engine.test_invariance import Size, Workload, cramped_settings
 from tests.support.drafters import use_oracle
-from tests.support.engines import engine_of, gib_of, paused, request, sample, together
+from tests.support.engines import engine_of, paused, request, sample, together
 from tests.support.networks import network_of, random_adapter, random_tokens, tokenizer_of
 
 ACCURACY = {"perfect": 1, "random": 0.7, "wrong": 0}
@@ -40,17 +40,8 @@ async def compare(folder, device, dtype, seed, answers, size=SIZE, **settings):
     head = random_adapter(network, 3, version=2, rank=20, target_modules=("v_proj", "lm_head"))
     adapters = [None, random_adapter(network, 1, version=1), head]
     workload = Workload(seed, size, adapters, tokenizer_of(folder).eos_token_id)
-    cramped = {
-        "slots": rng.randint(4, 7),
-        "chunk": rng.randint(size.prompt // 6, size.prompt // 2),
-        "kv_tokens": size.context,
-        "snapshots": rng.randint(2, 6),
-        "spill_gib": gib_of(network, size.spilled * size.context, 3 * size.spilled),
-        "adapters": 2,
-        "overlap": seed % 2 == 0,
-        "speculate": "auto",
-        "draft_depth": (3, 7, 1, 5)[seed % 4],
-    }
+    cramped = cramped_settings(network, size, seed, rng, least_chunk=size.prompt // 6)
+    cramped |= {"speculate": "auto", "draft_depth": (3, 7, 1, 5)[seed % 4]}
     unlike = []
     with (
         engine_of(folder, device, dtype, context=size.context, speculate="off") as plain,

@@ -305,18 +305,9 @@ async def test_a_run_on_mq4_weights_reports_no_gap(device, tmp_path):
     fields = EXPERTS | {"hidden_size": 256, "hidden_size_per_layer_input": 256, "attention_k_eq_v": True}
     folder = str(build_checkpoint("gemma4", tmp_path / "model", **fields))
 
-    async def rollout(number):
-        messages = [{"role": "user", "content": f"{number}: say something, and take your time over it."}]
-        reply = await errand.ask(model, messages=messages)
-        return art.Trajectory(messages_and_choices=[*messages, reply], reward=number % 2)
-
-    async with errand.new_backend(tmp_path / "runs", device=device, weights="mq4", context=96) as backend:
-        model = await errand.new_model(backend, folder)
-        for _ in range(2):  # the second step samples with a trained adapter
-            groups = await art.gather_trajectory_groups([art.trajectory_group(map(rollout, range(4)))])
-            result = await backend.train(model, groups, learning_rate=1e-3, verbose=False)
-            assert result.metrics["parity/tokens"] > 10 and result.metrics["parity/logprob_gap_max"] == 0
-        network = backend._runtimes[folder].network
-        assert isinstance(network.per_layer_embeddings.table, QuantizedWeight)
-        assert network.layers[0].experts.up.rotated
-        assert compare_logits(folder, network, tokenizer_of(folder), mq4=True).agrees
+    network = await errand.train_on_mq4_with_no_gap(
+        folder, device, tmp_path, "say something, and take your time over it."
+    )
+    assert isinstance(network.per_layer_embeddings.table, QuantizedWeight)
+    assert network.layers[0].experts.up.rotated
+    assert compare_logits(folder, network, tokenizer_of(folder), mq4=True).agrees

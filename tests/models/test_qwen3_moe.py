@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import art_hipfire as art
 from art_hipfire.cli.quantize.writer import write_model_file
 from art_hipfire.export.merge import write_merged
 from art_hipfire.local.remote_adapters import sglang_layout
@@ -121,16 +120,6 @@ async def test_a_run_on_mq4_experts_reports_no_gap(device, tmp_path):
     fields = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 4, "num_experts_per_tok": 2}
     folder = str(build_checkpoint("qwen3-moe", tmp_path / "model", **fields))
 
-    async def rollout(number):
-        messages = [{"role": "user", "content": f"{number}: say something."}]
-        reply = await errand.ask(model, messages=messages)
-        return art.Trajectory(messages_and_choices=[*messages, reply], reward=number % 2)
-
-    async with errand.new_backend(tmp_path / "runs", device=device, weights="mq4", context=96) as backend:
-        model = await errand.new_model(backend, folder)
-        for _ in range(2):  # the second step samples with a trained adapter
-            groups = await art.gather_trajectory_groups([art.trajectory_group(map(rollout, range(4)))])
-            result = await backend.train(model, groups, learning_rate=1e-3, verbose=False)
-            assert result.metrics["parity/tokens"] > 10 and result.metrics["parity/logprob_gap_max"] == 0
-        layers = backend._runtimes[folder].network.layers
-        assert all(isinstance(layer.experts.up, QuantizedWeight) for layer in layers)
+    network = await errand.train_on_mq4_with_no_gap(folder, device, tmp_path, "say something.")
+    layers = network.layers
+    assert all(isinstance(layer.experts.up, QuantizedWeight) for layer in layers)

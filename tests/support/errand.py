@@ -137,6 +137,23 @@ def turns(run, step, split="train"):
     return [turn for group in groups for member in group.members for turn in member.observations]
 
 
+async def train_on_mq4_with_no_gap(folder, device, path, text):
+    """Trains two steps on prompts that end in `text`, asserts a gap of 0, and returns the network."""
+
+    async def rollout(number):
+        messages = [{"role": "user", "content": f"{number}: {text}"}]
+        reply = await ask(model, messages=messages)
+        return art.Trajectory(messages_and_choices=[*messages, reply], reward=number % 2)
+
+    async with new_backend(path / "runs", device=device, weights="mq4", context=96) as backend:
+        model = await new_model(backend, folder)
+        for _ in range(2):  # the second step samples with a trained adapter
+            groups = await art.gather_trajectory_groups([art.trajectory_group(map(rollout, range(4)))])
+            result = await backend.train(model, groups, learning_rate=1e-3, verbose=False)
+            assert result.metrics["parity/tokens"] > 10 and result.metrics["parity/logprob_gap_max"] == 0
+        return backend._runtimes[folder].network
+
+
 def in_process(base_model, path, steps, *, seconds=None, writes=None):
     """Runs `train` in a new process, and gives its exit code.
 
