@@ -95,7 +95,7 @@ def test_transformers_gives_our_logprobs_tokens_and_stop_tokens(run, flags, tmp_
 @pytest.mark.slow
 def test_control_the_check_shows_an_export_that_lost_the_training(run, tmp_path, monkeypatch):
     untrained = export.PeftAdapter.read(run.checkpoint_folder(0))
-    lossy = type("Untrained", (export.PeftAdapter,), {"read": lambda _: untrained})
+    lossy = type("Untrained", (export.PeftAdapter,), {"read": lambda *_: untrained})
     monkeypatch.setattr(export, "PeftAdapter", lossy)
     exported, base = distances(invoke(run.folder, tmp_path / "out"))
     assert exported == pytest.approx(base, rel=0.1) and base > 1e-2

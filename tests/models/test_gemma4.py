@@ -27,6 +27,7 @@ from art_hipfire.models.loading import load_network
 from art_hipfire.models.lora import Lora
 from art_hipfire.train import activations, head
 from art_hipfire.train.logprob_model import LogprobModel
+from art_hipfire.train.optimizer import TrainState
 from hipfire_adapters.samplers import SglangSampler, VllmSampler
 from hipfire_kernels.packed import QuantizedWeight
 from tests.cli.test_export import distances, invoke, train
@@ -208,10 +209,11 @@ def test_stored_keys_and_values_of_a_layer_that_shares_are_left_out(checkpoint, 
 
 def test_so_are_their_adapters(checkpoint, tmp_path):
     network = network_of(checkpoint("gemma4"), "cpu")
-    own = random_adapter(network).tensors
+    adapter = random_adapter(network)
+    own = adapter.tensors
     idle = {key.replace(".2.", ".4."): x.clone() for key, x in own.items() if ".2.self_attn.k_proj" in key}
     assert len(idle) == 2
-    PeftAdapter(8, 16, own | idle).write(tmp_path, "base", wrapped=False)
+    Lora(adapter.config, own | idle).save(tmp_path, "base")
     assert Lora.load(tmp_path, network).tensors.keys() == own.keys()
 
 
@@ -231,7 +233,7 @@ def test_transformers_loads_an_adapter_and_a_merged_export(checkpoint, tmp_path)
     adapted = reference_of(folder)
     adapted.load_adapter(str(tmp_path / "adapter"))
     merged = shutil.copytree(folder, tmp_path / "merged")
-    write_merged(Path(folder), PeftAdapter.read(tmp_path / "adapter"), merged, torch.float32)
+    write_merged(Path(folder), PeftAdapter(8, 16, adapter.tensors), merged, torch.float32)
     assert not json.loads((merged / "config.json").read_text())["tie_word_embeddings"]
     ours = scorer_of(folder, "cpu").logits(tokens, adapter)
     for model in (adapted, reference_of(merged)):
@@ -245,7 +247,21 @@ def assert_values_follow_keys(tensors, layer):
         assert k.any() and k.equal(v)
 
 
-async def test_an_export_adapts_the_values_that_keys_give_and_loads_again(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("targets", [None, ("k_proj",)], ids=["all", "keys"])
+def test_a_saved_adapter_adapts_the_values_that_keys_give(everything, targets, tmp_path):
+    network = network_of(everything, "cpu")
+    adapter = random_adapter(network, size=0.1, target_modules=targets)
+    TrainState.start(adapter).save(tmp_path, everything)
+    stored = PeftAdapter.read(tmp_path).tensors
+    assert_values_follow_keys(stored, layer=2)
+    assert len(stored) == len(adapter.tensors) + 2
+    assert_peft_agrees(everything, adapter, reference_of(everything, adapter_folder=tmp_path), "cpu")
+    loaded = TrainState.load(tmp_path, Lora.load(tmp_path, network))
+    torch.testing.assert_close(loaded.adapter.tensors, adapter.tensors, rtol=0, atol=0)
+    assert loaded.exp_avg.keys() == adapter.tensors.keys()
+
+
+async def test_so_do_a_runs_checkpoints_and_its_exports(checkpoint, tmp_path, monkeypatch):
     warnings = []
     handler = logging.Handler(logging.WARNING)
     monkeypatch.setattr(handler, "emit", lambda record: warnings.append(record.getMessage()))
@@ -254,20 +270,25 @@ async def test_an_export_adapts_the_values_that_keys_give_and_loads_again(checkp
     run = await train(folder, tmp_path / "runs")
     exported, base = distances(await asyncio.to_thread(invoke, run.folder, tmp_path / "out"))
     assert exported < 1e-4 and base > 1e-2 and "UNEXPECTED" not in "".join(warnings)
+    merged = await asyncio.to_thread(invoke, run.folder, tmp_path / "merged", "--merged", "--dtype=float32")
+    assert distances(merged)[0] < 1e-4
+    assert_values_follow_keys(PeftAdapter.read(run.checkpoint_folder(1)).tensors, layer=1)
     stored = PeftAdapter.read(tmp_path / "out")
     assert_values_follow_keys(stored.tensors, layer=1)
     network = network_of(folder, "cpu")
     trained = Lora.load(run.checkpoint_folder(1), network)
     torch.testing.assert_close(Lora.load(tmp_path / "out", network).tensors, trained.tensors, rtol=0, atol=0)
     stored.tensors["model.layers.1.self_attn.v_proj.lora_B.weight"].neg_()
-    stored.write(tmp_path / "other", folder, wrapped=True)
+    stored.write(tmp_path / "other", folder, wrapped=True, target_modules=stored.kinds)
     with pytest.raises(ModelError, match=r"no projection takes model.layers.1.self_attn.v_proj"):
         Lora.load(tmp_path / "other", network)
 
 
 @pytest.mark.parametrize("service", [VllmSampler, SglangSampler])
 async def test_so_does_the_copy_that_a_service_reads(everything, service, tmp_path):
-    random_adapter(network_of(everything, "cpu")).save(tmp_path / "adapter", everything)
+    """PEFT's own adapters have no factors for those values."""
+    own = PeftAdapter(8, 16, random_adapter(network_of(everything, "cpu")).tensors)
+    own.write(tmp_path / "adapter", everything, wrapped=False, target_modules=own.kinds)
     remote = AsyncMock(service)
     await RemoteAdapters(remote, everything, ".copy-").load("tuned", tmp_path / "adapter")
     tensors = PeftAdapter.read(remote.load_adapter.call_args.args[1]).tensors

@@ -9,7 +9,7 @@ import torch
 
 from art_hipfire.export.merge import write_json, write_merged
 from art_hipfire.export.model_card import model_card
-from art_hipfire.models.formats.peft_files import CONFIG_FILE, PeftAdapter, copied_factors
+from art_hipfire.models.formats.peft_files import CONFIG_FILE, PeftAdapter
 from art_hipfire.models.formats.source import (
     ModelError,
     end_tokens,
@@ -20,6 +20,7 @@ from art_hipfire.models.formats.source import (
     text_files,
 )
 from art_hipfire.models.loading import pick_dtype, read_config
+from art_hipfire.models.lora import Lora, LoraSpec
 from art_hipfire.models.masks import banned_ids
 from art_hipfire.models.tokenizer import load_tokenizer
 from art_hipfire.runs.files import RunError, staged
@@ -77,7 +78,8 @@ def export_run(
     # Here "auto" means the base's dtype, and not the one that suits this machine.
     merged_dtype = pick_dtype(dtype, torch.device("cpu")) if dtype and dtype != "auto" else None
     checkpoint = find_checkpoint(run, step)
-    adapter = PeftAdapter.read(checkpoint.folder)
+    base = read_config(base_model)
+    adapter = PeftAdapter.read(checkpoint.folder, base.keys_as_values())
     base_name, revision = _base_reference(base_model)
     with _new_folder(target) as stage:
         with text_files(base_model) as source:
@@ -86,16 +88,9 @@ def export_run(
         if merged:
             write_merged(resolve(base_model), adapter, stage, merged_dtype)
         else:
-            base = read_config(base_model)
-            copies = copied_factors(adapter.tensors, base.keys_as_values())
-            PeftAdapter(adapter.rank, adapter.alpha, adapter.tensors | copies).write(
-                stage,
-                base_name,
-                wrapped=base.wrapped,
-                target_modules=read_json(checkpoint.folder / CONFIG_FILE)["target_modules"],
-                exclude_modules=base.lookalike_modules,
-                revision=revision,
-            )
+            targets = tuple(read_json(checkpoint.folder / CONFIG_FILE)["target_modules"])
+            spec = LoraSpec(adapter.rank, adapter.alpha, targets, base)
+            Lora(spec, adapter.tensors).save(stage, base_name, revision)
         if merged_dtype:
             _declare_dtype(stage / "config.json", merged_dtype)
         card = model_card(run, checkpoint.step, adapter, base_name, revision, merged=merged)

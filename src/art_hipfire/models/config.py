@@ -117,11 +117,6 @@ class DecoderConfig:
         """The checkpoint's name for the module or parameter that has this role in this layer."""
         return self.family.tensor_names[role].format(layer=layer)
 
-    @property
-    def lookalike_modules(self) -> str | None:
-        """PEFT's `exclude_modules` for an adapter of the text model."""
-        return self.family.lookalike_modules if self.wrapped else None
-
     def keys_as_values(self) -> dict[str, str]:
         """Maps each key projection that also gives the values to the name of the absent value projection."""
         return {

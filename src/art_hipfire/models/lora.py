@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.formats.checkpoint import plain_name
 from art_hipfire.models.formats.peft_files import TENSORS_FILE, PeftAdapter, copied_factors
@@ -32,9 +33,7 @@ class LoraSpec:
     rank: int = 8
     alpha: float = 16
     target_modules: tuple[str, ...] | None = None  # None selects every projection, but not the LM head.
-    wrapped: bool = False  # The base is inside a multimodal wrapper. `Lora.create` and `Lora.load` set this.
-    mixed_mlps: bool = False  # Only some of the base's layers have experts. The same two set this.
-    lookalike_modules: str | None = None  # What PEFT must leave out of the wrapper. They set this too.
+    base: DecoderConfig | None = field(default=None, repr=False)  # `Lora.create` and `Lora.load` set this.
 
     def __post_init__(self) -> None:
         if not isinstance(self.rank, int) or not 1 <= self.rank <= _MAX_RANK:
@@ -74,22 +73,19 @@ class Lora:
             raise ModelError("target_modules is empty, so there is nothing to train")
         if config.target_modules:  # PEFT does not read ALL_LINEAR inside a list.
             config = replace(config, target_modules=targets)
-        return cls(_for_network(config, network), tensors)
+        return cls(replace(config, base=network.config), tensors)
 
     @classmethod
     def load(cls, folder: str | Path, network: Network, version: int = 0) -> "Lora":
         """Reads a PEFT folder. Raises ModelError unless each of its text model's tensors fits `network`."""
-        stored = PeftAdapter.read(Path(folder))
-        config = _for_network(LoraSpec(stored.rank, stored.alpha), network)
+        stored = PeftAdapter.read(Path(folder), network.config.keys_as_values())
+        config = LoraSpec(stored.rank, stored.alpha, base=network.config)
         path = Path(folder) / TENSORS_FILE
         rank = config.rank
         # Older releases of transformers had these modules and never ran them, so PEFT adapted them in vain.
         unused = network.config.unused_modules()
         unbound = {key: x for key, x in stored.tensors.items() if key.rsplit(".", 2)[0] not in unused}
         _drop_saved_head(unbound, network, path)
-        for key, copy in copied_factors(unbound, network.config.keys_as_values()).items():
-            if key in unbound and unbound[key].equal(copy):  # as an export has it
-                del unbound[key]
         tensors = {}
         for name, inputs, outputs in _modules(network):
             shapes = {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}
@@ -107,20 +103,23 @@ class Lora:
             )
         return cls(replace(config, target_modules=_targets(tensors, network)), tensors, version)
 
-    def save(self, folder: str | Path, base_model: str) -> None:
-        """Writes a PEFT folder that names `base_model` as its base."""
-        config = self.config
-        stored = PeftAdapter(config.rank, config.alpha, self.tensors)
-        targets = config.target_modules or stored.kinds
-        if config.mixed_mlps:
-            # PEFT takes a bare "up_proj" to mean the routed experts too, and would give them new adapters.
+    def save(self, folder: str | Path, base_model: str, revision: str | None = None) -> None:
+        """Writes a folder that PEFT and vLLM both apply as we do. It names `base_model` as its base."""
+        base = self.config.base
+        assert base is not None
+        adapter = PeftAdapter(self.config.rank, self.config.alpha, self.tensors)
+        targets = self.config.target_modules or adapter.kinds
+        if len({layer.routed_experts is None for layer in base.layers}) > 1:
+            # Only some layers have experts. PEFT would take a bare "up_proj" to mean the experts too.
             targets = [f"mlp.{target}" if target in _MLP_KINDS else target for target in targets]
-        stored.write(
+        tensors = self.tensors | copied_factors(self.tensors, base.keys_as_values())
+        replace(adapter, tensors=tensors).write(
             Path(folder),
             base_model,
-            wrapped=config.wrapped,
+            wrapped=base.wrapped,
             target_modules=targets,
-            exclude_modules=config.lookalike_modules,
+            exclude_modules=base.family.lookalike_modules if base.wrapped else None,
+            revision=revision,
         )
 
     def trainable(self) -> "Lora":
@@ -187,15 +186,6 @@ def projection_kinds(network: Network) -> list[str]:
     """The `target_modules` that select every projection in the layers, such as "q_proj"."""
     return sorted(
         {name.rpartition(".")[2] for projection in network.projections for name in projection.names}
-    )
-
-
-def _for_network(config: LoraSpec, network: Network) -> LoraSpec:
-    """`config` with the facts about the base that `Lora.save` needs."""
-    mixed_mlps = len({layer.experts is None for layer in network.layers}) > 1
-    base = network.config
-    return replace(
-        config, wrapped=base.wrapped, mixed_mlps=mixed_mlps, lookalike_modules=base.lookalike_modules
     )
 
 

@@ -53,14 +53,17 @@ class PeftAdapter:
     tensors: dict[str, Tensor]  # "model.layers.0.mlp.up_proj.lora_A.weight", and so on
 
     @classmethod
-    def read(cls, folder: Path) -> "PeftAdapter":
-        """The text model's part of the adapter in `folder`."""
+    def read(cls, folder: Path, copies: Mapping[str, str] | None = None) -> "PeftAdapter":
+        """The text model's part of the adapter in `folder`, less what `copied_factors` adds for `copies`."""
         rank, alpha = _read_config(folder / CONFIG_FILE)
         stored = read_tensors(folder)
         tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(NON_TEXT_PREFIXES)}
         if len(tensors) < len(stored):
             skipped = len(stored) - len(tensors)
             _log.warning("%s: %d tensors are not the text model's, and are skipped", folder, skipped)
+        for name, copy in copied_factors(tensors, copies or {}).items():
+            if name in tensors and tensors[name].equal(copy):
+                del tensors[name]
         return cls(rank, alpha, tensors)
 
     @property
@@ -74,7 +77,7 @@ class PeftAdapter:
         base_model: str,
         *,
         wrapped: bool,
-        target_modules: Iterable[str] | None = None,
+        target_modules: Iterable[str],
         exclude_modules: str | None = None,
         revision: str | None = None,
     ) -> None:
@@ -85,7 +88,7 @@ class PeftAdapter:
         both names, and every loader finds its own.
         """
         # PEFT matches a target against the end of a module's name, so this form suits both classes.
-        targets = {plain_name(target).removeprefix("model.") for target in target_modules or self.kinds}
+        targets = {plain_name(target).removeprefix("model.") for target in target_modules}
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -124,8 +127,8 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 def copied_factors(tensors: Mapping[str, Tensor], copies: Mapping[str, str]) -> dict[str, Tensor]:
     """Copies of the factors of the modules that `copies` maps, under the names that it maps them to.
 
-    Where one projection gives both keys and values, vLLM and SGLang load its weight twice. They adapt the
-    second copy only if the adapter has factors for it. PEFT ignores those.
+    Where one projection gives both keys and values, SGLang and vLLM load its weight twice. SGLang and
+    vLLM 0.26 adapt the second copy only if the adapter has factors for it. PEFT and vLLM 0.35 ignore those.
     """
     return {
         f"{copy}.{factor}": tensors[f"{module}.{factor}"].clone()
