@@ -15,7 +15,7 @@ import vocabulary
 import workloads as w
 
 import art_hipfire as art
-from art_hipfire.engine.memory import Speculate
+from art_hipfire.common.speculation_settings import DEFAULT_SPECULATE, Speculate
 from art_hipfire.local import LocalBackend
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
@@ -100,7 +100,9 @@ class ServedModel:
 
 
 @asynccontextmanager
-async def serve(network: Network, shape: str, speculate: Speculate = "auto") -> AsyncGenerator[ServedModel]:
+async def serve(
+    network: Network, shape: str, speculate: Speculate = DEFAULT_SPECULATE
+) -> AsyncGenerator[ServedModel]:
     """A `LocalBackend` with default settings, which is handed `network` in place of reading a checkpoint."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
+from art_hipfire.common.speculation_settings import DEFAULT_SPECULATE, MAX_DRAFT_DEPTH, Speculate
 from art_hipfire.common.text import read_text
 
 if TYPE_CHECKING:
@@ -48,10 +49,13 @@ class Experiment(BaseModel):
     weights: Literal["auto", "mq4"] | None = Field(None, description="mq4 packs weights into 4 bits")
     slots: int | None = Field(None, description="sequences sampled at once")
     context: int | None = Field(None, description="the longest sequence, in tokens")
-    speculate: Literal["auto", "off", "ngram", "mtp"] | None = Field(
-        None, description="what drafts tokens ahead, which changes only the speed; auto if omitted"
+    speculate: Speculate | None = Field(
+        None,
+        description=f"what drafts tokens ahead, which changes only the speed; {DEFAULT_SPECULATE} if omitted",
     )
-    draft_depth: int | None = Field(None, ge=1, le=7, description="tokens drafted in a step; as many as pay")
+    draft_depth: int | None = Field(
+        None, ge=1, le=MAX_DRAFT_DEPTH, description="tokens drafted in a step; as many as pay"
+    )
 
     @classmethod
     def parse(cls, argv: Sequence[str] | None = None) -> Self:

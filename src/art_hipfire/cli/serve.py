@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from art_hipfire.common.speculation_settings import DEFAULT_SPECULATE, MAX_DRAFT_DEPTH, Speculate
 from art_hipfire.common.text import printable_lines
 from hipfire_adapters.sampling import SamplerError
 
@@ -50,11 +51,16 @@ def serve(
         float | None, typer.Option(min=0, help="Host memory for idle conversations. Up to 8 with a GPU.")
     ] = None,
     speculate: Annotated[
-        Literal["auto", "off", "ngram", "mtp"] | None,
-        typer.Option(help="What drafts tokens ahead, which changes no reply. By default, auto."),
+        Speculate | None,
+        typer.Option(
+            help=f"What drafts tokens ahead, which changes no reply. By default, {DEFAULT_SPECULATE}."
+        ),
     ] = None,
     draft_depth: Annotated[
-        int | None, typer.Option(min=1, max=7, help="Tokens drafted in a step. By default, as many as pay.")
+        int | None,
+        typer.Option(
+            min=1, max=MAX_DRAFT_DEPTH, help="Tokens drafted in a step. By default, as many as pay."
+        ),
     ] = None,
     adapter: Annotated[
         list[str] | None,
@@ -104,7 +110,7 @@ def serve(
         "draft_depth": draft_depth,
     }
     _check_sampler(sampler, sampler_url, **embedded, tinker=tinker or None, workers=workers)
-    embedded["speculate"] = speculate or "auto"
+    embedded["speculate"] = speculate or DEFAULT_SPECULATE
     if workers and tinker:
         raise typer.BadParameter("Tinker's protocol is served without --workers only", param_hint="--tinker")
     with _refusing(model):

@@ -3,8 +3,9 @@
 import math
 import os
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from typing import get_args
 
+from art_hipfire.common.speculation_settings import DEFAULT_SPECULATE, MAX_DRAFT_DEPTH, Speculate
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.specs import AttentionSpec
 from hipfire_kernels import ops
@@ -19,10 +20,7 @@ _MOST_GRAPH_ROWS = 1024  # a longer step takes the device longer than it takes t
 _CHEAP_GPU_ROWS = 256
 _DEFAULT_SPILL_BYTES = 8 << 30
 SPANS_PER_ROW = 16  # partial results of attention that the largest graph has room for
-MAX_DRAFT_DEPTH = 7
 MAX_VERIFIED_ROWS = 512  # that a step with drafts samples from; each takes a row of logits
-
-Speculate = Literal["auto", "off", "ngram", "mtp"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class EngineSettings:
     graphs: bool = True  # CUDA graphs for short steps
     overlap: bool | None = None  # start a step before the last one's tokens reach the host; on for GPUs
     training: bool = True  # leave room for the trainer
-    speculate: Speculate = "auto"  # what drafts the tokens that a step verifies
+    speculate: Speculate = DEFAULT_SPECULATE  # what drafts the tokens that a step verifies
     draft_depth: int | None = None  # tokens drafted for a sequence in a step; None lets measurements choose
 
     def __post_init__(self) -> None:

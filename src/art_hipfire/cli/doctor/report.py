@@ -17,6 +17,7 @@ from art_hipfire.cli.doctor.needs import (
 )
 from art_hipfire.cli.doctor.outline import Outline
 from art_hipfire.cli.doctor.reference import NoReferenceError, reference_bytes
+from art_hipfire.common.speculation_settings import DEFAULT_SPECULATE, MTP_MODES
 from art_hipfire.common.text import printable_lines
 from art_hipfire.engine import Engine, EngineSettings, release_cached_memory
 from art_hipfire.engine.memory import plan_memory
@@ -95,7 +96,9 @@ def _show_support(model: str, options: LoadOptions) -> Outline:
         with suppress(ValueError):  # The template still counts in front of another sampler.
             _show_template(model)
         raise
-    outline = Outline(model, config.with_kv(options.kv), device, dtype, options.weights, mtp=True)
+    outline = Outline(
+        model, config.with_kv(options.kv), device, dtype, options.weights, mtp=DEFAULT_SPECULATE in MTP_MODES
+    )
     _show_network(model, outline)
     show("supported", f"yes: {config.family.name}, with {outline.parameters:,} parameters")
     return outline
@@ -119,7 +122,7 @@ def _show_needs(model: str, outline: Outline, settings: EngineSettings, free: in
     config = outline.config
     with suppress(ModelError):  # Not every head size allows Q8.
         config = config.with_kv("q8")
-    smaller = Outline(model, config, outline.device, outline.dtype, "mq4", mtp=True)
+    smaller = Outline(model, config, outline.device, outline.dtype, "mq4", mtp=outline.mtp is not None)
     flags = ["--weights mq4"] * (smaller.weight_bytes < outline.weight_bytes)
     flags += ["--kv q8"] * (config.kv_q8 != outline.config.kv_q8)
     if flags:
