@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from art_hipfire.cli.doctor.outline import Outline
+from art_hipfire.cli.quantize.writer import write_model_file
 from art_hipfire.models import mtp
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.loading import load_network, read_config
@@ -147,6 +148,16 @@ def test_a_faulty_head_costs_auto_only_its_drafts(checkpoint, tmp_path):
         assert load(folder, speculate="auto").mtp is None
     with pytest.raises(ModelError, match=r"lacks the tensor mtp\.fc\.weight"):
         load(folder)
+
+
+def test_a_model_file_leaves_a_faulty_head_out(quantized, tmp_path):
+    folder = shutil.copytree(quantized(DENSE)[0], tmp_path / "model")
+    (shard,) = [path for path in folder.glob("*.safetensors") if "mtp.norm.weight" in load_file(path)]
+    save_file({key: x.clone() for key, x in load_file(shard).items()} | {"mtp.stray": torch.ones(1)}, shard)
+    with pytest.warns(UserWarning, match=r"MTP head is left out.*mtp\.stray"):
+        entries = write_model_file(str(folder), tmp_path / "model.mq4", "cpu")
+    assert not any(entry.name.startswith("mtp.") for entry in entries)
+    assert load(tmp_path / "model.mq4", speculate="auto").mtp is None
 
 
 def test_doctor_counts_the_head(quantized, device):

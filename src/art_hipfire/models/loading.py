@@ -1,8 +1,8 @@
 """Reading a checkpoint into a Network, a tensor at a time."""
 
 import warnings
-from collections.abc import Generator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from art_hipfire.common.speculation_settings import MTP_MODES
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.families.llama import LLAMA
 from art_hipfire.models.families.qwen2 import QWEN2
 from art_hipfire.models.families.qwen3 import QWEN3
 from art_hipfire.models.formats import interleaved_experts
-from art_hipfire.models.formats.checkpoint import TensorReader
+from art_hipfire.models.formats.checkpoint import TensorReader, tensor_names
 from art_hipfire.models.formats.source import (
     ModelError,
     is_mtp_tensor,
@@ -29,7 +30,7 @@ from art_hipfire.models.formats.source import (
 from art_hipfire.models.mtp import MtpHead, supports_mtp
 from art_hipfire.models.quantizing_loader import for_kernels, is_routed_experts, quantize_weight, wants_mq4
 from hipfire_kernels.mxfp4 import Mxfp4Weight
-from hipfire_kernels.packed import QuantizedWeight
+from hipfire_kernels.packed import ExpertWeight, QuantizedWeight
 
 _DTYPES = {
     "float32": torch.float32,
@@ -113,34 +114,52 @@ def load_network(
         return for_kernels(name, weight, dtype or network_dtype, torch_device)
 
     with ExitStack() as files:
-        open_reader = partial(TensorReader, model, files, network_dtype, torch_device, config.fp8_block)
-        if speculate == "mtp" and not (supports_mtp(config) and open_reader(is_mtp_tensor).keys):
+        checkpoint = TensorReader(model, files, network_dtype, torch_device, config.fp8_block)
+        if speculate == "mtp" and not has_mtp_head(model, config):
             raise ModelError(
                 f"{model} has no MTP head, which speculate 'mtp' needs: that is the mtp.* tensors of a "
                 "Qwen3.5 checkpoint. Use 'auto' or 'ngram'"
             )
-        checkpoint = open_reader()
         network = Network(with_stored_head(config, checkpoint, model), partial(load, checkpoint))
         checkpoint.skip(config.unused_modules())
         checkpoint.check_all_read()
-        if speculate in ("auto", "mtp") and supports_mtp(config):
-            with unless_mtp_is_faulty(required=speculate == "mtp"):
-                reader = open_reader(is_mtp_tensor)
-                head = MtpHead(network, partial(load, reader)) if reader.keys else None
-                reader.check_all_read()
-                network.mtp = head
+    if speculate in MTP_MODES:
+        network.mtp = load_mtp_head(model, network, load, required=speculate == "mtp")
     return network
 
 
-@contextmanager
-def unless_mtp_is_faulty(*, required: bool = False) -> Generator[None]:
-    """Turns a ModelError into a warning, since a model gives the same tokens without its MTP head."""
+def has_mtp_head(model: str, config: DecoderConfig) -> bool:
+    """Whether the model lists an MTP head of a kind that `MtpHead` computes. Downloads no weights."""
+    return supports_mtp(config) and bool(tensor_names(model, is_mtp_tensor))
+
+
+def load_mtp_head(
+    model: str,
+    network: Network,
+    load: Callable[[TensorReader, str, tuple[int, ...], torch.dtype | None], ExpertWeight],
+    *,
+    required: bool = False,
+) -> MtpHead | None:
+    """The model's MTP head, if it has one, with each tensor as `load` takes it from the reader.
+
+    Unless the head is `required`, a faulty one gives a warning and None: it changes no token.
+    """
+    config = network.config
     try:
-        yield
+        if not has_mtp_head(model, config):
+            return None
+        with ExitStack() as files:
+            reader = TensorReader(
+                model, files, network.dtype, network.device, config.fp8_block, is_mtp_tensor
+            )
+            head = MtpHead(network, partial(load, reader))
+            reader.check_all_read()
     except ModelError as error:
         if required:
             raise
-        warnings.warn(f"the MTP head is left out, which changes only the speed: {error}", stacklevel=3)
+        warnings.warn(f"the MTP head is left out, which changes only the speed: {error}", stacklevel=2)
+        return None
+    return head
 
 
 def read_config(model: str) -> DecoderConfig:

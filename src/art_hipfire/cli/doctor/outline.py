@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,20 +11,18 @@ from torch import Tensor
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
-from art_hipfire.models.formats.checkpoint import TensorReader, plain_name
+from art_hipfire.models.formats.checkpoint import plain_name
 from art_hipfire.models.formats.model_file import TensorType
 from art_hipfire.models.formats.source import (
-    SHARD_INDEX_FILE,
     ModelError,
     is_decoder_tensor,
     is_mtp_tensor,
     model_file,
-    read_json,
     read_model_file,
-    resolve,
 )
+from art_hipfire.models.loading import has_mtp_head
 from art_hipfire.models.lora import Lora, LoraSpec
-from art_hipfire.models.mtp import MtpHead, supports_mtp
+from art_hipfire.models.mtp import MtpHead
 from art_hipfire.models.quantizing_loader import for_kernels, is_routed_experts, quantize_weight, wants_mq4
 from hipfire_kernels.mxfp4 import Mxfp4Weight
 from hipfire_kernels.packed import ExpertWeight, QuantizedWeight, quantize
@@ -77,7 +74,11 @@ class Outline(Network):
         self.adapter_bytes = sum(x.nbytes for x in Lora.create(self, LoraSpec(), seed=0).tensors.values())
         # The formulas find the device, and with it the kernels' layouts, in these two attributes.
         self.device = device
-        if mtp and supports_mtp(config) and _lists_mtp_tensors(model):
+        try:
+            mtp = mtp and has_mtp_head(model, config)
+        except ModelError:  # The weights are not here yet, or loading will report what is wrong with them.
+            mtp = False
+        if mtp:
             parameters = self.parameters
             stored_types |= _stored_types(path, is_mtp_tensor) if path else {}
             self.mtp = MtpHead(self, load)
@@ -91,18 +92,6 @@ class Outline(Network):
 
     def _weight_bytes(self) -> int:
         return self._decoder_bytes
-
-
-def _lists_mtp_tensors(model: str) -> bool:
-    """Whether the index, or else the weights on this machine, have an MTP head. Downloads no weights."""
-    with suppress(ModelError), ExitStack() as files:  # Loading reports what is wrong with the files.
-        if path := model_file(model):
-            return bool(read_model_file(path, is_mtp_tensor).entries)
-        folder = resolve(model, weights=False)
-        if (folder / SHARD_INDEX_FILE).exists():
-            return any(map(is_mtp_tensor, read_json(folder / SHARD_INDEX_FILE).get("weight_map") or ()))
-        return bool(TensorReader(str(folder), files, torch.float32, _CPU, wanted=is_mtp_tensor).keys)
-    return False
 
 
 def _repeat_on_meta(row: Tensor | QuantizedWeight, rows: tuple[int, ...]) -> Tensor | QuantizedWeight:

@@ -17,12 +17,11 @@ from art_hipfire.models.formats.model_file import ModelFileContents, TensorEntry
 from art_hipfire.models.formats.source import ModelError, is_mtp_tensor, model_file, read_json, resolve
 from art_hipfire.models.loading import (
     hipfire_id,
+    load_mtp_head,
     pick_device,
     read_config,
-    unless_mtp_is_faulty,
     with_stored_head,
 )
-from art_hipfire.models.mtp import MtpHead, supports_mtp
 from art_hipfire.models.quantizing_loader import is_routed_experts, quantize_weight
 from art_hipfire.models.tokenizer import load_tokenizer
 from art_hipfire.runs.files import staged
@@ -47,7 +46,7 @@ def write_model_file(model: str, target: Path, device: str | None = None) -> lis
     with ExitStack() as files, staged(target) as stage, stage.open("wb") as out:
         checkpoint = TensorReader(model, files, torch.float32, torch_device, config.fp8_block)
         head = TensorReader(model, files, torch.float32, torch_device, config.fp8_block, is_mtp_tensor)
-        shapes = _tensor_shapes(with_stored_head(config, checkpoint, model), head)
+        shapes = _tensor_shapes(model, with_stored_head(config, checkpoint, model))
         wrapped = any(key != name for name, key in checkpoint.keys.items())
         stored_shapes = {name: _stored_shapes(name, shape, wrapped) for name, shape in shapes.items()}
         # The index needs each tensor's type and checksum, so leave room for it and write it last.
@@ -77,7 +76,7 @@ def _write_tensor(out: BinaryIO, key: str, weight: Tensor | QuantizedWeight) -> 
     return TensorEntry(key, quantized_blocks.type_of(weight), tuple(weight.shape), checksum=checksum)
 
 
-def _tensor_shapes(config: DecoderConfig, head: TensorReader) -> Shapes:
+def _tensor_shapes(model: str, config: DecoderConfig) -> Shapes:
     """Every tensor that the decoder loads, in the order in which it does, and then those of its MTP head."""
     shapes = {}
 
@@ -85,16 +84,14 @@ def _tensor_shapes(config: DecoderConfig, head: TensorReader) -> Shapes:
         shapes[name] = shape
         return torch.empty(shape, device="meta")
 
-    network = Network(config, record)
-    names = list(shapes)
-    if head.keys and supports_mtp(config):
-        with unless_mtp_is_faulty():
-            MtpHead(network, record)
-            for name in filter(is_mtp_tensor, shapes):
-                head.get(name, shapes[name])
-            head.check_all_read()
-            names = list(shapes)
-    return {name: shapes[name] for name in names}
+    def check_and_record(
+        reader: TensorReader, name: str, shape: tuple[int, ...], dtype: torch.dtype | None
+    ) -> Tensor:
+        reader.get(name, shape)
+        return record(name, shape, dtype)
+
+    has_head = load_mtp_head(model, Network(config, record), check_and_record) is not None
+    return {name: shape for name, shape in shapes.items() if has_head or not is_mtp_tensor(name)}
 
 
 def _stored_shapes(name: str, shape: tuple[int, ...], wrapped: bool) -> Shapes:

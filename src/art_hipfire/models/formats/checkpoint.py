@@ -14,9 +14,11 @@ from torch import Tensor
 from art_hipfire.models.formats import fp8
 from art_hipfire.models.formats.quantized_blocks import read_tensor
 from art_hipfire.models.formats.source import (
+    SHARD_INDEX_FILE,
     ModelError,
     is_decoder_tensor,
     model_file,
+    read_json,
     read_model_file,
     resolve,
     shard_names,
@@ -35,6 +37,17 @@ def plain_name(key: str) -> str:
 def wrapped_name(key: str) -> str:
     """The name of a layer's tensor inside the multimodal wrapper."""
     return key.replace("model.", "model.language_model.", 1) if key.startswith("model.layers.") else key
+
+
+def tensor_names(model: str, wanted: Callable[[str], bool]) -> list[str]:
+    """The `wanted` names in the model's index, or else in its local weights. Downloads no weights."""
+    if path := model_file(model):
+        return [entry.name for entry in read_model_file(path, wanted).entries]
+    folder = resolve(model, weights=False)
+    if (folder / SHARD_INDEX_FILE).exists():
+        return list(filter(wanted, read_json(folder / SHARD_INDEX_FILE).get("weight_map") or ()))
+    with ExitStack() as files:
+        return list(_safetensors(folder, files, wanted))
 
 
 class TensorReader:
