@@ -17,7 +17,7 @@ from hipfire_kernels.gpu.experts import combine, grouped_linear, route
 from hipfire_kernels.gpu.head_backward import logprob_gradient
 from hipfire_kernels.gpu.linear import linear, logits, lora_rank
 from hipfire_kernels.gpu.q8 import store_q8
-from hipfire_kernels.gpu.recurrence import delta_gates, recur, recur_chunk, state_shape
+from hipfire_kernels.gpu.recurrence import delta_gates, recur, recur_chunk
 from hipfire_kernels.gpu.recurrence_backward import recur_backward
 from hipfire_kernels.gpu.rows import (
     glu,
@@ -31,6 +31,7 @@ from hipfire_kernels.gpu.rows import (
     softcap,
 )
 from hipfire_kernels.gpu.sampling import draw, entropy, keep_largest, log_softmax, sample
+from hipfire_kernels.gpu.state_slots import state_shape
 from hipfire_kernels.gpu.tiles import warmup_rows
 from hipfire_kernels.gpu.unpack import dequantize, rotate
 

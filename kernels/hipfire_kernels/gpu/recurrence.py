@@ -8,7 +8,7 @@ decays and L[i, j] = exp(G[i] - G[j]) for i >= j, the written values U and the o
 
 Row i of each depends on rows up to i alone. A slot holds the float32 state at the last chunk boundary and
 the inputs since, so a segment redoes its first chunk from the start. Decode, prefill and training launch the
-same binaries, and any position is a valid snapshot or fork.
+same binaries, and any position is a valid snapshot or fork. `state_slots` has a slot's layout.
 """
 
 import torch
@@ -25,11 +25,19 @@ from hipfire_kernels.gpu.common import (
     prefetch_to_l2,
     wait_for_previous_kernel,
 )
+from hipfire_kernels.gpu.state_slots import (
+    CHUNK,
+    load_rounded_state,
+    load_state,
+    pending_bytes,
+    prefetch_shard,
+    slot_pointers,
+    store_state,
+)
 from hipfire_kernels.layout import L2_NORM_EPS, Segments
 
-_CHUNK = 16
-_C = tl.constexpr(_CHUNK)
-_PREFETCH_PROGRAMS = tl.constexpr(256)  # a few microseconds ahead, and 9 MB of Qwen3.5's states
+_C = tl.constexpr(CHUNK)
+_PREFETCH_PROGRAMS = tl.constexpr(256)  # a few microseconds ahead
 _EPS = tl.constexpr(L2_NORM_EPS)
 
 
@@ -93,26 +101,6 @@ def invert_unit_lower(system, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def _slot_pointers(
-    states, slot, shard, dtype, SHARDS: tl.constexpr, SIZE: tl.constexpr, K: tl.constexpr, BV: tl.constexpr
-):
-    """Return pointers into one shard of a slot: state, betas, log decays, keys and values.
-
-    A shard covers BV value dims of one head. The last four hold the inputs of the unfinished chunk.
-    """
-    state = states + (slot * SHARDS + shard) * SIZE
-    i = tl.arange(0, _C)
-    keys = (state + BV * K + 2 * _C).to(tl.pointer_type(dtype)) + i * (K + BV)
-    return state, state + BV * K + i, state + BV * K + _C + i, keys, keys + K
-
-
-@triton.jit
-def _pending_bytes(position, dtype, K: tl.constexpr, BV: tl.constexpr):
-    """Return how many bytes after a shard's state are in use for the unfinished chunk."""
-    return 8 * _C + position % _C * (K + BV) * (dtype.primitive_bitwidth // 8)
-
-
-@triton.jit
 def _load_rows(pointers, valid, WIDTH: tl.constexpr):
     return tl.load(pointers[:, None] + tl.arange(0, WIDTH)[None, :], valid[:, None], 0.0)
 
@@ -143,14 +131,14 @@ def _prepare(
     dtype: tl.constexpr = qk.dtype.element_ty
     # The loads below run one after the other, so what they need of the slot is sent for now.
     pending = states + (source * (HEADS * V // BV) + head * V // BV) * SIZE + BV * K
-    prefetch_to_l2(pending, tl.where((offset == 0) & (length > 0), _pending_bytes(position, dtype, K, BV), 0))
+    prefetch_to_l2(pending, tl.where((offset == 0) & (length > 0), pending_bytes(position, dtype, K, BV), 0))
     wait_for_previous_kernel()
     if offset - position % _C < length:
         # `token` counts from the segment's first row. The inputs of a negative one are kept in the slot.
         token = offset - position % _C + i
         in_slot = token < 0
         valid = token < length
-        _state, old_beta, old_decay, old_k, _v = _slot_pointers(
+        _state, old_beta, old_decay, old_k, _v = slot_pointers(
             states, source, head * V // BV, dtype, HEADS * V // BV, SIZE, K, BV
         )
         q_ptrs = qk + (start + token) * qk_row + head // (HEADS // KEY_HEADS) * K
@@ -181,6 +169,12 @@ def _prepare(
 
 
 @triton.jit
+def _keeps_state(length, position, source, target):
+    """Whether a segment only adds to its slot's unfinished chunk, as 15 of 16 decode steps do."""
+    return (source == target) & (position % _C + length < _C)
+
+
+@triton.jit
 def _prefetch_later_shard(
     states, segments, dtype, SHARDS: tl.constexpr, SIZE: tl.constexpr, K: tl.constexpr, BV: tl.constexpr
 ):
@@ -189,10 +183,49 @@ def _prefetch_later_shard(
     A multiprocessor holds only three programs, which would leave the memory idle while they compute.
     """
     later = tl.program_id(1) + (_PREFETCH_PROGRAMS + SHARDS - 1) // SHARDS
-    _, length, position, _, source, _ = load_segment(segments, tl.minimum(later, tl.num_programs(1) - 1))
-    size = 4 * BV * K + _pending_bytes(position, dtype, K, BV)
+    _, length, position, _, source, target = load_segment(segments, tl.minimum(later, tl.num_programs(1) - 1))
     exists = (later < tl.num_programs(1)) & (length > 0)
-    prefetch_to_l2(states + (source * SHARDS + tl.program_id(0)) * SIZE, tl.where(exists, size, 0))
+    shard = states + (source * SHARDS + tl.program_id(0)) * SIZE
+    prefetch_shard(shard, position, _keeps_state(length, position, source, target), exists, dtype, K, BV)
+
+
+@triton.jit
+def _load_inputs(k, v, old_k, old_v, token, wanted, qk_row, v_row, K: tl.constexpr, BV: tl.constexpr):
+    """Load the keys and values at `token`, which counts from the segment's first row.
+
+    Those of a negative one are kept in the slot.
+    """
+    keys = _load_rows(tl.where(token < 0, old_k, k + token * qk_row), wanted, K)
+    return keys, _load_rows(tl.where(token < 0, old_v, v + token * v_row), wanted, BV)
+
+
+@triton.jit
+def _store_pending(slot, k, values, beta, decay, wanted):
+    """Keep the inputs of an unfinished chunk, given the `slot_pointers`."""
+    _, betas, decays, keys, all_values = slot
+    tl.store(keys[:, None] + tl.arange(0, k.shape[1])[None, :], k, wanted[:, None])
+    tl.store(all_values[:, None] + tl.arange(0, values.shape[1])[None, :], values, wanted[:, None])
+    tl.store(betas, beta, wanted)
+    tl.store(decays, decay, wanted)
+
+
+@triton.jit
+def _load_prepared(matrices, factors):
+    """Load what `_chunk_outputs` needs of `_prepare`'s results."""
+    i = tl.arange(0, _C)
+    transposed = matrices + i[None, :] * _C + i[:, None]
+    key_factors = tl.load(factors + i)[None, :]
+    query_factors = tl.load(factors + _C + i)[None, :]
+    return tl.load(transposed), tl.load(transposed + _C * _C), key_factors, query_factors
+
+
+@triton.jit
+def _chunk_outputs(rounded, q, k, values, prepared):
+    """Return U' and O' for a chunk, from the state at its start in the inputs' dtype."""
+    solve, scores, key_factors, query_factors = prepared
+    error = values.T - key_factors * dot(rounded, k.T)
+    written = dot(error.to(k.dtype), solve)
+    return written, dot(written.to(k.dtype), scores, query_factors * dot(rounded, q.T)).to(k.dtype)
 
 
 @triton.jit
@@ -212,80 +245,66 @@ def _scan(
     _prefetch_later_shard(states, segments, dtype, HEADS * V // BV, SIZE, K, BV)
     head = shard * BV // V
     i = tl.arange(0, _C)
-    value = tl.arange(0, BV)
-    state_offsets = value[:, None] * K + tl.arange(0, K)[None, :]
-    transposed_offsets = i[None, :] * _C + i[:, None]
-    old_state, old_beta, old_decay, old_k, old_v = _slot_pointers(
-        states, source, shard, dtype, HEADS * V // BV, SIZE, K, BV
-    )
-    # The slot was complete before _prepare let this kernel start, so it is read before the wait.
-    state = tl.load(old_state + state_offsets, value[:, None] < BV * length)  # padding reads none
-    wait_for_previous_kernel()
-    if length > 0:
-        qk += start * qk_row + head // (HEADS // KEY_HEADS) * K
-        v = v + start * v_row + shard * BV
-        out = out + start * (HEADS * V) + shard * BV
-        chunk_head = (start // _C + 2 * segment) * HEADS + head
-        matrices = matrices + chunk_head * 2 * _C * _C
-        factors = factors + chunk_head * 4 * _C
+    old_slot = slot_pointers(states, source, shard, dtype, HEADS * V // BV, SIZE, K, BV)
+    old_state, old_beta, old_decay, old_k, old_v = old_slot
+    queries = qk + start * qk_row + head // (HEADS // KEY_HEADS) * K
+    keys = queries + KEY_HEADS * K
+    v += start * v_row + shard * BV
+    gates += start * 2 * HEADS + head
+    out += start * (HEADS * V) + shard * BV
+    value = tl.arange(0, BV)[:, None]
+    chunk_head = (start // _C + 2 * segment) * HEADS + head
+    matrices += chunk_head * 2 * _C * _C
+    factors += chunk_head * 4 * _C
+    # The slot was complete before _prepare let this kernel start, so its state is read before the wait.
+    if length == 0:
+        wait_for_previous_kernel()
+    elif _keeps_state(length, position, source, target):
+        rounded, is_rounded_right = load_rounded_state(old_state, dtype, K, BV)
+        wait_for_previous_kernel()
+        token = i - position % _C
+        new = (token >= 0) & (token < length)
+        beta = tl.load(gates + token * 2 * HEADS, new)
+        decay = tl.load(gates + token * 2 * HEADS + HEADS, new)
+        prepared = _load_prepared(matrices, factors)
+        q = _load_rows(queries + token * qk_row, new, K)
+        k, values = _load_inputs(keys, v, old_k, old_v, token, token < length, qk_row, v_row, K, BV)
+        if not is_rounded_right:
+            rounded = load_state(old_state, dtype, K, BV).to(dtype)
+        _store_pending(old_slot, k, values, beta, decay, new)
+        _written, read = _chunk_outputs(rounded, q, k, values, prepared)
+        tl.store(out + token[None, :] * (HEADS * V) + value, read, new[None, :])
+    else:
+        state = load_state(old_state, dtype, K, BV)
+        wait_for_previous_kernel()
         for first in range(-(position % _C), length, _C):
             token = first + i
-            in_slot = token < 0
-            valid = token < length
-            q = _load_rows(qk + token * qk_row, valid & ~in_slot, K)
-            k = _load_rows(tl.where(in_slot, old_k, qk + KEY_HEADS * K + token * qk_row), valid, K)
-            values = _load_rows(tl.where(in_slot, old_v, v + token * v_row), valid, BV).T
-            rounded = state.to(dtype)
-            error = values - tl.load(factors + i)[None, :] * dot(rounded, k.T)
-            written = dot(error.to(dtype), tl.load(matrices + transposed_offsets))
-            read = tl.load(factors + _C + i)[None, :] * dot(rounded, q.T)
-            read = dot(written.to(dtype), tl.load(matrices + _C * _C + transposed_offsets), read)
-            tl.store(
-                out + token[None, :] * (HEADS * V) + value[:, None],
-                read.to(dtype),
-                (valid & ~in_slot)[None, :],
-            )
+            new = (token >= 0) & (token < length)
+            q = _load_rows(queries + token * qk_row, new, K)
+            k, values = _load_inputs(keys, v, old_k, old_v, token, token < length, qk_row, v_row, K, BV)
+            written, read = _chunk_outputs(state.to(dtype), q, k, values, _load_prepared(matrices, factors))
+            tl.store(out + token[None, :] * (HEADS * V) + value, read, new[None, :])
             decayed = (written * tl.load(factors + 2 * _C + i)[None, :]).to(dtype)
             state = dot(decayed, k, state * tl.load(factors + 3 * _C))
-            matrices = matrices + HEADS * 2 * _C * _C
-            factors = factors + HEADS * 4 * _C
+            matrices += HEADS * 2 * _C * _C
+            factors += HEADS * 4 * _C
 
         # Save the state at the last chunk boundary, and the inputs that came after it.
-        new_state, new_beta, new_decay, new_k, new_v = _slot_pointers(
-            states, target, shard, dtype, HEADS * V // BV, SIZE, K, BV
-        )
-        if (source != target) | (position % _C + length >= _C):
-            tl.store(new_state + state_offsets, state)
         token = length - (position + length) % _C + i
-        in_slot = token < 0
-        pending = (token < length) & (token >= tl.where(source != target, -_C, 0))
-        betas = gates + (start + token) * 2 * HEADS + head
-        k = _load_rows(tl.where(in_slot, old_k, qk + KEY_HEADS * K + token * qk_row), pending, K)
-        values = _load_rows(tl.where(in_slot, old_v, v + token * v_row), pending, BV)
-        beta = tl.load(tl.where(in_slot, old_beta, betas), pending)
-        decay = tl.load(tl.where(in_slot, old_decay, betas + HEADS), pending)
+        pending = token < length
+        k, values = _load_inputs(keys, v, old_k, old_v, token, pending, qk_row, v_row, K, BV)
+        beta = tl.load(tl.where(token < 0, old_beta, gates + token * 2 * HEADS), pending)
+        decay = tl.load(tl.where(token < 0, old_decay, gates + token * 2 * HEADS + HEADS), pending)
         # With source == target, the stores below overwrite what the first chunk read.
         tl.debug_barrier()
-        tl.store(new_k[:, None] + tl.arange(0, K)[None, :], k, pending[:, None])
-        tl.store(new_v[:, None] + value[None, :], values, pending[:, None])
-        tl.store(new_beta, beta, pending)
-        tl.store(new_decay, decay, pending)
-
-
-def state_shape(heads: int, key_dim: int, value_dim: int, dtype: torch.dtype) -> tuple[int, ...]:
-    """Return (shards, float32 words in each) for one state slot.
-
-    Each shard has its own copy of the unfinished chunk's keys, so that its program can replace them without a
-    race.
-    """
-    block = min(value_dim, tiles.RECUR_TILE.columns)
-    pending_words = _CHUNK * (2 + (key_dim + block) * dtype.itemsize // 4)
-    return heads * value_dim // block, block * key_dim + pending_words
+        new_slot = slot_pointers(states, target, shard, dtype, HEADS * V // BV, SIZE, K, BV)
+        store_state(new_slot[0], state, dtype)
+        _store_pending(new_slot, k, values, beta, decay, pending)
 
 
 def recur_chunk() -> int:
     """Return the length of a chunk. A slot serves every position of its unfinished one."""
-    return _CHUNK
+    return CHUNK
 
 
 def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segments, out: Tensor) -> None:
@@ -295,18 +314,19 @@ def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segmen
     key_dim = qk.shape[2]
     shape = qk.shape[1] // 2, heads, key_dim, value_dim, size, heads * value_dim // shards
     has_tiles = segments.longest > 1
-    chunks = rows // _CHUNK + 2 * len(segments)  # a segment may start and end within a chunk
-    work = segments.tiles(_CHUNK, _CHUNK - 1) if has_tiles else segments.table
-    matrices = v.new_empty(chunks, heads, 2, _CHUNK, _CHUNK)
-    factors = gates.new_empty(chunks, heads, 4, _CHUNK)
+    chunks = rows // CHUNK + 2 * len(segments)  # a segment may start and end within a chunk
+    work = segments.tiles(CHUNK, CHUNK - 1) if has_tiles else segments.table
+    matrices = v.new_empty(chunks, heads, 2, CHUNK, CHUNK)
+    factors = gates.new_empty(chunks, heads, 4, CHUNK)
     precision = tiles.precision(v)
-    # With 128 registers, a Hopper multiprocessor holds 16 programs and not 12, and nothing spills.
-    options = forward_options(v) | ({"maxnreg": 128} if precision == "tf32" and key_dim <= 128 else {})
+    # With these limits on registers, a Hopper multiprocessor holds 16 programs of one, and 3 of the other.
+    limits = ({"maxnreg": 128}, {"maxnreg": 168}) if precision == "tf32" and key_dim <= 128 else ({}, {})
+    options = forward_options(v)
     _prepare[(work.shape[0], heads)](
         qk, gates, states, matrices, factors, segments.table, work, int(has_tiles), qk.stride(0),
-        key_dim**-0.5, *shape, precision, num_warps=1, **options,
+        key_dim**-0.5, *shape, precision, num_warps=1, **options, **limits[0],
     )  # fmt: skip
     _scan[(shards, len(segments))](
         qk, v, gates, states, matrices, factors, out, segments.table, qk.stride(0), v.stride(0), *shape,
-        num_warps=tiles.RECUR_TILE.warps, num_stages=tiles.RECUR_TILE.stages, **forward_options(v),
+        num_warps=tiles.RECUR_TILE.warps, num_stages=tiles.RECUR_TILE.stages, **options, **limits[1],
     )  # fmt: skip

@@ -10,7 +10,6 @@ Chunks start with each segment here, since gradients need not match any sampled 
 
 import functools
 import itertools
-import math
 
 import torch
 import triton
@@ -18,9 +17,9 @@ import triton.language as tl
 from torch import Tensor
 
 from hipfire_kernels.gpu.common import cdiv, dot, load_segment
-from hipfire_kernels.gpu.recurrence import _CHUNK as _IDLE_TOKENS
 from hipfire_kernels.gpu.recurrence import decay_matrix, invert_unit_lower, recur
 from hipfire_kernels.gpu.rows import rms_norm, rms_norm_backward
+from hipfire_kernels.gpu.state_slots import CHUNK, boundary_states
 from hipfire_kernels.gpu.tiles import delta_backward_tile, precision
 from hipfire_kernels.layout import L2_NORM_EPS, Segment, Segments, Tree, sum_into_parents, upload
 
@@ -224,15 +223,14 @@ def _settled_states(qk: Tensor, v: Tensor, gates: Tensor, inherited: list[Tensor
     memo = tree.segments.memo
     if "settling" not in memo:
         idle = [
-            Segment(i * _IDLE_TOKENS, _IDLE_TOKENS, segment.position + segment.length, 0, i, i)
+            Segment(i * CHUNK, CHUNK, segment.position + segment.length, 0, i, i)
             for i, segment in enumerate(tree.inherited)
         ]
         memo["settling"] = Segments.of(idle, v.device)
     slots = torch.stack(inherited)
-    qk, v, gates = (x.new_zeros(len(slots) * _IDLE_TOKENS, *x.shape[1:]) for x in (qk, v, gates))
+    qk, v, gates = (x.new_zeros(len(slots) * CHUNK, *x.shape[1:]) for x in (qk, v, gates))
     recur(qk, v, gates, slots, memo["settling"], torch.empty_like(v))
-    shape = *v.shape[1:], qk.shape[2]
-    return slots[:, :, : math.prod(shape) // slots.shape[1]].reshape(-1, *shape)
+    return boundary_states(slots, v.shape[1], qk.shape[2], v.shape[2], v.dtype)
 
 
 def _backward(
