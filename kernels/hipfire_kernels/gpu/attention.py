@@ -117,6 +117,23 @@ def _merge_spans(row_max, total, acc, span_max, span_total, span_acc):
     return new_max, total * old_scale + span_total * new_scale, acc * old_scale + span_acc * new_scale
 
 
+@triton.jit
+def _to_thread_order(tile):
+    """Flatten a product's result in the order in which Hopper's threads hold it, four elements at a time.
+
+    Each thread can then store and load its own elements, with no exchange through shared memory.
+    """
+    parts = tl.reshape(tile, tile.shape[0] // 16, 2, 8, tile.shape[1] // 8, 4, 2)
+    return tl.reshape(tl.permute(parts, 3, 0, 2, 4, 1, 5), tile.numel)
+
+
+@triton.jit
+def _from_thread_order(flat, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Undo `_to_thread_order`."""
+    parts = tl.reshape(flat, COLUMNS // 8, ROWS // 16, 8, 4, 2, 2)
+    return tl.reshape(tl.permute(parts, 1, 4, 2, 0, 3, 5), ROWS, COLUMNS)
+
+
 @triton.jit(do_not_specialize=["table_row"])
 def _prefill(
     q, k, v, sinks, out, lse, merged, table, segments, tiles, table_row, scale,
@@ -152,13 +169,12 @@ def _prefill(
         span_max, span_total, span_acc = _attend_span(
             queries, k, v, head, table, position + token, span_start, span_end, scale, KV_HEADS, WINDOW, BN
         )
-        has_merged = tl.full((BM, DIM), span, tl.int32) > first_span
-        merged_ptrs = merged + (tl.arange(0, BM)[:, None] * DIM + d)
-        row_max, total, acc = _merge_spans(
-            row_max, total, tl.load(merged_ptrs, has_merged, 0.0), span_max, span_total, span_acc
-        )
+        has_merged = tl.full((BM * DIM,), span, tl.int32) > first_span
+        merged_ptrs = merged + tl.arange(0, BM * DIM)
+        acc = _from_thread_order(tl.load(merged_ptrs, has_merged, 0.0), BM, DIM)
+        row_max, total, acc = _merge_spans(row_max, total, acc, span_max, span_total, span_acc)
         if span + SPAN < end:
-            tl.store(merged_ptrs, acc)
+            tl.store(merged_ptrs, _to_thread_order(acc))
             tl.debug_barrier()
         else:
             tl.store(
