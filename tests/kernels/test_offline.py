@@ -64,4 +64,4 @@ def test_every_tile_adds_an_experts_bias_after_the_sum(inputs):
         with compiling("sm_90") as compiled:
             _, routes = gpu.route(floats(rows, 8), 4)
             gpu.grouped_linear(empty(rows, inputs), empty(7, 320, inputs), routes, bias=empty(7, 320))
-        assert "arith.addf" in compiled[-1].asm["ttir"], rows
+        assert "math.fma" in compiled[-1].asm["ttir"], rows

@@ -99,7 +99,8 @@ def _store_products(acc, bias, scales, out, expert, pair, valid, n, N: tl.conste
     if scales is not None:
         acc *= tl.load(scales + expert)
     if bias is not None:
-        acc += tl.load(bias + expert * N + n, n < N, 0.0).to(tl.float32)
+        # Given a plain sum, Triton may start the product from the bias, which rounds differently.
+        acc = tl.fma(tl.load(bias + expert * N + n, n < N, 0.0).to(tl.float32), 1.0, acc)
     tl.store(out + pair * N + n, acc.to(out.dtype.element_ty), valid & (n < N))
 
 
@@ -258,9 +259,6 @@ def _multiply(
     experts = weight.shape[0]
     pairs, outputs = out.shape
     tile = tiles.expert_tile(len(routes.chosen), x, weight, transposed)
-    if bias is not None and isinstance(weight, Tensor):
-        # After a loop of one round, Triton would start the sum from the bias, which rounds differently.
-        tile = tile._replace(depth=min(tile.depth, max(next_power_of_two(x.shape[1]) // 2, 16)))
     max_tiles = pairs if routes.order is None else min(pairs, pairs // tile.rows + experts)
     grid = (max_tiles * cdiv(outputs, tile.columns),)
     x = x.contiguous()
