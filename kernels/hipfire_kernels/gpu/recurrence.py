@@ -30,14 +30,12 @@ from hipfire_kernels.gpu.state_slots import (
     load_rounded_state,
     load_state,
     pending_bytes,
-    prefetch_shard,
     slot_pointers,
     store_state,
 )
 from hipfire_kernels.layout import L2_NORM_EPS, Segments
 
 _C = tl.constexpr(CHUNK)
-_PREFETCH_PROGRAMS = tl.constexpr(256)  # a few microseconds ahead
 _EPS = tl.constexpr(L2_NORM_EPS)
 
 
@@ -169,27 +167,6 @@ def _prepare(
 
 
 @triton.jit
-def _keeps_state(length, position, source, target):
-    """Whether a segment only adds to its slot's unfinished chunk, as 15 of 16 decode steps do."""
-    return (source == target) & (position % _C + length < _C)
-
-
-@triton.jit
-def _prefetch_later_shard(
-    states, segments, dtype, SHARDS: tl.constexpr, SIZE: tl.constexpr, K: tl.constexpr, BV: tl.constexpr
-):
-    """Bring what a later program of `_scan` will read of its slot into L2.
-
-    A multiprocessor holds only three programs, which would leave the memory idle while they compute.
-    """
-    later = tl.program_id(1) + (_PREFETCH_PROGRAMS + SHARDS - 1) // SHARDS
-    _, length, position, _, source, target = load_segment(segments, tl.minimum(later, tl.num_programs(1) - 1))
-    exists = (later < tl.num_programs(1)) & (length > 0)
-    shard = states + (source * SHARDS + tl.program_id(0)) * SIZE
-    prefetch_shard(shard, position, _keeps_state(length, position, source, target), exists, dtype, K, BV)
-
-
-@triton.jit
 def _load_inputs(k, v, old_k, old_v, token, wanted, qk_row, v_row, K: tl.constexpr, BV: tl.constexpr):
     """Load the keys and values at `token`, which counts from the segment's first row.
 
@@ -242,7 +219,6 @@ def _scan(
     segment = tl.program_id(1)
     start, length, position, _, source, target = load_segment(segments, segment)
     dtype: tl.constexpr = v.dtype.element_ty
-    _prefetch_later_shard(states, segments, dtype, HEADS * V // BV, SIZE, K, BV)
     head = shard * BV // V
     i = tl.arange(0, _C)
     old_slot = slot_pointers(states, source, shard, dtype, HEADS * V // BV, SIZE, K, BV)
@@ -259,7 +235,8 @@ def _scan(
     # The slot was complete before _prepare let this kernel start, so its state is read before the wait.
     if length == 0:
         wait_for_previous_kernel()
-    elif _keeps_state(length, position, source, target):
+    elif (source == target) & (position % _C + length < _C):
+        # The segment only adds to its slot's unfinished chunk, as 15 of 16 decode steps do.
         rounded, is_rounded_right = load_rounded_state(old_state, dtype, K, BV)
         wait_for_previous_kernel()
         token = i - position % _C

@@ -6,7 +6,7 @@ last chunk boundary, and then the betas, the log decays, and the keys with the v
 A bfloat16 model's products take the state rounded to bfloat16, and only the end of a chunk needs the rest.
 So its shards hold the low halves of the state's words, and then the high halves, rounded to nearest. Most
 decode steps read only those. For the halves to give the word back, a tie must round away from zero, where
-a conversion rounds it to even. A flag marks the few shards in which the two differ.
+a conversion rounds it to even. A flag marks the shards in which the two differ.
 """
 
 import torch
@@ -15,7 +15,6 @@ import triton.language as tl
 from torch import Tensor
 
 from hipfire_kernels.gpu import tiles
-from hipfire_kernels.gpu.common import prefetch_to_l2
 
 CHUNK = 16
 _C = tl.constexpr(CHUNK)
@@ -57,14 +56,6 @@ def slot_pointers(
 def pending_bytes(position, dtype, K: tl.constexpr, BV: tl.constexpr):
     """Return how many bytes after a shard's state are in use for the unfinished chunk."""
     return 8 * _C + position % _C * (K + BV) * (dtype.primitive_bitwidth // 8)
-
-
-@triton.jit
-def prefetch_shard(shard, position, rounded, wanted, dtype, K: tl.constexpr, BV: tl.constexpr):
-    """If `wanted`, start to fetch a shard's unfinished chunk and its state, whole or `rounded`, into L2."""
-    skipped = tl.where(rounded, BV * K // 2 if dtype == tl.bfloat16 else 0, 0)
-    size = 4 * (BV * K - skipped) + pending_bytes(position, dtype, K, BV)
-    prefetch_to_l2(shard + skipped, tl.where(wanted, size, 0))
 
 
 @triton.jit

@@ -139,11 +139,14 @@ def packed_tile(rows: int, weight: QuantizedWeight) -> tuple[Tile, bool]:
 
 def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     """Return the tile for LoRA's x @ a.T, and whether the pieces of its sum go to separate programs."""
-    depth = 32 if a.dtype == torch.float32 else 64
+    parallel = rows <= _PARALLEL_ROWS
+    depth = (
+        32 if a.dtype == torch.float32 else 64 if parallel or not has_large_shared_memory(a.device) else 128
+    )
     # The shrink must be quick here, or a narrow main product would wait for it.
     if rows <= 16 and a.shape[1] == 16 and a.dtype != torch.float32:
         return Tile(16, 16, 128, 2, 4), True
-    return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), rows <= _PARALLEL_ROWS
+    return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), parallel
 
 
 def expert_tile(rows: int, x: torch.Tensor, weight: ExpertWeight, transposed: bool) -> Tile:
