@@ -97,7 +97,7 @@ async def verify(plain: Network, _: Network, sizes: Sizes, repeats: int, results
     for name, settings in (("plain", {"speculate": "off"}), ("verify", {"draft_depth": 3})):
         with patch.object(speculator, "NgramDrafter", FreeDrafter), running(plain, **settings) as stack:
             for rows in (16, 8, 4, 1):
-                await decode_seconds(stack, rows, context, 12)
+                await decode_seconds(stack, rows, context, count)  # captures the graphs
                 for _ in range(repeats):
                     results.add({f"{name}_{rows}_s": await decode_seconds(stack, rows, context, count)})
 

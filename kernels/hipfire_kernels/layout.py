@@ -129,6 +129,11 @@ class Segments:
         """The length of the longest segment."""
         return max(segment.length for segment in self.host)
 
+    def moved_to(self, positions: Tensor) -> "Segments":
+        """Return these segments of one row each, at other positions."""
+        pairs = zip(self.host, positions.tolist(), strict=True)
+        return Segments.of([segment._replace(position=at) for segment, at in pairs], self.table.device)
+
     def tiles(self, size: int, extra: int = 0) -> Tensor:
         """Cover each segment, and `extra` rows beyond it, with tiles of `size` rows.
 

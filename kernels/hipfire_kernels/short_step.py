@@ -62,10 +62,14 @@ class StepShape(NamedTuple):
     mixed: bool  # whether a segment may be longer than one row
     limits: SpanLimits
 
-    def pack(self, segments: Ints, table: Ints) -> Ints:
-        """Return the lists for `segments` [n, 6], whose rows are in order. `table` is the page table."""
+    def pack(self, segments: Ints, table: Ints, furthest: Ints | None = None) -> Ints:
+        """Return the lists for `segments` [n, 6], whose rows are in order. `table` is the page table.
+
+        They have room for `ShortStep.moved_to` to take each row on as far as its position in `furthest`.
+        """
         positions = row_positions(segments) if self.mixed else segments[:, 2]
-        plan = _plan_items(self, *_what_items_depend_on(segments, positions, table, self.limits))
+        furthest = positions if furthest is None else furthest
+        plan = _plan_items(self, *_what_items_depend_on(segments, positions, furthest, table, self.limits))
         array = plan.array.copy()
         lists = self._split(array)
         lists.segments[: len(segments)] = segments
@@ -75,7 +79,7 @@ class StepShape(NamedTuple):
             lists.tiles[: len(tile), 1] = tile * _TILE
         lists.positions[: len(positions)] = positions
         lists.tokens[: len(positions), 1] = positions[plan.rows]
-        lists.items[3::5] = np.minimum(lists.items[3::5], positions[plan.last_rows] + 1)
+        lists.items[3::5] = np.minimum(lists.items[3::5], furthest[plan.last_rows] + 1)
         lists.items[4::5] = segments[:, 3][plan.segments]
         return array
 
@@ -129,6 +133,12 @@ class ShortStep(Segments):
     shape: StepShape = field(kw_only=True)
     lists: StepLists = field(kw_only=True)
 
+    def moved_to(self, positions: Tensor) -> "ShortStep":
+        """Change the positions that attention reads, in place and without waiting for the device."""
+        self.lists.positions.copy_(positions)
+        self.lists.tokens[:, 1] = positions.index_select(0, self.lists.tokens[:, 0])
+        return self
+
     def tiles(self, size: int, extra: int = 0) -> Tensor:
         """The one list that the step has. Its last tile of a segment may lie wholly beyond that segment."""
         assert size == _TILE > extra
@@ -147,14 +157,14 @@ def _tile_counts(segments: Ints) -> Ints:
 
 
 def row_positions(segments: Ints) -> Ints:
-    """Each row's position in its sequence."""
-    segment, offset = expand(segments[:, 1])
-    return segments[segment, 2] + offset
+    """Each row's position in its sequence. The segments' rows must follow one another from row 0."""
+    shifts = (segments[:, 2] - segments[:, 0]).repeat(segments[:, 1])
+    return shifts + np.arange(len(shifts), dtype=np.int32)
 
 
 def expand(counts: NDArray[Any]) -> tuple[Ints, Ints]:
     """List the pairs (i, j) with j < counts[i] in order, as two arrays."""
-    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
     starts = counts.cumsum(dtype=np.int32) - counts
     return owners, np.arange(len(owners), dtype=np.int32) - starts[owners]
 
@@ -173,13 +183,15 @@ class _ItemPlan(NamedTuple):
     segments: Ints  # for each item, one through whose pages it reads
 
 
-def _what_items_depend_on(segments: Ints, positions: Ints, table: Ints, limits: SpanLimits) -> list[bytes]:
+def _what_items_depend_on(
+    segments: Ints, positions: Ints, furthest: Ints, table: Ints, limits: SpanLimits
+) -> list[bytes]:
     """Return the arguments of `_plan_items`. They change only when a sequence comes, goes or fills a span.
 
     Sequences that have the same page at the end of a span share the whole span, since a page belongs to one
     prefix. That page is the span's label. A span that a segment is still filling gets a label of its own.
     """
-    last_spans = positions // limits.keys
+    last_spans = furthest // limits.keys
     span_ends = np.arange(1, last_spans.max() + 2)[:, None] * limits.keys
     last_pages = table[segments[:, 3], np.minimum(span_ends, table.shape[1]) - 1]
     labels = np.where(span_ends <= segments[:, 2], last_pages, ~np.arange(len(segments), dtype=np.int32))

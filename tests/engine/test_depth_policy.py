@@ -26,7 +26,7 @@ def simulate(policy, device, sequences, accuracy, steps=600):
     offer = DraftOffer(np.full(sequences, 7), np.zeros(sequences, int))
     tokens = seconds = drafted = 0
     for _ in range(steps):
-        counts = policy.choose(offer, sequences, sequences, 512 - sequences)
+        counts = policy.choose(offer, sequences, 512 - sequences)
         right = (rng.random((sequences, 7)) < accuracy).cumprod(1).sum(1)
         accepted = np.minimum(right, counts)
         drafts = int(counts.sum())
@@ -86,7 +86,7 @@ def speed_up_with_lag(policy, sequences, accuracy, row_cost):
     lags = np.zeros(sequences, int)
     tokens = seconds = 0
     for _ in range(600):
-        counts = policy.choose(offer, sequences, sequences, 512 - sequences)
+        counts = policy.choose(offer, sequences, 512 - sequences)
         counts = np.minimum(counts, counts.max() - lags).clip(0)
         accepted = np.minimum((rng.random((sequences, 7)) < accuracy).cumprod(1).sum(1), counts)
         rows = sequences + int(lags.sum() + counts.sum())

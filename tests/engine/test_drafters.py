@@ -37,10 +37,9 @@ async def test_the_head_drafts_from_the_whole_sequence(checkpoint, device, monke
     draft, logits, passes, steps = MtpDrafter.draft, head.logits, [], []
 
     def noting_draft(self, chunks):
-        passes.clear()
         drafts = draft(self, chunks)
         for row, chunk in enumerate(chunks):
-            own = [x[row] for x in passes[: chunk.drafts]]
+            own = [x[self._rows[id(chunk.slot)]] for x in passes[-drafts.shape[1] :][: chunk.drafts]]
             steps.append((chunk.slot.sequence.tokens.tolist(), drafts[row].tolist(), own))
         return drafts
 
@@ -57,6 +56,7 @@ async def test_the_head_drafts_from_the_whole_sequence(checkpoint, device, monke
         counts = engine.stats()
     assert 0 < counts["accepted_drafts"] < counts["drafted_tokens"]
 
+    assert sum(len(own) for *_, own in steps) == counts["drafted_tokens"]
     decoder = reference_of(folder).model
     for tokens, drafts, own in steps:
         with torch.no_grad():
@@ -75,6 +75,21 @@ async def test_the_head_races_with_the_noise_of_the_draw(checkpoint, device):
         await sample(engine, request(random_tokens(9), 40, seed=1, temperature=100 * HOT))
         counts = engine.stats()
     assert counts["accepted_drafts"] > 0.5 * counts["drafted_tokens"] > 0
+
+
+async def test_passes_that_run_out_of_memory_fail_no_request(checkpoint, device, monkeypatch):
+    folder, dtype, asked = checkpoint(DENSE), "float32 speculate=mtp", request(random_tokens(9), 12, seed=1)
+    failures = []
+
+    def fail(*_, **__):
+        failures.append(1)
+        raise torch.OutOfMemoryError("no room for the head's logits")
+
+    with engine_of(folder, device, dtype, speculate="mtp", draft_depth=2) as engine:
+        expected = await sample(engine, asked)
+        monkeypatch.setattr(MtpDrafter, "start", fail)
+        assert (await sample(engine, asked)).ids == expected.ids
+    assert failures == [1]
 
 
 async def test_ngram_drafts_from_an_earlier_rollout_of_the_same_tenant_only(checkpoint, device):

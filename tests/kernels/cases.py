@@ -174,6 +174,24 @@ def test_single_rows_that_share_many_spans(monkeypatch):
     same(gpu.attention(padded(q, step), k, v, table, step)[0][:rows], wanted)
 
 
+def test_single_rows_that_the_device_moves_on(monkeypatch):
+    """As the passes of an MTP head do. Some rows stop short of the span that the step has room for."""
+    span, dtype = (32, torch.float32) if INTERPRETED else (512, torch.bfloat16)
+    monkeypatch.setitem(gpu.attention.__globals__, "_SPAN", span)
+    first = np.array([3, span - 5, 2 * span - 2, 2 * span + 1], np.int32)
+    q, k, v = rand(4, 4, 32, dtype=dtype), *(rand(3 * span, 1, 32, dtype=dtype) for _ in range(2))
+    table = torch.arange(3 * span, dtype=torch.int32, device=DEVICE).repeat(4, 1)
+    segments = [Segment(i, 1, int(at), i, 0, 0) for i, at in enumerate(first)]
+    shape = StepShape(6, 6, 12, False, gpu.span_limits([(4, 32, None)], q))
+    lists = shape.pack(np.array(segments, np.int32), table.cpu().numpy(), furthest=first + 6)
+    step = shape.unpack(torch.from_numpy(lists).to(DEVICE))
+    for ahead in ([0, 0, 0, 0], [6, 4, 2, 1], [1, 6, 1, 6]):
+        positions = torch.from_numpy(first + ahead).to(DEVICE, torch.int32)
+        (wanted, *_) = gpu.attention(q, k, v, table, Segments.of(segments, DEVICE).moved_to(positions))
+        moved = step.moved_to(torch.cat([positions, positions.new_zeros(2)]))
+        same(gpu.attention(padded(q, step), k, v, table, moved)[0][:4], wanted)
+
+
 def test_store_kv():
     k, v, pool = rand(3, 3, 32), rand(3, 6, 32)[:, 3:], rand(2, 9, 3, 32)
     pages, wanted = torch.tensor([7, 1, 4], dtype=torch.int32), pool.cpu().clone()

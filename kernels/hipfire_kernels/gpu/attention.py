@@ -240,9 +240,11 @@ def _merge_partials(
 ):  # fmt: skip
     """Merge the results of `_partial_spans` in order, for one row and query head."""
     first = tl.load(offsets + tl.program_id(0))
-    end = tl.load(offsets + tl.program_id(0) + 1)
+    position = tl.load(positions + tl.program_id(0))
+    # A row may have room for more results than it has, and a padding row has room for none.
+    end = tl.minimum(first + position // SPAN + 1, tl.load(offsets + tl.program_id(0) + 1))
     if WINDOW:
-        first += first_key(tl.load(positions + tl.program_id(0)), WINDOW) // SPAN
+        first += first_key(position, WINDOW) // SPAN
     wait_for_previous_kernel()
     d = tl.arange(0, DIM)
     row_max = tl.full((), _INITIAL_MAX, tl.float32)

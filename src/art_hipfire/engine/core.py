@@ -214,7 +214,7 @@ class EngineCore:
             return None
         logits = self._runner.logits(self._runner.select_rows(hidden, rows), slots)
         sampled = SampledTokens(self._masks.ban(logits), draws)
-        self._speculator.step_started(chunks, drafted)
+        self._speculator.step_started(chunks, drafted, sampled)
         return sampled
 
     def _score_prompt(self, chunk: ScheduledChunk, hidden: Tensor) -> None:

@@ -23,12 +23,15 @@ class StepGraphs:
         self._compiled: set[Hashable] = set()
         self.captured: dict[Hashable, torch.cuda.CUDAGraph] = {}
 
-    def run(self, key: Hashable, forward: Forward, inputs: Tensor, output: Tensor) -> Tensor:
-        """Return `forward(inputs on the device)`, possibly as the first rows of `output`.
+    def upload(self, inputs: Tensor) -> None:
+        """Replace the inputs on the device."""
+        self._inputs[: len(inputs)].copy_(inputs, non_blocking=True)
+
+    def run(self, key: Hashable, forward: Forward, output: Tensor) -> Tensor:
+        """Return `forward` of the uploaded inputs, possibly as the first rows of `output`.
 
         Calls with equal keys must launch the same kernels.
         """
-        self._inputs[: len(inputs)].copy_(inputs, non_blocking=True)
         if key not in self.captured:
             self._counts["graph_misses"] += 1
             if key not in self._compiled:  # kernels cannot be compiled during a capture
@@ -43,7 +46,8 @@ class StepGraphs:
     def prepare(self, key: Hashable, forward: Forward, inputs: Tensor, output: Tensor) -> None:
         """Compile and capture now, so that the first real step of this kind does not wait."""
         self._compiled.discard(key)
-        self.run(key, forward, inputs, output)
+        self.upload(inputs)
+        self.run(key, forward, output)
         self._capture(key, forward, output)
 
     def clear(self) -> None:

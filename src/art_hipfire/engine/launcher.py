@@ -17,7 +17,7 @@ from hipfire_kernels import ops
 from hipfire_kernels.layout import Segment, Segments
 from hipfire_kernels.short_step import Ints, SpanLimits, StepShape, aligned, row_positions, segments_needed
 
-_MOST_COLUMNS = 9
+_MOST_COLUMNS = 7
 _PREPARED_ROWS = 64  # decode steps up to this size get their graphs at the start, and others on demand
 _PREPARED_DRAFTS = ((64, 16), (32, 8), (16, 8))  # and so do these (rows, segments) of steps with drafts
 
@@ -47,23 +47,31 @@ class StepLauncher:
             size = _MOST_COLUMNS * aligned(rows) + largest.size(largest.partials + 1)
             self._graphs = StepGraphs(torch.empty(size, dtype=torch.int32, device=self._device), counts)
 
-    def run(self, program: StepProgram, columns: Any, segments: Ints) -> Tensor:
-        """Start `program` on `columns` [columns, rows]. The next call may overwrite the result."""
+    def stage(
+        self, program: StepProgram, columns: Any, segments: Ints, furthest: Ints | None = None
+    ) -> Callable[[], Tensor]:
+        """Upload `columns` [columns, rows], and return a function that starts `program` on them.
+
+        It may be called repeatedly until the next `stage`. Each call may overwrite the result of the last.
+        `furthest` is as in `StepShape.pack`.
+        """
         rows = len(columns[0])
-        shape, in_graph = self._short_shape(segments, rows)
-        padded = _blank_columns(program, shape.rows if shape else rows)
+        shape, in_graph = self._short_shape(segments, rows, furthest)
+        padded = _blank_columns(program.padding, shape.rows if shape else rows)
         _split_columns(program, padded, shape.rows if shape else rows)[: len(columns), :rows] = columns
         if shape is None:
-            return self._run_long(program, padded, rows, list(map(Segment._make, segments.tolist())))
-        inputs = self.pinned(padded, shape.pack(segments, program.page_table))
+            return self._stage_long(program, padded, rows, list(map(Segment._make, segments.tolist())))
+        inputs = self.pinned(padded, shape.pack(segments, program.page_table, furthest))
         forward = partial(_forward_short, program, shape)
-        if self._graphs and in_graph:
-            return self._graphs.run((program, shape), forward, inputs, program.output)[:rows]
-        return forward(inputs.to(self._device, non_blocking=True))
+        graphs = self._graphs
+        if graphs and in_graph:
+            graphs.upload(inputs)
+            return lambda: graphs.run((program, shape), forward, program.output)[:rows]
+        return partial(forward, inputs.to(self._device, non_blocking=True))
 
     def compile_long(self, program: StepProgram, rows: int, segments: list[Segment]) -> Tensor:
         """Run padding rows as a long step, which compiles the kernels for so many rows."""
-        return self._run_long(program, _blank_columns(program, rows), rows, segments)
+        return self._stage_long(program, _blank_columns(program.padding, rows), rows, segments)()
 
     def compile_decode(self, program: StepProgram, rows: int) -> None:
         """The same for a short step of single rows."""
@@ -101,13 +109,14 @@ class StepLauncher:
         np.concatenate(arrays, out=joined.numpy())
         return joined
 
-    def _short_shape(self, segments: Ints, rows: int) -> tuple[StepShape | None, bool]:
+    def _short_shape(self, segments: Ints, rows: int, furthest: Ints | None) -> tuple[StepShape | None, bool]:
         """Return the shape under which the step runs as a short one, and whether that is a graph's shape."""
         mixed = rows > len(segments)
         if not self._limits or rows > self._plan.graph_rows:
             return None, False
-        positions = row_positions(segments) if mixed else segments[:, 2]
-        partials = rows + int((positions // self._limits.keys).sum())
+        if furthest is None:
+            furthest = row_positions(segments) if mixed else segments[:, 2]
+        partials = rows + int((furthest // self._limits.keys).sum())
         needed = segments_needed(segments, rows) if mixed else rows
         padded = self._graph_shape(rows, needed, mixed)
         if partials > padded.partials and mixed:
@@ -124,12 +133,14 @@ class StepLauncher:
         return StepShape(rows, padded_segments(segments, mixed), partials, mixed, self._limits)
 
     def _blank_inputs(self, program: StepProgram, shape: StepShape) -> Tensor:
-        return self.pinned(_blank_columns(program, shape.rows), shape.blank())
+        return self.pinned(_blank_columns(program.padding, shape.rows), shape.blank())
 
-    def _run_long(self, program: StepProgram, columns: Ints, rows: int, segments: list[Segment]) -> Tensor:
+    def _stage_long(
+        self, program: StepProgram, columns: Ints, rows: int, segments: list[Segment]
+    ) -> Callable[[], Tensor]:
         inputs = self.upload(columns, np.array(segments).ravel())
         table = inputs[len(columns) :].view(len(segments), -1)
-        return program.forward(_split_columns(program, inputs, rows), Segments(segments, table))
+        return partial(program.forward, _split_columns(program, inputs, rows), Segments(segments, table))
 
 
 def _forward_short(program: StepProgram, shape: StepShape, inputs: Tensor) -> Tensor:
@@ -137,8 +148,8 @@ def _forward_short(program: StepProgram, shape: StepShape, inputs: Tensor) -> Te
     return program.forward(_split_columns(program, inputs, shape.rows), shape.unpack(lists))
 
 
-def _blank_columns(program: StepProgram, rows: int) -> Ints:
-    return np.array(program.padding, np.int32).repeat(aligned(rows))
+def _blank_columns(padding: tuple[int, ...], rows: int) -> Ints:
+    return np.array(padding, np.int32).repeat(aligned(rows))
 
 
 def _split_columns(program: StepProgram, inputs: Any, rows: int) -> Any:

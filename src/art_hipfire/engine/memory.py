@@ -90,6 +90,16 @@ class MemoryPlan:
         return -(-self.state_bytes // max(self.token_bytes, 1))
 
     @property
+    def drafting_sequences(self) -> int:
+        """The most sequences that have drafts in one step."""
+        return min(self.slots, MAX_VERIFIED_ROWS // 2)
+
+    @property
+    def draft_pages(self) -> int:
+        """The pages after `kv_tokens` in an MTP head's pool, for the keys and values of its own drafts."""
+        return self.drafting_sequences * self.max_drafts
+
+    @property
     def pool_bytes(self) -> int:
         """The device memory of the KV pages and the state slots, without borrowed ones."""
         return self.kv_tokens * self.token_bytes + self.states * self.state_bytes

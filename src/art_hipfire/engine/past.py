@@ -25,8 +25,13 @@ class DevicePools:
         empty = network.embedding.new_empty
         self.table = torch.zeros(plan.slots + 1, plan.context, dtype=torch.int32, device=network.device)
         self.kv: list[Tensor | Q8Pool] = []
-        for attention in cached_layers(network):
-            shape = plan.kv_tokens + 1, attention.kv_heads, attention.head_dim
+        for layer, attention in enumerate(cached_layers(network)):
+            of_mtp_head = layer == len(config.kv_layers)
+            shape = (
+                plan.kv_tokens + 1 + plan.draft_pages * of_mtp_head,
+                attention.kv_heads,
+                attention.head_dim,
+            )
             self.kv.append(Q8Pool.empty(*shape, network.device) if config.kv_q8 else empty(2, *shape))
         self.conv_states: list[Tensor] = []
         self.states: list[Tensor] = []

@@ -91,12 +91,12 @@ class ModelRunner:
         columns = (
             np.concatenate([slot.sequence.buffer[start:end] for slot, start, end, _, _ in chunks]),
             positions,
-            self.page_table.ravel()[table_indices],
+            self.page_table.take(table_indices),
             table_indices,
-            np.repeat([chunk.slot.lora_index for chunk in chunks], lengths),
+            np.array([chunk.slot.lora_index for chunk in chunks]).repeat(lengths),
             *(self.hook.hook_columns(segments, positions) if self.hook else ()),
         )
-        return self.launcher.run(self._program, columns, segments)
+        return self.launcher.stage(self._program, columns, segments, positions)()
 
     def resize_states(self, count: int, transfers: deque[HostTransfer]) -> None:
         """Make the pending transfers, and then give the pools `count` state slots."""
@@ -115,16 +115,17 @@ class ModelRunner:
                 return self._network.logits(hidden, self._lora_slots.head_view(indices))
         return self._network.logits(hidden, {})
 
-    def select_rows(self, hidden: Tensor, rows: list[int]) -> Tensor:
-        """Return the given rows of `hidden`. `rows` must be ascending."""
-        if len(rows) == len(hidden):
-            return hidden
-        return hidden.index_select(0, self.launcher.upload(np.array(rows)))
+    def select_rows(self, tensor: Tensor, rows: list[int]) -> Tensor:
+        """Return the given rows of a tensor on the device, without waiting for it."""
+        if rows == list(range(len(tensor))):
+            return tensor
+        return tensor.index_select(0, self.launcher.upload(np.array(rows)))
 
     def hold_tokens(self, tokens: Tensor) -> range:
         """Keep tokens on the device, and return negative ids that stand for them in the next `run`."""
-        self._held[: len(tokens)].copy_(tokens, non_blocking=True)
-        return range(-len(self._held), len(tokens) - len(self._held))
+        count, room = tokens.shape[0], self._held.shape[0]
+        self._held[:count].copy_(tokens, non_blocking=True)
+        return range(-room, count - room)
 
     def _load_loras(self, chunks: list[ScheduledChunk]) -> None:
         adapters = {chunk.slot.lora_index: chunk.slot.sequence.adapter for chunk in chunks}

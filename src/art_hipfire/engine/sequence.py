@@ -128,6 +128,7 @@ class Sequence:
     def _output(self, last: bool) -> SampleChunk:
         unsent = list(self._unsent)
         ids, logprobs, reshaped, kept, tops = zip(*unsent, strict=True) if unsent else [()] * 5
+        is_reshaped = self.params.reshaped
         return SampleChunk(
             ids,
             logprobs,
@@ -135,8 +136,8 @@ class Sequence:
             cached_tokens=self._cached_tokens or 0,
             finish=self.finish if last else None,
             top_logprobs=tops if self.params.top_logprobs else (),
-            reshaped_logprobs=reshaped if self.params.reshaped else (),
-            kept_counts=kept if self.params.reshaped else (),
+            reshaped_logprobs=reshaped if is_reshaped else (),
+            kept_counts=kept if is_reshaped else (),
             prompt_logprobs=tuple(self.prompt_logprobs),
         )
 

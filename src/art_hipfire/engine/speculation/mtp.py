@@ -1,7 +1,8 @@
 """Drafts with the model's own multi-token prediction head, under the noise that the engine's draw will have.
 
 The head's entry at position t depends on the hidden state at t and on token t + 1. It lies in the page of
-token t + 1, so the prefix cache shares, evicts and spills it with that token's other keys and values.
+token t + 1, so the prefix cache shares, evicts and spills it with that token's other keys and values. The
+passes run before their tokens have pages, so they write to pages of their own.
 """
 
 import weakref
@@ -16,18 +17,19 @@ from art_hipfire.engine.launcher import StepProgram
 from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, MemoryPlan
 from art_hipfire.engine.past import PagedPast
 from art_hipfire.engine.runner import ModelRunner
-from art_hipfire.engine.sampling import noise_key
+from art_hipfire.engine.sampling import SampledTokens, noise_key
 from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.slot import ScheduledChunk, Slot
 from art_hipfire.engine.speculation.drafter import DraftOffer
+from art_hipfire.engine.speculation.verification import draws_and_drafts
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Segments
-from hipfire_kernels.short_step import Ints
+from hipfire_kernels.short_step import Ints, aligned
 
-# For each row: token (-1 for the previous pass's draft), position, page, index in the flat page table, row of
-# the hidden state, 1 / temperature as float32, and the two halves of the noise's key.
-_PADDING = (0, 0, 0, 0, 0, 0, 0, 0)
+# What a pass takes for one row: its token's position, that position in the head's page table, which starts at
+# the second token, the page, the index in the flat page table, and the two halves of the noise's key.
+_PASS_FIELDS = 6
 
 
 class MtpDrafter:
@@ -42,19 +44,26 @@ class MtpDrafter:
         self._head = network.mtp
         self._runner = runner
         self._context = plan.context
-        self._most_rows = min(plan.slots, MAX_VERIFIED_ROWS // 2)
+        self._most_rows = plan.drafting_sequences
+        self._max_drafts = plan.max_drafts
+        self._first_draft_page = plan.kv_tokens + 1
         # Each slot has a ring with the hidden states of its last positions, which outlasts rejected drafts.
-        # After the rings come the states that the head itself gave in its last pass.
         self._ring = plan.max_drafts + 2
-        self._own_states = (plan.slots + 1) * self._ring
-        self._hidden = network.embedding.new_zeros(
-            self._own_states + MAX_VERIFIED_ROWS, network.config.hidden
-        )
-        self._drafts = runner.pools.table.new_zeros(MAX_VERIFIED_ROWS)
+        self._hidden = network.embedding.new_zeros((plan.slots + 1) * self._ring, network.config.hidden)
         self._followed: weakref.WeakSet[Slot] = weakref.WeakSet()
+
+        # A pass reads these three for each row, and updates them for the next pass.
+        self._tokens = runner.pools.table.new_zeros(MAX_VERIFIED_ROWS)
+        self._states = network.embedding.new_zeros(MAX_VERIFIED_ROWS, network.config.hidden)
+        self._cursors = runner.pools.table.new_zeros(MAX_VERIFIED_ROWS)  # into `_fields`
+        # This has the fields of every position that a row may draft from, after zeros for padding rows.
+        self._fields = runner.pools.table.new_zeros((1 + self._most_rows) * 2 * plan.max_drafts, _PASS_FIELDS)
+        self._drafts = self._tokens[:, None]  # [rows, depth] of the last `start`
+        self._rows: dict[int, int] = {}  # by the id of the slot, which this must not keep alive
+
         proxy = weakref.proxy(self)  # A cycle would keep the weights and the pools after the engine closes.
         forward = partial(MtpDrafter._pass, proxy)
-        self._program = StepProgram(forward, _PADDING, runner.page_table[:, 1:], self._drafts)
+        self._program = StepProgram(forward, (0,), runner.page_table[:, 1:], self._tokens)
         runner.hook = proxy
 
     def offer(self, sequences: list[Sequence], depth: int) -> DraftOffer:
@@ -62,36 +71,36 @@ class MtpDrafter:
         kinds = np.array([not sequence.params.temperature for sequence in sequences], int)
         return DraftOffer(np.full(len(sequences), depth), kinds)
 
+    def start(self, slots: list[Slot], sampled: SampledTokens, depth: int) -> None:
+        """Start the passes. Only the device knows yet how many of the running step's drafts are right."""
+        sequences = [slot.sequence for slot in slots]
+        numbers, lengths = np.array([(slot.number, slot.sequence.length) for slot in slots]).T
+        rows, drafts = draws_and_drafts(sequences, sampled.sequences)
+        # The newest token is at `lengths` if no draft is right, and a position later for each that is.
+        offsets = np.arange(rows.shape[1] - 1 + depth)
+        positions = np.minimum(lengths[:, None] + offsets, self._context - 1)
+        entries = self._upload_fields(sequences, numbers, positions)
+        states = numbers[:, None] * self._ring + (positions - 1) % self._ring
+
+        outcomes = np.stack([rows, drafts, states[:, : rows.shape[1]], entries[:, : rows.shape[1]]])
+        on_device = self._runner.launcher.upload(outcomes.ravel()).view(outcomes.shape)
+        on_device[0] = sampled.tokens[on_device[0]]
+        accepted = (on_device[0] == on_device[1]).cumprod(1).sum(1, keepdim=True)
+        tokens, _, state_rows, cursors = on_device.take_along_dim(accepted[None], 2)[..., 0]
+        self._tokens[: len(slots)] = tokens
+        torch.index_select(self._hidden, 0, state_rows, out=self._states[: len(slots)])
+        self._cursors.zero_()[: len(slots)] = cursors
+
+        segments = np.zeros((len(slots), 6), np.int32)
+        segments[:, :4].T[:] = np.arange(len(slots)), np.ones(len(slots)), lengths - 1, numbers
+        scales = np.array([[1 / (x.params.temperature or 1.0) for x in sequences]], np.float32).view(np.int32)
+        run_pass = self._runner.launcher.stage(self._program, scales, segments, positions[:, -1] - 1)
+        self._drafts = torch.stack([run_pass().clone() for _ in range(depth)], 1)
+        self._rows = {id(slot): row for row, slot in enumerate(slots)}
+
     def draft(self, chunks: list[ScheduledChunk]) -> Tensor:
-        """Start the passes. A chunk with fewer drafts than the others repeats its last position."""
-        sequences = [chunk.slot.sequence for chunk in chunks]
-        slots, lengths, counts, tokens = np.array(
-            [
-                (chunk.slot.number, x.length, chunk.drafts, x.last_token)
-                for chunk, x in zip(chunks, sequences, strict=True)
-            ]
-        ).T
-        scales = np.array([1 / (x.params.temperature or 1.0) for x in sequences], np.float32).view(np.int32)
-        rows = np.arange(len(chunks))
-        states = slots * self._ring + (lengths - 2) % self._ring
-        segments = np.zeros((len(chunks), 6), np.int32)
-        segments[:, 0] = rows
-        segments[:, 1] = 1
-        segments[:, 3] = slots
-        drafts = []
-        for depth in range(counts.max()):
-            drafted_at = lengths + np.minimum(depth, counts - 1)
-            positions = drafted_at - 1  # of the input tokens
-            segments[:, 2] = positions - 1  # The head's page table starts at the second token.
-            table_indices = slots * self._context + positions
-            pages = self._runner.page_table.ravel()[table_indices]
-            keys = np.array(list(map(noise_key, sequences, drafted_at.tolist())), np.int64)
-            halves = keys.view(np.int32).reshape(-1, 2).T
-            columns = tokens, positions, pages, table_indices, states, scales, *halves
-            drafts.append(self._runner.launcher.run(self._program, columns, segments).clone())
-            tokens = np.full_like(tokens, -1)
-            states = self._own_states + rows
-        return torch.stack(drafts, 1)
+        """Return what the passes will have drafted."""
+        return self._runner.select_rows(self._drafts, [self._rows[id(chunk.slot)] for chunk in chunks])
 
     def follow(self, chunks: list[ScheduledChunk]) -> None:
         """Clear a new slot's ring. No hidden state is cached, so the entry after a hit starts from zeros."""
@@ -100,7 +109,7 @@ class MtpDrafter:
             self._followed.update(new)
             numbers = self._runner.launcher.upload(np.array([slot.number for slot in new]))
             # Assigning 0 through an index would copy it to the GPU, and wait for the step before.
-            self._hidden[: self._own_states].unflatten(0, (-1, self._ring)).index_fill_(0, numbers.long(), 0)
+            self._hidden.unflatten(0, (-1, self._ring)).index_fill_(0, numbers.long(), 0)
 
     def finish(self, sequence: Sequence) -> None:
         """The head learns nothing from earlier sequences."""
@@ -142,15 +151,36 @@ class MtpDrafter:
         ops.store_kv(k, v, past.pools.kv[-1], past.pages)
         self._hidden[targets] = hidden
 
+    def _upload_fields(
+        self, sequences: list[Sequence], slots: np.ndarray, positions: np.ndarray
+    ) -> np.ndarray:
+        """Fill in `_fields` for positions [sequences, offsets], and return where each one's lie."""
+        count, offsets = positions.shape
+        fields = np.empty((count, offsets, _PASS_FIELDS), np.int32)
+        fields[..., 0] = positions
+        fields[..., 1] = positions - 1
+        own_pages = self._first_draft_page + np.arange(count)[:, None] * self._max_drafts
+        fields[..., 2] = own_pages + positions % self._max_drafts
+        fields[..., 3] = slots[:, None] * self._context + positions
+        pairs = zip(sequences, positions.tolist(), strict=True)
+        fields.view(np.int64)[..., 2] = [[noise_key(x, at + 1) for at in own] for x, own in pairs]
+        first = self._max_drafts
+        pinned = self._runner.launcher.pinned(fields.ravel())
+        self._fields[first:].view(-1)[: fields.size].copy_(pinned, non_blocking=True)
+        return first + np.arange(positions.size).reshape(positions.shape)
+
     def _pass(self, columns: Tensor, segments: Segments) -> Tensor:
-        tokens, positions, pages, table_indices, states, scales = columns[:6]
-        rows = len(tokens)
+        scales = columns[0].view(torch.float32)
+        rows = len(scales)
+        cursors = self._cursors[: aligned(rows)]
+        positions, table_positions, pages, table_indices = self._fields.T[:4].index_select(1, cursors)[
+            :, :rows
+        ]
+        keys = self._fields.view(torch.int64)[:, 2].index_select(0, cursors[:rows])
+        cursors += 1
         pools = self._runner.pools
         pools.table.view(-1)[table_indices] = pages
-        tokens = torch.where(tokens < 0, self._drafts[:rows], tokens)
-        past = PagedPast(pools, pools.table[:, 1:], segments, pages)
-        hidden = self._head(tokens, self._hidden[states], positions, past)
-        self._hidden[self._own_states :][:rows] = hidden
-        keys = torch.stack([columns[6], columns[7]], 1).view(torch.int64)[:, 0]
-        self._drafts[:rows], _ = ops.sample(self._head.logits(hidden), scales.view(torch.float32), None, keys)
-        return self._drafts[:rows]
+        past = PagedPast(pools, pools.table[:, 1:], segments.moved_to(table_positions), pages)
+        hidden = self._states[:rows] = self._head(self._tokens[:rows], self._states[:rows], positions, past)
+        self._tokens[:rows], _ = ops.sample(self._head.logits(hidden), scales, None, keys)
+        return self._tokens[:rows]

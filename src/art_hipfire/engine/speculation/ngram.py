@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from art_hipfire.engine.sampling import SampledTokens
 from art_hipfire.engine.sequence import Sequence
-from art_hipfire.engine.slot import ScheduledChunk
+from art_hipfire.engine.slot import ScheduledChunk, Slot
 from art_hipfire.engine.speculation.drafter import DraftOffer
 from art_hipfire.engine.speculation.ngram_index import PRIOR_ACCEPTANCE, NgramIndex
 
@@ -27,6 +28,9 @@ class NgramDrafter:
         self._rows = {id(sequence): row for row, sequence in enumerate(sequences)}
         unknown = np.array([sequence.has_placeholder for sequence in sequences])
         return DraftOffer((lengths - unknown).clip(0, depth), kinds)
+
+    def start(self, slots: list[Slot], sampled: SampledTokens, depth: int) -> None:
+        """There is nothing to start on the device."""
 
     def draft(self, chunks: list[ScheduledChunk]) -> Tensor:
         """Return what the last offer found."""

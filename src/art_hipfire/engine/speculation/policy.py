@@ -16,9 +16,10 @@ _REMEMBERED_DRAFTS = 100
 _EVIDENCE_DECAY = 0.995  # in each step; it makes drafts that failed get another try
 _AGEING_STEPS = 16  # that are taken together while nothing is drafted
 
-# What each of `_features` costs before anything is measured, in steps of one row.
-_GPU_COSTS = (1, 0.004, 0.001, 0.12, 0.002, 0.12, 0.001, 0.0005, 0.08)
-_CPU_COSTS = (1, 0.01, 0.08, 0.01, 0.001, 0.02, 0.002, 0.01, 0.1)
+# What each of `_features` costs before anything is measured, in steps of one row: in a plain step, and in one
+# with drafts. That one also pays for the host's work, which a plain step overlaps.
+_GPU_COSTS = (1, 0.004, 0.001, 0.1, 0.0025, 0, 0), (1.1, 0.007, 0.001, 0.1, 0.0025, 0.001, 0.06)
+_CPU_COSTS = (1, 0.01, 0.08, 0.01, 0.001, 0, 0), (1.02, 0.012, 0.08, 0.01, 0.001, 0.01, 0.1)
 _SMALLEST_TILE = 16  # A GPU's products take a little longer for more rows than this,
 _MEMORY_BOUND_ROWS = 128  # and beyond these they grow with each row.
 _CALIBRATION_STEPS = 8
@@ -71,16 +72,41 @@ class AcceptanceRates:
         self.survival.cumsum(1, out=self.expected[:, 1:])
 
 
+class CostModel:
+    """A linear model of a step's relative time, which a Kalman filter fits to the steps that run."""
+
+    def __init__(self, prior: tuple[float, ...]) -> None:
+        self._prior = np.array(prior)
+        self._prior_covariance = np.diag(self._prior**2)
+        self._costs = self._prior.copy()
+        self._covariance = self._prior_covariance.copy()
+
+    def predict(self, features: tuple[int, ...]) -> float:
+        """Return the time of a step with these features."""
+        return sum(map(operator.mul, self._costs.tolist(), features))
+
+    def update(self, features: tuple[int, ...], time: float) -> None:
+        """Learn from the time that a step took."""
+        predicted = self.predict(features)
+        # A pause of the whole process says nothing about the step, so a surprise counts only so far.
+        error = min(max(time - predicted, -0.5 * predicted), 0.5 * predicted)
+        spread = self._covariance @ features
+        gain = spread / (spread @ features + (_TIMING_NOISE * predicted) ** 2)
+        self._costs += gain * error + _COST_DRIFT * (self._prior - self._costs)
+        np.maximum(self._costs, 0.01 * self._prior, out=self._costs)
+        self._covariance += _COST_DRIFT * (self._prior_covariance - self._covariance) - gain[:, None] * spread
+
+
 class StepCosts:
-    """A linear model of a step's time, which a Kalman filter fits to the steps that run."""
+    """The times of plain steps and of steps with drafts.
+
+    Each has a model of its own. Otherwise a long spell of drafts would drag the plain estimate up with it.
+    """
 
     def __init__(self, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
-        self._prior = np.array(_GPU_COSTS if on_gpu else _CPU_COSTS)
-        self._prior_covariance = np.diag((2 * self._prior) ** 2)
-        self._costs = self._prior.copy()
-        self._covariance = self._prior_covariance.copy()
-        self._first_steps: list[tuple[np.ndarray, float]] = []
+        self._plain, self._drafted = map(CostModel, _GPU_COSTS if on_gpu else _CPU_COSTS)
+        self._first_steps: list[tuple[tuple[int, ...], float]] = []
         self._steps_since_plain = 0
         self._unit = 0.0  # the seconds that a cost of 1 stands for
 
@@ -91,7 +117,8 @@ class StepCosts:
 
     def predict(self, sequences: int, rows: int, drafts: int, passes: int) -> float:
         """Return the relative time of a step."""
-        return sum(map(operator.mul, self._costs.tolist(), self._features(sequences, rows, drafts, passes)))
+        model = self._drafted if drafts else self._plain
+        return model.predict(self._features(sequences, rows, drafts, passes))
 
     def draft_cost(self, rows: int) -> float:
         """Return what each further draft adds to a step of about so many rows, on average."""
@@ -100,33 +127,20 @@ class StepCosts:
 
     def record(self, sequences: int, rows: int, drafts: int, passes: int, seconds: float) -> None:
         """Learn from one step. `rows` includes the drafts, and `passes` are those of a drafting model."""
-        features = np.array(self._features(sequences, rows, drafts, passes), float)
+        features = self._features(sequences, rows, drafts, passes)
         self._steps_since_plain = self._steps_since_plain + 1 if drafts else 0
         if self._unit:
-            self._update(features, seconds)
-            return
-        self._first_steps.append((features, seconds))
-        if len(self._first_steps) == _CALIBRATION_STEPS:
-            self._unit = statistics.median(time / (own @ self._prior) for own, time in self._first_steps)
-            for step in self._first_steps:
-                self._update(*step)
-
-    def _update(self, features: np.ndarray, seconds: float) -> None:
-        predicted = features @ self._costs
-        # A pause of the whole process says nothing about the step, so a surprise counts only so far.
-        error = min(max(seconds / self._unit - predicted, -0.5 * predicted), 0.5 * predicted)
-        spread = self._covariance @ features
-        gain = spread / (features @ spread + (_TIMING_NOISE * predicted) ** 2)
-        self._costs += gain * error + _COST_DRIFT * (self._prior - self._costs)
-        np.maximum(self._costs, 0.01 * self._prior, out=self._costs)
-        self._covariance += _COST_DRIFT * (self._prior_covariance - self._covariance) - gain[:, None] * spread
+            (self._drafted if drafts else self._plain).update(features, seconds / self._unit)
+        elif not drafts:
+            self._first_steps.append((features, seconds))
+        if not self._unit and len(self._first_steps) == _CALIBRATION_STEPS:
+            self._unit = statistics.median(time / self._plain.predict(own) for own, time in self._first_steps)
+            for own, time in self._first_steps:
+                self._plain.update(own, time / self._unit)
 
     def _features(self, sequences: int, rows: int, drafts: int, passes: int) -> tuple[int, ...]:
-        """A step that verifies also pays for the host's work, which a plain step overlaps."""
         rows = padded_rows(rows, mixed=True) if self._on_gpu else rows
-        products = rows, rows > _SMALLEST_TILE, max(rows - _MEMORY_BOUND_ROWS, 0)
-        verifies = drafts > 0
-        return 1, sequences, *products, verifies, verifies * sequences, drafts, passes
+        return 1, sequences, rows, rows > _SMALLEST_TILE, max(rows - _MEMORY_BOUND_ROWS, 0), drafts, passes
 
 
 class DepthPolicy:
@@ -151,24 +165,24 @@ class DepthPolicy:
             self.acceptance.age(self._unaged_steps)
             self._unaged_steps = 0
 
-    def choose(self, offer: DraftOffer, sequences: int, rows: int, most_drafts: int) -> np.ndarray:
+    def choose(self, offer: DraftOffer, sequences: int, most_drafts: int) -> np.ndarray:
         """Return how many of each offer's tokens to verify, which is zeros if a plain step is faster.
 
-        `sequences` and `rows` describe the step without drafts.
+        `sequences` counts all that run. Their prompt tokens are left out: drafts save none of that work.
         """
         best = np.zeros(len(offer.lengths), int)
-        if self.costs.needs_plain_step:
+        if self.costs.needs_plain_step or not offer.lengths.any():
             return best
-        plain = self.costs.predict(sequences, rows, 0, 0)
+        plain = self.costs.predict(sequences, sequences, 0, 0)
         # A draft must promise more than the whole batch would give in the time that the draft adds.
-        worthwhile = (self.acceptance.survival > self.costs.draft_cost(rows) * sequences / plain).sum(1)
+        worthwhile = (self.acceptance.survival > self.costs.draft_cost(sequences) * sequences / plain).sum(1)
         longest = np.minimum(offer.lengths, worthwhile[offer.kinds])
         counts = np.minimum(self._depths[: longest.max()], longest)  # [depths, offers]
         totals = counts.sum(1).tolist()
         gains = self.acceptance.expected[offer.kinds, counts].sum(1).tolist()
         best_speed_up = _LEAST_GAIN
         for depth, (drafts, gain) in enumerate(zip(totals, gains, strict=True), 1):
-            cost = self.costs.predict(sequences, rows + drafts, drafts, depth * self._runs_model)
+            cost = self.costs.predict(sequences, sequences + drafts, drafts, depth * self._runs_model)
             speed_up = (1 + gain / sequences) * plain / cost
             if speed_up > best_speed_up and drafts <= most_drafts:
                 best_speed_up = speed_up

@@ -2,17 +2,20 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from art_hipfire.engine.delivery import as_request_error
 from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, EngineSettings, MemoryPlan
 from art_hipfire.engine.runner import ModelRunner
+from art_hipfire.engine.sampling import SampledTokens
 from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.slot import ScheduledChunk, Slot
-from art_hipfire.engine.speculation.drafter import Drafter, DraftOffer
+from art_hipfire.engine.speculation.drafter import Drafter
 from art_hipfire.engine.speculation.mtp import MtpDrafter
 from art_hipfire.engine.speculation.ngram import NgramDrafter
 from art_hipfire.engine.speculation.policy import DepthPolicy, StepOutcome
@@ -20,7 +23,19 @@ from art_hipfire.models.decoder import Network
 
 _FRUITLESS_SHARE = 0.02  # the most of the engine's time that may go into offers which lead to no draft
 _SUSPENSION_SECONDS = 10.0  # without drafts, after a step with drafts ran out of memory
-_NO_STEP = (0.0, 0, -1)
+_Wanted = dict[Slot, tuple[int, int]]  # the number of each slot's drafts, and their kind
+
+
+class _StepEnd(NamedTuple):
+    """When a step's tokens arrived, with the engine's counts of steps and of graph misses by then."""
+
+    time: float
+    steps: int
+    misses: int
+    drafted: bool
+
+
+_NO_STEP = _StepEnd(0.0, 0, -1, False)
 
 
 class Speculator:
@@ -43,10 +58,10 @@ class Speculator:
         self._counts = counts
         self._next_offer_at = 0.0
         self._offer_seconds: deque[float] = deque(maxlen=2)  # One may include a wait for the interpreter.
-        self._kinds: dict[Sequence, int] = {}  # each sequence's kind of draft, until its step has started
+        self._wanted: _Wanted = {}  # for the next step
         self._running: StepOutcome | None = None  # the step that started last
         self._ended: StepOutcome | None = None  # a step that the policy has yet to learn from
-        self._previous_end = _NO_STEP  # when the last step ended: (time, steps, graph misses)
+        self._previous_end = _NO_STEP
 
     def warm_up(self) -> None:
         """Compile the drafter's kernels."""
@@ -55,22 +70,32 @@ class Speculator:
 
     def choose(self, running: Mapping[Sequence, Slot]) -> dict[Sequence, int]:
         """Return the drafts that the next step should verify for each sequence."""
-        started = time.perf_counter()
-        if not self.drafter or started < self._next_offer_at:
+        if self.drafter and not self.drafter.runs_model:
+            self._ask(self.drafter, filter(_is_decoding, running.values()), len(running))
+        if not self._wanted:
             return {}
-        drafts = self._choose(self.drafter, running)
-        self._offer_seconds.append(time.perf_counter() - started)
-        if not drafts and not self._fixed_depth:
-            self._next_offer_at = started + min(self._offer_seconds) / _FRUITLESS_SHARE
+        rows = sum(sequence.tokens_to_compute - slot.computed for sequence, slot in running.items())
+        room = self._most_drafts(len(running), rows)
+        depth = max(self._wanted.values())[0]
+        drafts = {}
+        for slot, (count, _) in self._wanted.items():
+            sequence = slot.sequence
+            # A slot's lag takes the place of drafts, so that no chunk is longer than the deepest draft's.
+            # The token that is drawn after the last draft must fit too.
+            count = min(count, depth - slot.lag, sequence.capacity - sequence.length - 1, room)
+            if count > 0 and running.get(sequence) is slot and _is_decoding(slot):
+                drafts[sequence] = count
+                room -= count
         return drafts
 
     def suspend(self) -> None:
         """Draft nothing for a while."""
+        self._wanted = {}
         self._next_offer_at = time.perf_counter() + _SUSPENSION_SECONDS
 
     @contextmanager
     def drafting(self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk]) -> Generator[None]:
-        """Surround the start of a forward pass. The drafts are placeholders within, and real tokens after.
+        """Surround the start of a forward pass. Drafts from the device are placeholders within it.
 
         So the host packs and starts the pass while the device is still drafting.
         """
@@ -80,7 +105,11 @@ class Speculator:
             yield
             return
         tokens = self.drafter.draft(drafted)
-        _write_drafts(drafted, np.reshape(self._runner.hold_tokens(tokens.flatten()), tokens.shape))
+        if not self.drafter.runs_model:
+            _write_drafts(drafted, tokens.numpy())
+            yield
+            return
+        _write_drafts(drafted, np.array(self._runner.hold_tokens(tokens.flatten())).reshape(tokens.shape))
         on_host = tokens.to("cpu", non_blocking=True)
         ready = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
         yield
@@ -88,8 +117,10 @@ class Speculator:
             ready.synchronize()
         _write_drafts(drafted, on_host.numpy())
 
-    def step_started(self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk]) -> None:
-        """Note a step that samples. The policy learns from the step before now, while the device is busy."""
+    def step_started(
+        self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk], sampled: SampledTokens
+    ) -> None:
+        """Note a step that samples. While the device is busy, learn from the last and draft for the next."""
         if not self.drafter:
             return
         if self._ended:
@@ -98,21 +129,35 @@ class Speculator:
         self._running = StepOutcome(
             sequences=len(chunks),
             rows=sum(chunk.end - chunk.start for chunk in chunks),
-            kinds=[self._kinds[chunk.slot.sequence] for chunk in drafted],
+            kinds=[self._wanted[chunk.slot][1] for chunk in drafted],
             drafts=[chunk.drafts for chunk in drafted],
         )
-        self._kinds = {}  # or it would keep finished sequences alive, and their adapters
+        self._wanted = {}
+        if self.drafter.runs_model:
+            drawing = set(sampled.sequences)
+            self._ask(self.drafter, (x.slot for x in chunks if x.slot.sequence in drawing), len(chunks))
+        if self._wanted:
+            try:
+                self.drafter.start(list(self._wanted), sampled, depth=max(self._wanted.values())[0])
+            except Exception as error:
+                as_request_error(error)  # raises, unless memory ran out
+                self.suspend()
 
     def step_ended(self, accepted: list[int]) -> None:
         """Note that the step's tokens have arrived, and how many of each chunk's drafts were right."""
         step = self._ended = self._running
         if not step:
             return
-        then, steps, misses = self._previous_end
-        now = self._previous_end = time.perf_counter(), self._counts["steps"], self._counts["graph_misses"]
+        last = self._previous_end
+        end = _StepEnd(
+            time.perf_counter(), self._counts["steps"], self._counts["graph_misses"], bool(accepted)
+        )
+        self._previous_end = end
         # The time between two ends is a step's only if one step started in it, and no graph had to be made.
-        if now[1:] == (steps + 1, misses) and step.rows <= self._plan.graph_rows:
-            step.seconds = now[0] - then
+        # A plain step after drafts could not overlap, and would make plain steps look slower than they are.
+        is_typical = (end.steps, end.misses) == (last.steps + 1, last.misses) and end.drafted >= last.drafted
+        if is_typical and step.rows <= self._plan.graph_rows:
+            step.seconds = end.time - last.time
         if accepted:
             step.accepted = accepted
             self._counts["drafted_tokens"] += sum(step.drafts)
@@ -122,40 +167,35 @@ class Speculator:
     def pause(self) -> None:
         """Note that the engine does something else now, so that this time is not taken for a step's."""
         self._previous_end = _NO_STEP
-        self._kinds = {}
+        self._wanted = {}  # or it would keep finished sequences alive, and their adapters
 
     def finish(self, sequence: Sequence) -> None:
         """Let the drafter learn from a sequence that has ended."""
         if self.drafter:
             self.drafter.finish(sequence)
 
-    def _choose(self, drafter: Drafter, running: Mapping[Sequence, Slot]) -> dict[Sequence, int]:
-        rows = sum(sequence.tokens_to_compute - slot.computed for sequence, slot in running.items())
-        most_drafts = min(self._plan.graph_rows - rows, MAX_VERIFIED_ROWS - len(running))
-        slots = [slot for slot in running.values() if _is_decoding(slot)] if most_drafts > 0 else []
+    def _ask(self, drafter: Drafter, candidates: Iterable[Slot], running: int) -> None:
+        """Get the drafter's offer, and let the policy decide how much of it is wanted."""
+        self._wanted = {}
+        started = time.perf_counter()
+        most_drafts = self._most_drafts(running, rows=running)
+        slots = list(candidates) if started >= self._next_offer_at and most_drafts > 0 else []
         if not slots:
-            return {}
+            return
         sequences = [slot.sequence for slot in slots]
-        lengths, kinds = drafter.offer(sequences, self._plan.max_drafts)
-        # The token that is drawn after the last draft must fit too.
-        lengths = np.minimum(lengths, [sequence.capacity - sequence.length - 1 for sequence in sequences])
-        lags = [slot.lag for slot in slots]
+        offer = drafter.offer(sequences, self._plan.max_drafts)
         if self._fixed_depth:
-            counts = np.where(lengths.cumsum() <= most_drafts, lengths, 0)
-        elif lengths.any():
-            offer = DraftOffer(lengths, kinds)
-            counts = self._policy.choose(offer, len(running), rows - sum(lags), most_drafts)
+            counts = np.where(offer.lengths.cumsum() <= most_drafts, offer.lengths, 0)
         else:
-            return {}
-        # A slot's lag takes the place of drafts, so that no chunk is longer than the deepest draft's.
-        depth = int(counts.max())
-        drafts = {
-            sequence: min(count, depth - lag)
-            for sequence, count, lag in zip(sequences, counts.tolist(), lags, strict=True)
-            if count and lag < depth
-        }
-        self._kinds = dict(zip(sequences, kinds.tolist(), strict=True)) if drafts else {}
-        return drafts
+            counts = self._policy.choose(offer, running, most_drafts)
+        offers = zip(slots, counts.tolist(), offer.kinds.tolist(), strict=True)
+        self._wanted = {slot: (count, kind) for slot, count, kind in offers if count}
+        self._offer_seconds.append(time.perf_counter() - started)
+        if not self._wanted and not self._fixed_depth:
+            self._next_offer_at = started + min(self._offer_seconds) / _FRUITLESS_SHARE
+
+    def _most_drafts(self, sequences: int, rows: int) -> int:
+        return min(self._plan.graph_rows - rows, MAX_VERIFIED_ROWS - sequences)
 
 
 def new_drafter(
@@ -179,4 +219,4 @@ def _is_decoding(slot: Slot) -> bool:
 def _write_drafts(chunks: list[ScheduledChunk], tokens: np.ndarray) -> None:
     for chunk, own in zip(chunks, tokens, strict=True):
         sequence = chunk.slot.sequence
-        sequence.buffer[sequence.length : chunk.end] = own[: chunk.drafts]
+        sequence.buffer[sequence.length : chunk.end] = own[: chunk.end - sequence.length]

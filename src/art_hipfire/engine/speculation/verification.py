@@ -1,6 +1,7 @@
 """Which drafts are drawn against, and which of them are accepted."""
 
 import math
+from collections import Counter
 from itertools import groupby, takewhile
 
 import numpy as np
@@ -57,6 +58,22 @@ def count_accepted(sequences: list[Sequence], tokens: list[SampledToken]) -> dic
             accepted += 1
         verdicts[sequence] = first, accepted
     return verdicts
+
+
+def draws_and_drafts(sequences: list[Sequence], drawing: list[Sequence]) -> np.ndarray:
+    """Lay out what `count_accepted` compares, for the device. `drawing` has the sequence of each draw.
+
+    Returns [2, sequences, most draws]: the rows of each sequence's draws, and the draft that each must equal
+    for the next to count. The last draw's is -1, and both are repeated to fill the array.
+    """
+    counts = Counter(drawing)
+    last_rows = dict(zip(drawing, range(len(drawing)), strict=True))
+    lasts, later = np.array([(last_rows[x], counts[x] - 1) for x in sequences]).T
+    found = np.full((2, len(sequences), later.max() + 1), -1)
+    found[0] = np.minimum((lasts - later)[:, None] + np.arange(found.shape[2]), lasts[:, None])
+    for drafts, sequence, count in zip(found[1], sequences, later.tolist(), strict=True):
+        drafts[:count] = sequence.buffer[sequence.length :][:count]
+    return found
 
 
 def _ordinary_drafts(sequence: Sequence, end: int) -> list[int]:
