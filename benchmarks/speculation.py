@@ -43,6 +43,7 @@ Rollout = Callable[[Model, int], Awaitable[art.Trajectory]]  # given the task's 
 Figures = dict[str, Any]
 WORKLOADS = ("sql", "edit", "mtp", "adapter", "lm_head")
 WARM_UP_BATCHES = 2
+SIZES = [(4, 6), (1, 6), (1, 1)]  # the groups in a batch, and the rollouts in a group
 
 
 @dataclass
@@ -150,9 +151,7 @@ async def edit(flags: argparse.Namespace) -> Figures:
     def rollout(model: Model, task: int) -> Awaitable[art.Trajectory]:
         return chat(model, file_edits.messages(task), 32 if flags.tiny else 320)
 
-    return await run_workload(
-        flags, "edit", flags.model, rollout, [(1, 2)] if flags.tiny else [(4, 6), (1, 6)]
-    )
+    return await run_workload(flags, "edit", flags.model, rollout, [(1, 2)] if flags.tiny else SIZES)
 
 
 async def mtp(flags: argparse.Namespace) -> Figures:
@@ -166,8 +165,7 @@ async def mtp(flags: argparse.Namespace) -> Figures:
     def rollout(model: Model, task: int) -> Awaitable[art.Trajectory]:
         return chat(model, mtp_pupil.MESSAGES, 32 if flags.tiny else mtp_pupil.REPLY_TOKENS)
 
-    sizes = [(1, 2)] if flags.tiny else [(4, 6), (1, 6), (1, 1)]
-    return await run_workload(flags, "mtp", str(folder), rollout, sizes)
+    return await run_workload(flags, "mtp", str(folder), rollout, [(1, 2)] if flags.tiny else SIZES)
 
 
 async def adapter(flags: argparse.Namespace) -> Figures:

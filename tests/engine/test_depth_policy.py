@@ -79,6 +79,28 @@ def test_a_drafter_that_turns_bad_is_turned_off_and_comes_back_when_it_recovers(
     assert simulate(policy, large_model, 8, 0.8)[0] > 1.8
 
 
+def test_a_long_spell_of_drafts_leaves_the_estimate_of_a_plain_step_alone():
+    costs = DepthPolicy(MtpDrafter, 7, on_gpu=True).costs
+    for _ in range(8):
+        costs.record(64, 64, 0, 0, 0.010)
+    plain = costs.predict(64, 64, 0, 0)
+    for _ in range(200):
+        costs.record(64, 256, 192, 3, 0.040)
+    assert costs.predict(64, 64, 0, 0) == plain
+    assert costs.predict(64, 256, 192, 3) == pytest.approx(4 * plain, rel=0.05)
+
+
+@pytest.mark.parametrize(("copying", "drafts"), [(4, False), (8, True)])
+def test_dear_steps_are_not_taken_for_half_of_a_batch(copying, drafts):
+    """The batch would get far more tokens a second, but its other half would end later."""
+    policy = DepthPolicy(SimpleNamespace(prior_acceptance=np.array([0.9]), runs_model=False), 7, on_gpu=True)
+    for _ in range(50):
+        policy.costs.record(8, 8, 0, 0, 0.001)
+        policy.costs.record(8, 48, 40, 0, 0.0018)
+    offer = DraftOffer(7 * (np.arange(8) < copying), np.zeros(8, int))
+    assert policy.choose(offer, 8, 500).any() == drafts
+
+
 def speed_up_with_lag(policy, sequences, accuracy, row_cost):
     """As on a CPU with a recurrent model: after a wrong draft, the step's tokens displace the next drafts."""
     rng = np.random.default_rng(0)

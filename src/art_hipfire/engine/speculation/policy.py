@@ -1,4 +1,4 @@
-"""How many tokens to draft for each sequence: as many as give the most tokens a second, by measurement."""
+"""How many tokens to draft for each sequence: as many as finish the batch soonest, by measurement."""
 
 import operator
 import statistics
@@ -10,6 +10,7 @@ from art_hipfire.engine.graphs import padded_rows
 from art_hipfire.engine.speculation.drafter import Drafter, DraftOffer
 
 _LEAST_GAIN = 1.04  # a smaller predicted speed-up is within the error of the measurements
+_MEAN_POWER = -3  # of the power mean; 1 would be the arithmetic mean, and minus infinity the minimum
 
 _PRIOR_DRAFTS = 2  # how many measured drafts the prior is worth
 _REMEMBERED_DRAFTS = 100
@@ -179,11 +180,13 @@ class DepthPolicy:
         longest = np.minimum(offer.lengths, worthwhile[offer.kinds])
         counts = np.minimum(self._depths[: longest.max()], longest)  # [depths, offers]
         totals = counts.sum(1).tolist()
-        gains = self.acceptance.expected[offer.kinds, counts].sum(1).tolist()
+        # A batch ends with its slowest sequence, so the mean of their gains leans towards the lowest.
+        tokens = 1 + self.acceptance.expected[offer.kinds, counts]
+        gains = ((tokens**_MEAN_POWER).mean(1) ** (1 / _MEAN_POWER)).tolist()
         best_speed_up = _LEAST_GAIN
         for depth, (drafts, gain) in enumerate(zip(totals, gains, strict=True), 1):
             cost = self.costs.predict(sequences, sequences + drafts, drafts, depth * self._runs_model)
-            speed_up = (1 + gain / sequences) * plain / cost
+            speed_up = gain * plain / cost
             if speed_up > best_speed_up and drafts <= most_drafts:
                 best_speed_up = speed_up
                 best = counts[depth - 1]
