@@ -7,7 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from art_hipfire.engine.delivery import TokenDelivery, as_request_error
+from art_hipfire.engine.delivery import TokenDelivery
+from art_hipfire.engine.errors import as_request_error
 from art_hipfire.engine.memory import EngineSettings, plan_memory
 from art_hipfire.engine.prompt_logprobs import PROMPT_LOGIT_ROWS, prompt_logprobs
 from art_hipfire.engine.runner import ModelRunner

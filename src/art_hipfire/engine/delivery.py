@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-import torch
-
+from art_hipfire.engine.errors import as_request_error
 from art_hipfire.engine.sampling import SampledTokens
 from art_hipfire.engine.sequence import SampledToken, Sequence
 from art_hipfire.engine.speculation.verification import Verdict
@@ -77,13 +76,3 @@ class TokenDelivery:
                 elif sequence.follow(choices):
                     forced.append(sequence)
             sequences = forced
-
-
-def as_request_error(error: Exception) -> SamplerError:
-    """Turn running out of memory into one request's error. Raises any other error, which ends the engine."""
-    if isinstance(error, SamplerError):
-        return error
-    # torch has no exception class for a failed allocation on the CPU.
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
-        return SamplerError(f"out of memory in a step: {error}")
-    raise error

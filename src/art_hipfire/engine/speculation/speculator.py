@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from art_hipfire.engine.delivery import as_request_error
+from art_hipfire.engine.errors import as_request_error
 from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, EngineSettings, MemoryPlan
 from art_hipfire.engine.runner import ModelRunner
 from art_hipfire.engine.sampling import SampledTokens
