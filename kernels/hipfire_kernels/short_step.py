@@ -50,7 +50,7 @@ class StepLists(NamedTuple):
     positions: Any  # [rows] each row's position in its sequence
     tokens: Any  # [rows, 3] (row, position, offset), sorted so that tokens with a common prefix are adjacent
     bounds: Any  # [2 * kinds + 1] where each kind's narrow items and wide items start, and the last end
-    items: Any  # [items, 5] (first of `tokens`, count of them, span, end of the keys, row of the page table)
+    items: Any  # [items, 4] (first of `tokens`, count of them, span, row of the page table)
 
 
 class StepShape(NamedTuple):
@@ -79,13 +79,12 @@ class StepShape(NamedTuple):
             lists.tiles[: len(tile), 1] = tile * _TILE
         lists.positions[: len(positions)] = positions
         lists.tokens[: len(positions), 1] = positions[plan.rows]
-        lists.items[3::5] = np.minimum(lists.items[3::5], furthest[plan.last_rows] + 1)
-        lists.items[4::5] = segments[:, 3][plan.segments]
+        lists.items[3::4] = segments[:, 3][plan.segments]
         return array
 
     def blank(self, items: int = 0) -> Ints:
         """Return the lists of a step that is all padding, with room for so many items in all."""
-        array = np.zeros(self.size(0) + 5 * items, np.int32)
+        array = np.zeros(self.size(0) + 4 * items, np.int32)
         self._split(array).tiles[:, 1] = _BEYOND_ANY_SEGMENT
         return array
 
@@ -97,7 +96,7 @@ class StepShape(NamedTuple):
 
     def size(self, items: int) -> int:
         """The length of the array with so many items of each kind, which never exceed the partials."""
-        return _places(self)[-1].start + 5 * items * len(self.limits.kinds)
+        return _places(self)[-1].start + 4 * items * len(self.limits.kinds)
 
     def _split(self, array: Any) -> StepLists:
         segments, tiles, offsets, positions, tokens, bounds, items = (array[x] for x in _places(self))
@@ -177,9 +176,8 @@ def aligned(size: int) -> int:
 class _ItemPlan(NamedTuple):
     """A step's array without what changes from token to token, and the indices that fill that in."""
 
-    array: Ints  # in which an item's keys end with its span
+    array: Ints
     rows: Ints  # sorted as `StepLists.tokens` is
-    last_rows: Ints  # of each item
     segments: Ints  # for each item, one through whose pages it reads
 
 
@@ -239,7 +237,7 @@ def _plan_items(shape: StepShape, *arrays: bytes) -> _ItemPlan:
         items = np.array([first, count, span, run])
         item_lists += [items[:, has_keys & ~is_wide[run]], items[:, has_keys & is_wide[run]]]
 
-    first, count, span, run = items = np.concatenate([np.zeros((4, 0), int), *item_lists], 1)
+    *_, run = items = np.concatenate([np.zeros((4, 0), int), *item_lists], 1)
     array = shape.blank(len(run))
     lists = shape._split(array)
     lists.offsets[1 : len(rows) + 1] = last_spans + 1
@@ -247,6 +245,5 @@ def _plan_items(shape: StepShape, *arrays: bytes) -> _ItemPlan:
     lists.tokens[: len(rows), 0] = rows
     lists.tokens[: len(rows), 2] = lists.offsets[rows]
     lists.bounds[1:] = list(accumulate(x.shape[1] for x in item_lists))
-    lists.items.reshape(-1, 5)[:, :3] = items[:3].T
-    lists.items[3::5] = (span + 1) * shape.limits.keys
-    return _ItemPlan(array, rows, rows[first + count - 1], order[run_segment[run]])
+    lists.items.reshape(-1, 4)[:, :3] = items[:3].T
+    return _ItemPlan(array, rows, order[run_segment[run]])

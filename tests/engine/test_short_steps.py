@@ -50,7 +50,8 @@ def test_every_token_meets_each_of_its_spans_once_through_its_own_pages(seed, ki
     narrow, wide, window = LIMITS.kinds[kind]
     first_spans = np.maximum(positions + 1 - (window or 60), 0) // LIMITS.keys
     for number in range(lists.bounds[2 * kind], lists.bounds[2 * kind + 2]):
-        first, count, span, end, sequence = lists.items.reshape(-1, 5)[number]
+        first, count, span, sequence = lists.items.reshape(-1, 4)[number]
+        end = min((span + 1) * LIMITS.keys, lists.tokens[first + count - 1, 1] + 1)
         assert count <= (narrow if number < lists.bounds[2 * kind + 1] else wide)
         assert span >= first_spans[lists.tokens[first : first + count, 0]].min(), "no item lies out of sight"
         for row, position, offset in lists.tokens[first : first + count]:

@@ -175,12 +175,16 @@ def test_single_rows_that_share_many_spans(monkeypatch):
 
 
 def test_single_rows_that_the_device_moves_on(monkeypatch):
-    """As the passes of an MTP head do. Some rows stop short of the span that the step has room for."""
+    """As the passes of an MTP head do. Some rows stop short of the span that the step has room for.
+
+    Beyond a row's position, its table names a page of padding rows. A weight of 0 would not undo a NaN there.
+    """
     span, dtype = (32, torch.float32) if INTERPRETED else (512, torch.bfloat16)
     monkeypatch.setitem(gpu.attention.__globals__, "_SPAN", span)
     first = np.array([3, span - 5, 2 * span - 2, 2 * span + 1], np.int32)
     q, k, v = rand(4, 4, 32, dtype=dtype), *(rand(3 * span, 1, 32, dtype=dtype) for _ in range(2))
     table = torch.arange(3 * span, dtype=torch.int32, device=DEVICE).repeat(4, 1)
+    v[-1] = torch.nan
     segments = [Segment(i, 1, int(at), i, 0, 0) for i, at in enumerate(first)]
     shape = StepShape(6, 6, 12, False, gpu.span_limits([(4, 32, None)], q))
     lists = shape.pack(np.array(segments, np.int32), table.cpu().numpy(), furthest=first + 6)
@@ -189,7 +193,8 @@ def test_single_rows_that_the_device_moves_on(monkeypatch):
         positions = torch.from_numpy(first + ahead).to(DEVICE, torch.int32)
         (wanted, *_) = gpu.attention(q, k, v, table, Segments.of(segments, DEVICE).moved_to(positions))
         moved = step.moved_to(torch.cat([positions, positions.new_zeros(2)]))
-        same(gpu.attention(padded(q, step), k, v, table, moved)[0][:4], wanted)
+        so_far = table.masked_fill(table > positions[:, None], len(v) - 1)
+        same(gpu.attention(padded(q, step), k, v, so_far, moved)[0][:4], wanted)
 
 
 def test_store_kv():

@@ -207,11 +207,12 @@ def _partial_spans(
     else:
         wait_for_previous_kernel()
     for item in tl.range(first_item, end_item, tl.num_programs(0) // KV_HEADS, num_stages=1):
-        fields = items + 5 * item
+        fields = items + 4 * item
         count = tl.load(fields + 1)
         span = tl.load(fields + 2)
-        end = tl.load(fields + 3)
-        pages = table + tl.load(fields + 4).to(tl.int64) * table_row
+        # The keys end at the last token. A later page may hold a NaN, which a weight of 0 would not undo.
+        end = tl.minimum((span + 1) * SPAN, tl.load(tokens + 3 * (tl.load(fields) + count - 1) + 1) + 1)
+        pages = table + tl.load(fields + 3).to(tl.int64) * table_row
         token = tokens + 3 * (tl.load(fields) + tl.minimum(lane // GROUP, count - 1))
         vector = tl.load(token) * (GROUP * KV_HEADS) + query_head
         positions = tl.load(token + 1)
