@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from art_hipfire.cli import app
@@ -20,8 +21,9 @@ from art_hipfire.models.lora import Lora, LoraSpec
 from tests.support.checkpoints import ARCHITECTURES
 from tests.support.networks import DTYPES, network_of, reference_of, tokenizer_of
 
-BEFORE_THE_WEIGHTS = ["software", "device", "model", "supported", "serve", "train", "template"]
+BEFORE_THE_WEIGHTS = ["software", "device", "model", "supported", "drafts", "serve", "train", "template"]
 GIB = 1 << 30
+WITH_MTP_HEAD = "qwen3.5-published"  # It is sharded, so its index lists the head.
 # Qwen3-8B's shapes, in which transformers counts 8,190,735,360 parameters.
 QWEN3_8B = {
     "model_type": "qwen3",
@@ -128,6 +130,32 @@ def test_a_hub_model_is_sized_without_its_weights(checkpoint, tmp_path, monkeypa
     result = doctor(*options)
     assert result.exit_code == 2 and "the weights take 15.26 GiB, and 12.00 are free" in result.output
     assert downloads and not any(downloads)
+
+
+@pytest.mark.parametrize(
+    ("name", "speculate", "drafts"),
+    [
+        (WITH_MTP_HEAD, "auto", "from the MTP head, whose 0.00 GiB count among the weights below"),
+        (WITH_MTP_HEAD, "ngram", "from n-grams"),
+        (WITH_MTP_HEAD, "off", "none"),
+        ("qwen3", "auto", "from n-grams, since no MTP head was found"),
+        ("qwen3", "mtp", "none, since no MTP head was found"),
+    ],
+)
+def test_the_drafter_is_named_before_the_weights(checkpoint, tmp_path, name, speculate, drafts):
+    result = doctor(without_weights(checkpoint(name), tmp_path), "--no-load", "--speculate", speculate)
+    assert line(result, "drafts") == drafts, result.output
+
+
+def test_a_faulty_mtp_head_is_reported_as_a_server_would(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(WITH_MTP_HEAD), tmp_path / "model")
+    for shard in folder.glob("*.safetensors"):
+        save_file({key: x.clone() for key, x in load_file(shard).items() if key != "mtp.fc.weight"}, shard)
+    options = (str(folder), "--device", "cpu", "--no-compare")
+    with pytest.warns(UserWarning, match="the MTP head is left out"):
+        assert doctor(*options).exit_code == 0
+    result = doctor(*options, "--speculate", "mtp")
+    assert result.exit_code == 2 and "lacks the tensor mtp.fc.weight" in result.output
 
 
 def test_an_unsupported_model_is_refused_and_its_template_is_still_described(checkpoint, tmp_path):

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from art_hipfire.cli.serve import Kv, Weights
+from art_hipfire.common.speculation_settings import DEFAULT_SPECULATE, Speculate
 from art_hipfire.common.text import printable_lines
 from art_hipfire.runs.fingerprint import software
 from hipfire_adapters.sampling import SamplerError
@@ -21,6 +22,7 @@ def doctor(
     weights: Weights = None,
     slots: Annotated[int | None, typer.Option(min=1, help="Sequences sampled at once.")] = None,
     context: Annotated[int | None, typer.Option(min=1, help="The longest sequence, in tokens.")] = None,
+    speculate: Annotated[Speculate, typer.Option(help="What drafts tokens ahead.")] = DEFAULT_SPECULATE,
     load: Annotated[bool, typer.Option(help="Fetch the weights and run the checks that need them.")] = True,
     compare: Annotated[bool, typer.Option(help="Compare the logits with transformers'.")] = True,
 ) -> None:
@@ -33,7 +35,7 @@ def doctor(
 
     report.show("software", ", ".join(f"{name} {version}" for name, version in software().items()))
     options = report.LoadOptions(device, dtype, kv, weights)
-    settings = EngineSettings(slots=slots, context=context)
+    settings = EngineSettings(slots=slots, context=context, speculate=speculate)
     try:
         if model:
             healthy = asyncio.run(report.examine_model(model, options, settings, load=load, compare=compare))

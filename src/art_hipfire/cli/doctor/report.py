@@ -17,7 +17,7 @@ from art_hipfire.cli.doctor.needs import (
 )
 from art_hipfire.cli.doctor.outline import Outline
 from art_hipfire.cli.doctor.reference import NoReferenceError, reference_bytes
-from art_hipfire.common.speculation_settings import DEFAULT_SPECULATE, MTP_MODES
+from art_hipfire.common.speculation_settings import MTP_MODES, Speculate
 from art_hipfire.common.text import printable_lines
 from art_hipfire.engine import Engine, EngineSettings, release_cached_memory
 from art_hipfire.engine.memory import plan_memory
@@ -65,7 +65,8 @@ async def examine_model(
     model: str, options: LoadOptions, settings: EngineSettings, *, load: bool, compare: bool
 ) -> bool:
     """Prints the findings, and returns whether every check passed. Raises ModelError if it cannot load."""
-    outline = _show_support(model, options)
+    outline = _show_support(model, options, settings.speculate)
+    show("drafts", _describe_drafts(outline, settings.speculate))
     free = free_device_bytes(outline)
     _show_needs(model, outline, settings, free)
     tokenizer = _show_template(model)
@@ -74,7 +75,7 @@ async def examine_model(
         raise ModelError(f"the weights take {gib(outline.weight_bytes)} GiB, and {gib(free)} are free")
     if not load:
         return True
-    network = load_network(model, **vars(options))
+    network = load_network(model, **vars(options), speculate=settings.speculate)
     exact = await _check_invariance(network, tokenizer, settings)
     if not compare:
         return exact
@@ -82,7 +83,7 @@ async def examine_model(
     return _check_logits(model, network, tokenizer, outline, wants_mq4(options.weights)) and exact
 
 
-def _show_support(model: str, options: LoadOptions) -> Outline:
+def _show_support(model: str, options: LoadOptions, speculate: Speculate) -> Outline:
     device = pick_device(options.device)
     dtype = pick_dtype(options.dtype, device)
     with text_files(model):  # A model that cannot be found is not called unsupported.
@@ -97,11 +98,18 @@ def _show_support(model: str, options: LoadOptions) -> Outline:
             _show_template(model)
         raise
     outline = Outline(
-        model, config.with_kv(options.kv), device, dtype, options.weights, mtp=DEFAULT_SPECULATE in MTP_MODES
+        model, config.with_kv(options.kv), device, dtype, options.weights, mtp=speculate in MTP_MODES
     )
     _show_network(model, outline)
     show("supported", f"yes: {config.family.name}, with {outline.parameters:,} parameters")
     return outline
+
+
+def _describe_drafts(outline: Outline, speculate: Speculate) -> str:
+    if outline.mtp:
+        return f"from the MTP head, whose {gib(outline.mtp.weight_bytes)} GiB count among the weights below"
+    drafter = "none" if speculate in ("off", "mtp") else "from n-grams"
+    return f"{drafter}, since no MTP head was found" if speculate in MTP_MODES else drafter
 
 
 def _show_network(name: str, network: Network) -> None:
@@ -150,7 +158,8 @@ async def _check_invariance(network: Network, tokenizer: Any, settings: EngineSe
         f"{pools.snapshots} snapshots take up to {pools.pool_bytes / 2**30:.1f} GiB beside the weights",
     )
     masks = GrammarMasks(tokenizer, network.config.vocab)
-    with closing(Engine(network, masks, EngineSettings(slots=8, context=256, chunk=checkup.CHUNK))) as engine:
+    small = replace(settings, slots=8, context=256, chunk=checkup.CHUNK)
+    with closing(Engine(network, masks, small)) as engine:
         checks = await checkup.check_invariance(network, engine, LogprobModel(network, masks))
     for way, equal in checks.items():
         show("logprobs", f"{'equal' if equal else 'DIFFERENT'} {way}")
