@@ -296,7 +296,7 @@ def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segmen
     matrices = v.new_empty(chunks, heads, 2, CHUNK, CHUNK)
     factors = gates.new_empty(chunks, heads, 4, CHUNK)
     precision = tiles.precision(v)
-    # With these limits on registers, a Hopper multiprocessor holds 16 programs of one, and 3 of the other.
+    # With so few registers, a Hopper multiprocessor holds 16 programs of `_prepare`, or 3 of `_scan`.
     limits = ({"maxnreg": 128}, {"maxnreg": 168}) if precision == "tf32" and key_dim <= 128 else ({}, {})
     options = forward_options(v)
     _prepare[(work.shape[0], heads)](

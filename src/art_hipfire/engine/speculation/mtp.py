@@ -2,7 +2,8 @@
 
 The head's entry at position t depends on the hidden state at t and on token t + 1. It lies in the page of
 token t + 1, so the prefix cache shares, evicts and spills it with that token's other keys and values. The
-passes run before their tokens have pages, so they write to pages of their own.
+passes run before their tokens have pages, so they write to pages of their own. Only the head's pool has
+those, and the step that computes a position puts its real page into the table before any layer reads it.
 """
 
 import weakref
@@ -76,22 +77,16 @@ class MtpDrafter:
         sequences = [slot.sequence for slot in slots]
         numbers, lengths = np.array([(slot.number, slot.sequence.length) for slot in slots]).T
         rows, drafts = draws_and_drafts(sequences, sampled.sequences)
+        draws = rows.shape[1]
         # The newest token is at `lengths` if no draft is right, and a position later for each that is.
-        offsets = np.arange(rows.shape[1] - 1 + depth)
+        offsets = np.arange(draws - 1 + depth)
         positions = np.minimum(lengths[:, None] + offsets, self._context - 1)
-        entries = self._upload_fields(sequences, numbers, positions)
-        states = numbers[:, None] * self._ring + (positions - 1) % self._ring
+        cursors = self._upload_fields(sequences, numbers, positions)
+        state_rows = numbers[:, None] * self._ring + (positions - 1) % self._ring
+        outcomes = np.stack([rows, drafts, state_rows[:, :draws], cursors[:, :draws]])
+        self._load_first_pass(sampled.tokens, outcomes)
 
-        outcomes = np.stack([rows, drafts, states[:, : rows.shape[1]], entries[:, : rows.shape[1]]])
-        on_device = self._runner.launcher.upload(outcomes.ravel()).view(outcomes.shape)
-        on_device[0] = sampled.tokens[on_device[0]]
-        accepted = (on_device[0] == on_device[1]).cumprod(1).sum(1, keepdim=True)
-        tokens, _, state_rows, cursors = on_device.take_along_dim(accepted[None], 2)[..., 0]
-        self._tokens[: len(slots)] = tokens
-        torch.index_select(self._hidden, 0, state_rows, out=self._states[: len(slots)])
-        self._cursors.zero_()[: len(slots)] = cursors
-
-        segments = np.zeros((len(slots), 6), np.int32)
+        segments = np.zeros((len(slots), 6), np.int32)  # as in `Segment`; the head has no state slots
         segments[:, :4].T[:] = np.arange(len(slots)), np.ones(len(slots)), lengths - 1, numbers
         scales = np.array([[1 / (x.params.temperature or 1.0) for x in sequences]], np.float32).view(np.int32)
         run_pass = self._runner.launcher.stage(self._program, scales, segments, positions[:, -1] - 1)
@@ -164,18 +159,32 @@ class MtpDrafter:
         fields[..., 3] = slots[:, None] * self._context + positions
         pairs = zip(sequences, positions.tolist(), strict=True)
         fields.view(np.int64)[..., 2] = [[noise_key(x, at + 1) for at in own] for x, own in pairs]
-        first = self._max_drafts
+        first = self._max_drafts  # A padding row's cursor starts at 0, and moves on with each pass too.
         pinned = self._runner.launcher.pinned(fields.ravel())
         self._fields[first:].view(-1)[: fields.size].copy_(pinned, non_blocking=True)
         return first + np.arange(positions.size).reshape(positions.shape)
 
+    def _load_first_pass(self, drawn: Tensor, outcomes: np.ndarray) -> None:
+        """Let the device count each sequence's right drafts, and take the first pass's inputs for that count.
+
+        `outcomes` is [4, sequences, counts]: the two of `draws_and_drafts`, a row of `_hidden`, and a cursor.
+        """
+        on_device = self._runner.launcher.upload(outcomes.ravel()).view(outcomes.shape)
+        on_device[0] = drawn[on_device[0]]
+        accepted = (on_device[0] == on_device[1]).cumprod(1).sum(1, keepdim=True)
+        tokens, _, state_rows, cursors = on_device.take_along_dim(accepted[None], 2)[..., 0]
+        rows = len(tokens)
+        self._tokens[:rows] = tokens
+        torch.index_select(self._hidden, 0, state_rows, out=self._states[:rows])
+        self._cursors.zero_()[:rows] = cursors
+
     def _pass(self, columns: Tensor, segments: Segments) -> Tensor:
+        """Draft one token for each row, and leave the inputs of the next pass."""
         scales = columns[0].view(torch.float32)
         rows = len(scales)
-        cursors = self._cursors[: aligned(rows)]
-        positions, table_positions, pages, table_indices = self._fields.T[:4].index_select(1, cursors)[
-            :, :rows
-        ]
+        cursors = self._cursors[: aligned(rows)]  # so that each of the fields below is aligned
+        fields = self._fields.T[:4].index_select(1, cursors)
+        positions, table_positions, pages, table_indices = fields[:, :rows]
         keys = self._fields.view(torch.int64)[:, 2].index_select(0, cursors[:rows])
         cursors += 1
         pools = self._runner.pools
