@@ -140,9 +140,8 @@ def packed_tile(rows: int, weight: QuantizedWeight) -> tuple[Tile, bool]:
 def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     """Return the tile for LoRA's x @ a.T, and whether the pieces of its sum go to separate programs."""
     parallel = rows <= _PARALLEL_ROWS
-    depth = (
-        32 if a.dtype == torch.float32 else 64 if parallel or not has_large_shared_memory(a.device) else 128
-    )
+    is_deep = not parallel and has_large_shared_memory(a.device)
+    depth = 32 if a.dtype == torch.float32 else 128 if is_deep else 64
     # The shrink must be quick here, or a narrow main product would wait for it.
     if rows <= 16 and a.shape[1] == 16 and a.dtype != torch.float32:
         return Tile(16, 16, 128, 2, 4), True

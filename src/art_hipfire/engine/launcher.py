@@ -57,7 +57,7 @@ class StepLauncher:
         """
         rows = len(columns[0])
         shape, in_graph = self._short_shape(segments, rows, furthest)
-        padded = _blank_columns(program.padding, shape.rows if shape else rows)
+        padded = _blank_columns(program, shape.rows if shape else rows)
         _split_columns(program, padded, shape.rows if shape else rows)[: len(columns), :rows] = columns
         if shape is None:
             return self._stage_long(program, padded, rows, list(map(Segment._make, segments.tolist())))
@@ -71,7 +71,7 @@ class StepLauncher:
 
     def compile_long(self, program: StepProgram, rows: int, segments: list[Segment]) -> Tensor:
         """Run padding rows as a long step, which compiles the kernels for so many rows."""
-        return self._stage_long(program, _blank_columns(program.padding, rows), rows, segments)()
+        return self._stage_long(program, _blank_columns(program, rows), rows, segments)()
 
     def compile_decode(self, program: StepProgram, rows: int) -> None:
         """The same for a short step of single rows."""
@@ -133,7 +133,7 @@ class StepLauncher:
         return StepShape(rows, padded_segments(segments, mixed), partials, mixed, self._limits)
 
     def _blank_inputs(self, program: StepProgram, shape: StepShape) -> Tensor:
-        return self.pinned(_blank_columns(program.padding, shape.rows), shape.blank())
+        return self.pinned(_blank_columns(program, shape.rows), shape.blank())
 
     def _stage_long(
         self, program: StepProgram, columns: Ints, rows: int, segments: list[Segment]
@@ -148,8 +148,8 @@ def _forward_short(program: StepProgram, shape: StepShape, inputs: Tensor) -> Te
     return program.forward(_split_columns(program, inputs, shape.rows), shape.unpack(lists))
 
 
-def _blank_columns(padding: tuple[int, ...], rows: int) -> Ints:
-    return np.array(padding, np.int32).repeat(aligned(rows))
+def _blank_columns(program: StepProgram, rows: int) -> Ints:
+    return np.array(program.padding, np.int32).repeat(aligned(rows))
 
 
 def _split_columns(program: StepProgram, inputs: Any, rows: int) -> Any:

@@ -27,11 +27,8 @@ class DevicePools:
         self.kv: list[Tensor | Q8Pool] = []
         for layer, attention in enumerate(cached_layers(network)):
             of_mtp_head = layer == len(config.kv_layers)
-            shape = (
-                plan.kv_tokens + 1 + plan.draft_pages * of_mtp_head,
-                attention.kv_heads,
-                attention.head_dim,
-            )
+            pages = 1 + plan.kv_tokens + (plan.draft_pages if of_mtp_head else 0)
+            shape = pages, attention.kv_heads, attention.head_dim
             self.kv.append(Q8Pool.empty(*shape, network.device) if config.kv_q8 else empty(2, *shape))
         self.conv_states: list[Tensor] = []
         self.states: list[Tensor] = []
