@@ -274,6 +274,22 @@ def test_convolution_in_a_mixed_step(dtype, ring):
     assert torch.equal(out[:rows], wanted) and torch.equal(states, wanted_states)
 
 
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter has no bfloat16 arithmetic")
+def test_recurrence_of_many_single_rows():
+    """At Qwen3.5's shapes. The last row ends its chunk, and the others only add to theirs."""
+    rows, dtype = 12, torch.bfloat16
+    inputs = *(rand(rows, 32, 128, dtype=dtype) for _ in range(2)), -rand(rows, 64).abs()
+    states = rand(rows, *gpu.state_shape(32, 128, 128, dtype), dtype=dtype, scale=0.1).float()
+    segments = [Segment(i, 1, 4 + i, 0, i, i) for i in range(rows)]
+    out, wanted, wanted_states = torch.empty_like(inputs[1]), torch.empty_like(inputs[1]), states.clone()
+    gpu.recur(*inputs, states, Segments.of(segments, DEVICE), out)
+    for segment in segments:
+        gpu.recur(*inputs, wanted_states, Segments.of([segment], DEVICE), wanted)
+    assert torch.equal(out, wanted)
+    # Two halves may spell a NaN, which would not equal itself.
+    assert torch.equal(states.view(torch.int32), wanted_states.view(torch.int32))
+
+
 @dtypes
 @pytest.mark.parametrize(
     "shape", [(1, 2, 64, 32)] if INTERPRETED else [(2, 4, 64, 32), (2, 4, 128, 128), (2, 2, 32, 32)]
