@@ -13,12 +13,21 @@ from torch import Tensor
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.formats.checkpoint import wrapped_name
-from art_hipfire.models.formats.peft_files import CONFIG_FILE, copied_factors, read_tensors, write_folder
+from art_hipfire.models.formats.peft_files import (
+    CONFIG_FILE,
+    TENSORS_FILE,
+    copied_factors,
+    read_tensors,
+    write_folder,
+)
 from art_hipfire.models.formats.source import ModelError, read_json, text_files
 from art_hipfire.models.specs import AttentionSpec, DeltaNetSpec
 from hipfire_adapters.samplers import HttpSampler, SglangSampler
+from hipfire_adapters.sampling import SampleRequest, SamplingParams
 
 _NOT_ON_SGLANG = ("in_proj_a", "in_proj_b")
+_HEAD_A, _HEAD_B = "lm_head.lora_A.weight", "lm_head.lora_B.weight"
+_PROBE_TOKENS = (101, 102)
 
 
 class RemoteAdapters:
@@ -39,6 +48,7 @@ class RemoteAdapters:
         config = _config_if_known(raw_config)
         self._keys_as_values = config.keys_as_values() if config else {}
         self._sglang_config = config if isinstance(remote, SglangSampler) else None
+        self._applies_head = False  # whether the service has been seen to apply an adapter on the LM head
 
     def adaptable(self, modules: Iterable[str]) -> list[str]:
         """Those of the named modules that the service can apply an adapter to."""
@@ -68,18 +78,11 @@ class RemoteAdapters:
         )
         if not needs_new_names and not (folder.is_dir() and os.access(folder.parent, os.W_OK)):
             # The folder is on the service's machine alone, or is read-only and so safe from deletion.
-            if self._sglang_config and folder.is_dir():
-                self.check_adaptable(_modules(await asyncio.to_thread(read_tensors, folder)))
+            if (folder / TENSORS_FILE).is_file() or (sglang and folder.is_dir()):
+                await self._read_checked(folder)
             await self._remote.load_adapter(name, folder)
             return
-        copy = folder.parent / f"{self._prefix}{secrets.token_hex(8)}"
-        try:
-            await asyncio.to_thread(self._write_copy, folder, copy)
-            await self._remote.load_adapter(name, copy)
-        except BaseException:
-            shutil.rmtree(copy, ignore_errors=True)
-            raise
-        self._copies[name] = copy
+        await self._load_copy(name, folder, await self._read_checked(folder))
 
     async def unload(self, name: str) -> None:
         """Removes the service's model `name`, and deletes the copy that the service read."""
@@ -89,12 +92,52 @@ class RemoteAdapters:
             if name in self._copies:
                 shutil.rmtree(self._copies.pop(name), ignore_errors=True)
 
-    def _write_copy(self, folder: Path, copy: Path) -> None:
+    async def _read_checked(self, folder: Path) -> dict[str, Tensor]:
+        """The adapter's tensors. Raises ModelError if the service would leave some of them out."""
+        tensors = await asyncio.to_thread(read_tensors, folder)
+        self.check_adaptable(_modules(tensors))
+        if {_HEAD_A, _HEAD_B} <= tensors.keys() and not self._applies_head:
+            await self._probe_head(folder, tensors)
+            self._applies_head = True
+        return tensors
+
+    async def _probe_head(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        """A service may accept an adapter on the LM head and ignore it, and no route says so.
+
+        So this loads one that makes one of two tokens win, whichever sign the hidden state's sum has.
+        """
+        down = tensors[_HEAD_A].new_zeros(tensors[_HEAD_A].shape)
+        up = tensors[_HEAD_B].new_zeros(tensors[_HEAD_B].shape)
+        down[0] = down.shape[1] ** -0.5
+        up[_PROBE_TOKENS, 0] = up.new_tensor([1024, -1024])
+        name = f"probe-{secrets.token_hex(8)}"
+        await self._load_copy(name, folder, tensors | {_HEAD_A: down, _HEAD_B: up})
+        try:
+            request = SampleRequest(name, (100,), SamplingParams(8, temperature=0))
+            sampled = [token async for chunk in self._remote.sample(request) for token in chunk.ids]
+        finally:
+            await self.unload(name)
+        if set(_PROBE_TOKENS).isdisjoint(sampled):
+            raise ModelError(
+                f"this {self._remote.service} ignores an adapter on lm_head, which {folder} has. vLLM "
+                "applies it if started with --enable-lora-embedding-modules. Or serve the model that "
+                "`art-hipfire export --merged` writes."
+            )
+
+    async def _load_copy(self, name: str, folder: Path, tensors: dict[str, Tensor]) -> None:
+        copy = folder.parent / f"{self._prefix}{secrets.token_hex(8)}"
+        try:
+            await asyncio.to_thread(self._write_copy, folder, tensors, copy)
+            await self._remote.load_adapter(name, copy)
+        except BaseException:
+            shutil.rmtree(copy, ignore_errors=True)
+            raise
+        self._copies[name] = copy
+
+    def _write_copy(self, folder: Path, tensors: dict[str, Tensor], copy: Path) -> None:
         config = read_json(folder / CONFIG_FILE)
-        tensors = read_tensors(folder)
         tensors = copied_factors(tensors, self._keys_as_values) | tensors
         if self._sglang_config:
-            self.check_adaptable(_modules(tensors))
             tensors = sglang_layout(tensors, self._sglang_config)
             config["target_modules"] = sglang_targets(tensors)
         if self._wrapped:

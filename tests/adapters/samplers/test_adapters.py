@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from art_hipfire.cli.remote import open_remote_runtime
 from art_hipfire.local import LocalBackend
 from art_hipfire.models.formats.source import ModelError
+from art_hipfire.models.lora import Lora
 from tests.support.errand import ask, new_model, remarks
 from tests.support.networks import random_adapter, random_tokens, scorer_of
 from tests.support.remotes import TENSORS, FakeSglang, FakeVllm, open_rig
@@ -75,6 +76,23 @@ async def test_an_adapter_with_the_text_models_names_alone_is_applied(published,
     scorer, tokens = scorer_of(published.model, "cpu"), random_tokens(9)
     assert scorer.logits(tokens, served).equal(scorer.logits(tokens, adapter))
     assert [path.name for path in tmp_path.iterdir()] == ["adapter"]
+
+
+async def test_a_service_that_ignores_the_lm_head_is_found_out(published, tmp_path):
+    class Ignoring(FakeVllm):
+        """As vLLM 0.35 is without --enable-lora-embedding-modules."""
+
+        def bind(self, folder):
+            adapter = super().bind(folder)
+            return Lora(adapter.config, {k: x for k, x in adapter.tensors.items() if "lm_head" not in k})
+
+    fake = Ignoring(published)
+    adapter = random_adapter(published.runtime.network, target_modules=("up_proj", "lm_head"))
+    adapter.save(tmp_path / "adapter", published.model)
+    async with AsyncExitStack() as stack:
+        with pytest.raises(ModelError, match=r"ignores an adapter on lm_head.*--enable-lora-embedding"):
+            await serve(stack, "vllm", fake, tmp_path / "adapter")
+    assert not fake.adapters and [path.name for path in tmp_path.iterdir()] == ["adapter"]
 
 
 async def test_what_sglang_cannot_adapt_is_refused_before_any_rollout(published, tmp_path):
