@@ -30,8 +30,10 @@ from random_model import ServedModel, random_network, serve
 from results import Results
 from workloads import Figures
 
+from art_hipfire.common.speculation_settings import MAX_DRAFT_DEPTH
 from art_hipfire.engine import EngineSettings
-from art_hipfire.engine.slot import ScheduledChunk
+from art_hipfire.engine.sampling import SampledTokens
+from art_hipfire.engine.slot import Slot
 from art_hipfire.engine.speculation import speculator
 from art_hipfire.engine.speculation.drafter import DraftOffer
 from art_hipfire.engine.speculation.mtp import MtpDrafter
@@ -48,8 +50,8 @@ class FreeDrafter(NgramDrafter):
     def offer(self, sequences: list[Any], depth: int) -> DraftOffer:
         return DraftOffer(np.full(len(sequences), depth), np.zeros(len(sequences), int))
 
-    def draft(self, chunks: list[ScheduledChunk]) -> torch.Tensor:
-        return torch.zeros(len(chunks), max(chunk.drafts for chunk in chunks), dtype=torch.int32)
+    def draft(self, slots: list[Slot], depth: int, sampled: SampledTokens | None) -> torch.Tensor:
+        return torch.zeros(len(slots), depth, dtype=torch.int32)
 
 
 class SimulatedDrafter(MtpDrafter):
@@ -60,18 +62,22 @@ class SimulatedDrafter(MtpDrafter):
         self._answers = answers
         self._rng = np.random.default_rng(0)
 
-    def draft(self, chunks: list[ScheduledChunk]) -> torch.Tensor:
-        drafts = super().draft(chunks)
-        simulated = np.zeros(drafts.shape, np.int32)
-        for row, chunk in zip(simulated, chunks, strict=True):
-            sequence = chunk.slot.sequence
-            start = sequence.length - sequence.prompt_length
-            right = self._answers.get(sequence.params.seed, ())[start : start + len(row)]
-            row[: len(right)] = right
-        simulated ^= self._rng.random(simulated.shape) >= ACCURACY
-        return drafts.copy_(
-            self._runner.launcher.pinned(simulated.ravel()).view_as(drafts), non_blocking=True
-        )
+    def draft(self, slots: list[Slot], depth: int, sampled: SampledTokens | None) -> torch.Tensor:
+        """Only the device knows where the drafts start, so it picks them from a stretch of the answer."""
+        super().draft(slots, depth, sampled)
+        stretches = np.zeros((len(slots), MAX_DRAFT_DEPTH + depth), np.int32)
+        for stretch, slot in zip(stretches, slots, strict=True):
+            sequence = slot.sequence
+            start = sequence.length + 1 - sequence.prompt_length
+            right = self._answers.get(sequence.params.seed, ())[start : start + len(stretch)]
+            stretch[: len(right)] = right
+        stretches ^= self._rng.random(stretches.shape) >= ACCURACY
+        on_device = self._runner.launcher.upload(stretches.ravel()).view(stretches.shape)
+        return on_device.unfold(1, depth, 1).take_along_dim(self._accepted[..., None], 1)[:, 0]
+
+    def _count_accepted(self, *arguments: Any) -> torch.Tensor:
+        self._accepted = super()._count_accepted(*arguments)
+        return self._accepted
 
 
 def simulating(answers: Answers) -> Any:

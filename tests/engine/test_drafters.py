@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from art_hipfire.engine.speculation.mtp import MtpDrafter
+from art_hipfire.engine.speculation.speculator import Speculator
 from tests.engine.test_speculation import abandon, assert_same_bits
 from tests.models.test_mtp import DENSE, MOE, WholeSequence
 from tests.support.engines import engine_of, request, sample, together
@@ -30,28 +31,30 @@ async def test_they_change_no_bit(checkpoint, name, dtype, settings, device):
     assert await assert_same_bits(checkpoint(name), device, dtype, (0, 1), {}, **settings) > 0
 
 
-async def test_the_head_drafts_from_the_whole_sequence(checkpoint, device, monkeypatch):
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_the_head_drafts_from_the_whole_sequence(checkpoint, overlap, device, monkeypatch):
     """Through cut prefills and rejections, each pass has the logits of one call on the whole sequence."""
     folder, dtype = checkpoint(DENSE), "float32 speculate=mtp"
     head = network_of(folder, device, dtype).mtp
-    draft, logits, passes, steps = MtpDrafter.draft, head.logits, [], []
+    read_drafts, logits, passes, steps = Speculator.read_drafts, head.logits, [], []
 
-    def noting_draft(self, chunks):
-        drafts = draft(self, chunks)
-        for row, chunk in enumerate(chunks):
-            own = [x[self._rows[id(chunk.slot)]] for x in passes[-drafts.shape[1] :][: chunk.drafts]]
-            steps.append((chunk.slot.sequence.tokens.tolist(), drafts[row].tolist(), own))
-        return drafts
+    def noting_drafts(self, chunks):
+        found = read_drafts(self, chunks)
+        for sequence, drafts in found.items():
+            own = [x[self._wanted[sequence].row] for x in passes[-self._tokens.depth :][: len(drafts)]]
+            steps.append((sequence.tokens.tolist(), drafts, own))
+        return found
 
     def noting_logits(hidden):
         result = logits(hidden)
         passes.append(result.clone())
         return result
 
-    monkeypatch.setattr(MtpDrafter, "draft", noting_draft)
+    monkeypatch.setattr(Speculator, "read_drafts", noting_drafts)
     monkeypatch.setattr(head, "logits", noting_logits)
     requests = [request(random_tokens(n, n), 20, seed=n, temperature=t) for n, t in ((27, HOT), (1, 0.7))]
-    with engine_of(folder, device, dtype, speculate="mtp", draft_depth=3, chunk=13, graphs=False) as engine:
+    settings = {"speculate": "mtp", "draft_depth": 3, "chunk": 13, "graphs": False, "overlap": overlap}
+    with engine_of(folder, device, dtype, **settings) as engine:
         await together(engine, *requests)
         counts = engine.stats()
     assert 0 < counts["accepted_drafts"] < counts["drafted_tokens"]
@@ -87,7 +90,7 @@ async def test_passes_that_run_out_of_memory_fail_no_request(checkpoint, device,
 
     with engine_of(folder, device, dtype, speculate="mtp", draft_depth=2) as engine:
         expected = await sample(engine, asked)
-        monkeypatch.setattr(MtpDrafter, "start", fail)
+        monkeypatch.setattr(MtpDrafter, "draft", fail)
         assert (await sample(engine, asked)).ids == expected.ids
     assert failures == [1]
 

@@ -85,10 +85,10 @@ async def test_a_step_that_the_loan_leaves_no_room_fails_no_request(lender, monk
     alone = [await cold(lender, asked) for asked in CROWD]
     run = ModelRunner.run
 
-    def fail_while_borrowing(runner, chunks):
+    def fail_while_borrowing(runner, chunks, drafts):
         if state_slots(lender) > 3 and max(chunk.end for chunk in chunks) > 28:
             raise torch.OutOfMemoryError
-        return run(runner, chunks)
+        return run(runner, chunks, drafts)
 
     monkeypatch.setattr(ModelRunner, "run", fail_while_borrowing)
     assert await together(lender, *CROWD) == alone

@@ -13,6 +13,7 @@ from art_hipfire.engine.cache_manager import CacheManager
 from art_hipfire.engine.memory import MemoryPlan
 from art_hipfire.engine.scheduler import Scheduler
 from art_hipfire.engine.sequence import SampledToken, Sequence
+from art_hipfire.engine.speculation.verification import drafts_still_follow
 from tests.support.engines import request
 
 PLAN = MemoryPlan(
@@ -41,12 +42,13 @@ STOP, DIVERGES, WRONG = 0, 1, 99
 class Simulation:
     """Takes steps as `EngineCore` does, and asserts that each chunk finds what it continues from."""
 
-    def __init__(self, plan, seed=0):
+    def __init__(self, plan, seed=0, forcing=0):
         self.plan, self.rng, self.counts = plan, random.Random(seed), Counter()
         self.scheduler = Scheduler(plan, self.counts)
         self.pages, self.states, self.host = {}, {0: ()}, {}
         self.table = {}  # the device's page table, by (row, position)
-        self.ended = []
+        self.forcing = forcing  # the chance that a grammar forces tokens after a draw
+        self.drawn, self.unverified, self.ended = {}, [], []
 
     def add(self, prompt, count):
         asked = request(prompt, count, stop_ids=(STOP,), diverges_after=(DIVERGES,))
@@ -54,48 +56,88 @@ class Simulation:
         self.scheduler.waiting.add(sequence)
         return sequence
 
-    def step(self, drafts, draw):
+    def step(self, drafts, draw, overlap=False):
         """`draw(sequence)` gives the next token, and whether a draft had it."""
         scheduler = self.scheduler
         chunks = scheduler.schedule(drafts)
+        verified = scheduler.schedule_verified(self.verify(), drafts)
+        self.counts["overlapped"] += len(verified)
+        chunks += verified
         self.transfer()
-        drafted = [chunk for chunk in chunks if chunk.drafts]
-        plain = [chunk for chunk in chunks if not chunk.drafts]
-        drawing = [x for x in chunks if x.end >= x.slot.sequence.length and not x.slot.sequence.finish]
-        drawn = {chunk: self.guess(chunk, draw) for chunk in drawing}
+        self.deliver()
+        drafted = [chunk for chunk in chunks if chunk.drafts and drafts_still_follow(chunk)]
+        self.counts["dropped_drafts"] += sum(chunk.drafts > 0 for chunk in chunks) - len(drafted)
+        drawing = [
+            x for x in chunks if x.end - x.drafts == x.slot.sequence.length and not x.slot.sequence.finish
+        ]
+        drawn = {
+            x.slot.sequence: self.guess(x.slot.sequence, x.drafts * (x in drafted), draw) for x in drawing
+        }
         for chunk in chunks:
             self.run(chunk)
         if drafted and self.rng.random() < 0.01:
             self.counts["abandoned"] += 1
             return scheduler.abandon(chunks)
-        scheduler.manager.commit(plain, failed=())
+        self.drawn, self.unverified = drawn, drafted
+        for sequence, tokens in drawn.items():
+            sequence.append_placeholder(tokens[0])
         for chunk in drafted:
-            scheduler.manager.commit_verified(chunk, chunk.slot.sequence.length + len(drawn[chunk]) - 1)
-            self.counts["lags" if chunk.slot.lag else "adoptions"] += 1
-        for chunk, tokens in drawn.items():
-            for token in tokens:
-                chunk.slot.sequence.append_sampled(SampledToken(token), ())
-            self.counts["accepted"] += len(tokens) - 1
+            chunk.slot.unverified = chunk
+        scheduler.manager.commit([chunk for chunk in chunks if chunk not in drafted], failed=())
+        if not overlap:
+            self.verify()
+            self.deliver()
         for sequence in scheduler.finished():
-            assert scheduler.running[sequence].computed == sequence.length - 1
+            assert sequence.length - 1 <= scheduler.running[sequence].computed <= sequence.length
             scheduler.remove(sequence)
             self.ended.append(sequence.tokens.tolist())
-        return chunks
 
-    def guess(self, chunk, draw):
-        """Write the chunk's drafts, and return the tokens that the step gives."""
-        sequence, tokens = chunk.slot.sequence, []
-        sequence.buffer[sequence.length : chunk.end] = WRONG
+    def verify(self):
+        slots = []
+        for chunk in self.unverified:
+            slot = chunk.slot
+            _, *later = self.drawn[slot.sequence]
+            if later and slot.sequence.placeholders:
+                slot.sequence.append_placeholder(later[-1], len(later))
+            if slot.unverified:
+                self.scheduler.manager.commit_verified(chunk, len(later))
+                self.counts.update({"accepted": len(later), "lags" if slot.lag else "adoptions": 1})
+                slots.append(slot)
+            else:
+                self.counts["removed_unverified"] += 1
+        self.unverified = []
+        return slots
+
+    def deliver(self):
+        for sequence, tokens in self.drawn.items():
+            if not sequence.placeholders:
+                continue
+            for token in tokens:
+                sequence.append_sampled(SampledToken(token), ())
+            if self.rng.random() < self.forcing:
+                slot = self.scheduler.running.get(sequence)
+                self.counts["forced_in_lag"] += bool(slot and slot.lag)
+                for _ in range(self.rng.randint(1, 6)):
+                    if not sequence.finish:
+                        sequence.follow(2)
+        self.drawn = {}
+
+    def guess(self, sequence, drafts, draw):
+        """Write the right drafts behind the sequence's tokens, and return the tokens that the step gives."""
+        tokens = []
+        sequence.buffer[sequence.length :] = WRONG
         while True:
             token, right = draw(sequence)
             tokens.append(token)
-            if not right or token in (STOP, DIVERGES) or len(tokens) > chunk.drafts:
+            if not right or token in (STOP, DIVERGES) or len(tokens) > drafts:
                 return tokens
             sequence.buffer[sequence.length + len(tokens) - 1] = token
 
     def run(self, chunk):
-        slot, start, end, source, target = chunk
+        slot, start, end, source, target, drafts = chunk
         tokens = tuple(slot.sequence.buffer[:end].tolist())
+        if drafts and not drafts_still_follow(chunk):
+            tokens = tokens[:-drafts] + (WRONG,) * drafts
         for position in range(min(slot.uploaded, start), end):
             self.table[slot.number, position] = slot.pages[position]
         for position in range(start, end):
@@ -122,14 +164,15 @@ class Simulation:
         return {
             x: count
             for x, slot in self.scheduler.running.items()
-            if x.prompt_length < x.length == slot.computed + slot.lag + 1 and not x.finish
-            if (count := min(depth(slot), x.capacity - x.length - 1)) > 0
+            if slot.unverified
+            or (x.prompt_length < x.length == slot.computed + slot.lag + 1 and not x.finish)
+            if (count := depth(slot)) > 0
         }
 
 
 def random_steps(plan, seed):
     """Steps with random arrivals, aborts, forced tokens and loans. Returns what happened."""
-    simulation = Simulation(plan, seed)
+    simulation = Simulation(plan, seed, forcing=0.05)
     rng, scheduler, counts = simulation.rng, simulation.scheduler, simulation.counts
     borrowing = False
 
@@ -147,11 +190,7 @@ def random_steps(plan, seed):
             if rng.random() < (0.1 if slot.lag else 0.01):
                 counts["aborts_in_lag"] += slot.lag > 0
                 scheduler.remove(sequence)
-            elif sequence.length > sequence.prompt_length and rng.random() < 0.05:
-                counts["forced_in_lag"] += slot.lag > 0
-                for _ in range(rng.randint(1, 6)):
-                    if not sequence.finish:
-                        sequence.follow(2)
+                sequence.placeholders = 0
         if plan.borrowed_states and rng.random() < 0.05:
             borrowing = not borrowing
             counts["loans_in_lag"] += any(slot.lag for slot in scheduler.running.values())
@@ -160,18 +199,19 @@ def random_steps(plan, seed):
             else:
                 scheduler.shrink(spill=True)
         scheduler.admit()
-        simulation.step(simulation.offer(lambda slot: rng.randint(0, 7) - slot.lag), draw)
+        simulation.step(simulation.offer(lambda slot: rng.randint(0, 7) - slot.lag), draw, rng.random() < 0.7)
         if step >= 150 and not (scheduler.running or scheduler.waiting):
             break
     scheduler.check_idle()
     return counts
 
 
-@pytest.mark.parametrize("seeds", [4, pytest.param(300, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
+@pytest.mark.parametrize("seeds", [12, pytest.param(300, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
 @pytest.mark.parametrize("recur_chunk", [1, 16, None], ids=["cpu", "gpu", "no state"])
 def test_every_chunk_finds_its_pages_and_its_state(recur_chunk, seeds):
     plan = replace(PLAN, recur_chunk=recur_chunk)
     events = ["accepted", "abandoned", "preemptions", "prefill_cuts", "restored_pages"]
+    events += ["overlapped", "dropped_drafts", "removed_unverified"]
     if recur_chunk:
         events += ["adoptions", "aborts_in_lag", "forced_in_lag", "loans_in_lag", "restored_snapshots"]
     else:
@@ -197,3 +237,15 @@ def test_rejected_drafts_stall_no_sequence_and_count_no_token_twice(cheap_rows):
         simulation.step(simulation.offer(lambda slot: 1 - slot.lag), lambda sequence: (2, False))
         assert [sequence.length for sequence in sequences] == [2 + step] * 3
     assert simulation.counts["lags"] and simulation.counts["computed_tokens"] == 3 * 10
+
+
+@pytest.mark.parametrize("recur_chunk", [1, 16])
+def test_a_token_that_asks_for_a_snapshot_gets_it_although_drafts_ran_behind_it(recur_chunk):
+    simulation = Simulation(replace(PLAN, recur_chunk=recur_chunk, states=9))
+    sequence = simulation.add([3] * 10, 30)
+    simulation.scheduler.admit()
+    tokens = iter([2, 2, 2, DIVERGES, *[2] * 30])
+    while simulation.scheduler.running:
+        simulation.step(simulation.offer(lambda slot: 4), lambda _: (next(tokens), True), overlap=True)
+    assert simulation.counts["dropped_drafts"] == 1 and sequence.snapshot_points == {9, 14}
+    assert {node.end for node in simulation.scheduler.cache.snapshots} == {9, 14, 39}

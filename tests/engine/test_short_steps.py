@@ -116,9 +116,9 @@ async def test_a_tool_result_is_spread_over_the_steps_that_run_anyway(checkpoint
     plan_memory, run = core.plan_memory, ModelRunner.run
     monkeypatch.setattr(core, "plan_memory", lambda *x: replace(plan_memory(*x), cheap_rows=16))
 
-    def noting(self, chunks):
+    def noting(self, chunks, drafts):
         steps.append(sum(chunk.end - chunk.start for chunk in chunks))
-        return run(self, chunks)
+        return run(self, chunks, drafts)
 
     monkeypatch.setattr(ModelRunner, "run", noting)
     with engine_of(folder, device) as engine:

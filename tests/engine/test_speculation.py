@@ -20,6 +20,7 @@ from tests.support.engines import engine_of, paused, request, sample, together
 from tests.support.networks import network_of, random_adapter, random_tokens, tokenizer_of
 
 ACCURACY = {"perfect": 1, "random": 0.7, "wrong": 0}
+drafters = pytest.mark.parametrize("runs_model", [False, True], ids=["host", "device"])
 SIZE = Size(prompt=60, reply=22, groups=4, waves=2, spilled=2)
 
 
@@ -92,9 +93,10 @@ async def assert_same_bits(folder, device, dtype, seeds, answers, **settings):
         pytest.param("gpt-oss", "bfloat16", "random", marks=pytest.mark.slow),
     ],
 )
-async def test_no_draft_changes_a_bit(checkpoint, name, dtype, drafts, device, monkeypatch):
+@drafters
+async def test_no_draft_changes_a_bit(checkpoint, name, dtype, drafts, runs_model, device, monkeypatch):
     answers = {}
-    use_oracle(monkeypatch, answers, ACCURACY[drafts])
+    use_oracle(monkeypatch, answers, ACCURACY[drafts], runs_model)
     first = 2 * list(ACCURACY).index(drafts)
     accepted = await assert_same_bits(checkpoint(name), device, dtype, (first, first + 1), answers)
     low, high = {"perfect": (0.5, 1), "random": (0.1, 0.7), "wrong": (0, 0)}[drafts]
@@ -120,9 +122,10 @@ def use_chunked_states(monkeypatch, size=16):
 
 
 @pytest.mark.slow
-async def test_nor_where_a_state_is_rewound_within_its_chunk(checkpoint, monkeypatch):
+@drafters
+async def test_nor_where_a_state_is_rewound_within_its_chunk(checkpoint, runs_model, monkeypatch):
     answers = {}
-    use_oracle(monkeypatch, answers, ACCURACY["random"])
+    use_oracle(monkeypatch, answers, ACCURACY["random"], runs_model)
     use_chunked_states(monkeypatch)
     await assert_same_bits(checkpoint("qwen3.5"), "cpu", "float32", (4, 5), answers)
     keep_the_state_of_rejected_drafts(monkeypatch)
@@ -137,29 +140,33 @@ def keep_the_state_of_rejected_drafts(monkeypatch):
 def accept_the_first_draft_unseen(monkeypatch):
     count_accepted = core.count_accepted
 
-    def trusting(sequences, tokens):
-        verdicts = count_accepted(sequences, tokens)
-        return {x: (first, max(n, sequences.count(x) > 1)) for x, (first, n) in verdicts.items()}
+    def trusting(sampled, sequences):
+        counts = zip(sequences, count_accepted(sampled, sequences), strict=True)
+        return [max(count, sampled.draws.sequences.count(sequence) > 1) for sequence, count in counts]
 
     monkeypatch.setattr(core, "count_accepted", trusting)
 
 
 @pytest.mark.parametrize("fault", [keep_the_state_of_rejected_drafts, accept_the_first_draft_unseen])
-async def test_control_a_trace_of_a_rejected_draft_is_caught(checkpoint, fault, device, monkeypatch):
+@drafters
+async def test_control_a_trace_of_a_rejected_draft_is_caught(
+    checkpoint, fault, runs_model, device, monkeypatch
+):
     answers = {}
-    use_oracle(monkeypatch, answers, ACCURACY["random"])
+    use_oracle(monkeypatch, answers, ACCURACY["random"], runs_model)
     fault(monkeypatch)
     unlike, _ = await compare(checkpoint("qwen3.5"), device, "float32", 0, answers, replace(SIZE, waves=1))
     assert unlike
 
 
-async def test_right_drafts_save_steps(checkpoint, device, monkeypatch):
+@drafters
+async def test_right_drafts_save_steps(checkpoint, runs_model, device, monkeypatch):
     folder, asked = checkpoint("qwen3.5"), request(random_tokens(20), 41, seed=1)
     with engine_of(folder, device, speculate="off") as engine:
         expected = await sample(engine, asked)
         plain = engine.stats()
-    use_oracle(monkeypatch, {asked: expected.ids}, 1)
-    with engine_of(folder, device, speculate="auto", draft_depth=3) as engine:
+    use_oracle(monkeypatch, {asked: expected.ids}, 1, runs_model)
+    with engine_of(folder, device, speculate="auto", draft_depth=3, overlap=True) as engine:
         assert await sample(engine, asked) == expected
         counts = engine.stats()
     assert counts["drafted_tokens"] == counts["accepted_drafts"] == 30
@@ -188,11 +195,14 @@ async def test_wrong_drafts_change_no_count_of_a_conversation(checkpoint, name, 
     assert 0 < counts["accepted_drafts"] < counts["drafted_tokens"]
 
 
-async def test_a_step_with_drafts_that_runs_out_of_memory_fails_no_request(checkpoint, device, monkeypatch):
+@drafters
+async def test_a_step_with_drafts_that_runs_out_of_memory_fails_no_request(
+    checkpoint, runs_model, device, monkeypatch
+):
     folder, asked = checkpoint("qwen3.5"), request(random_tokens(20), 12, seed=1)
     with engine_of(folder, device, speculate="off") as engine:
         expected = await sample(engine, asked)
-    use_oracle(monkeypatch, {asked: expected.ids}, 1)
+    use_oracle(monkeypatch, {asked: expected.ids}, 1, runs_model)
     logits, failures = ModelRunner.logits, []
 
     def fail_with_drafts(self, hidden, slots):

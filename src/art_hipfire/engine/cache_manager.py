@@ -10,6 +10,7 @@ from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.slot import ScheduledChunk, Slot
 
 NEAR_END = 8  # a snapshot this close to the end of a prompt serves its repeats too
+_PAGES_AHEAD = 16  # that come with a draft's page if they are free, so that most steps need to take none
 
 
 class CacheManager:
@@ -37,7 +38,7 @@ class CacheManager:
             slot.pages[start : node.end] = np.concatenate([matched_node.pages for matched_node in path])
             self._cache.move_reference(slot.node, node)
             slot.node = node
-            slot.computed = node.end
+            slot.computed = slot.paged = node.end
             slot.lag = 0
             slot.uploaded = min(slot.uploaded, start)
             slot.state = node.state
@@ -49,66 +50,81 @@ class CacheManager:
     def allocate_chunk(self, slot: Slot, count: int) -> ScheduledChunk:
         """Give the slot's next `count` tokens their pages and a state to write, which must be free."""
         start = slot.computed
-        source = slot.state
-        target = slot.state
-        if slot.lag:  # Those tokens have their pages already.
-            new_pages = self._cache.pages.allocate(max(count - slot.lag, 0))
-            slot.pages[start + slot.lag : start + count] = new_pages
+        end = start + count
+        source = target = slot.state
+        if slot.lag:
             slot.lag = max(slot.lag - count, 0)
-        elif count == 1:
-            slot.pages[start] = self._cache.pages.allocate_one()
-        else:
-            slot.pages[start : start + count] = self._cache.pages.allocate(count)
+        if end == slot.paged + 1:
+            slot.pages[slot.paged] = self._cache.pages.allocate_one()
+            slot.paged = end
+        elif end > slot.paged:
+            self._add_pages(slot, end)
         if self._plan.recurrent and not slot.owns_state:
             target = self._cache.states.allocate_one()
             if start and not source:  # the snapshot to resume from is on the host
                 source = target
                 self._cache.restore(slot.node, source)
-        return ScheduledChunk(slot, start, start + count, source, target)
+        return ScheduledChunk(slot, start, end, source, target)
 
     def with_drafts(self, chunk: ScheduledChunk, count: int) -> ScheduledChunk:
-        """Extend a chunk by `count` drafts, if no running sequence needs the pages or the state for them."""
-        slot, start, end, source, target = chunk
+        """Add up to `count` drafts to a chunk, if no running sequence needs their pages or their state."""
+        slot, start, known, source, target, _ = chunk
         sequence = slot.sequence
-        if not count or end < sequence.length or not self._cache.reserve(count):
+        end = known + count
+        if end >= sequence.capacity:  # The token that is drawn after the last draft must fit too.
+            end = sequence.capacity - 1
+        if end <= known or known < sequence.length:
             return chunk
+        if end > slot.paged:
+            if not self._cache.reserve(end - slot.paged):
+                return chunk
+            ahead = min(end + _PAGES_AHEAD, sequence.capacity)
+            self._add_pages(slot, ahead if ahead - slot.paged <= self._cache.pages.free else end)
         if self._plan.recurrent:
-            wants_snapshot = end in sequence.snapshot_points or end in slot.fork_points
             comes_from_host = source != slot.state  # so the device has no state to go back to
-            if wants_snapshot or comes_from_host:
+            if comes_from_host or known in sequence.snapshot_points or known in slot.fork_points:
                 return chunk
             # If the step's state could not be rewound to the first draft, it goes to a spare slot, and the
             # present one is kept in case a draft is wrong.
-            if end < self._rewind_limit(end + count) and source == target:
+            if known < self._rewind_limit(end) and source == target:
                 if not self.free_state():
                     return chunk
                 target = self._cache.states.allocate_one()
-        slot.pages[end : end + count] = self._cache.pages.allocate(count)
-        return ScheduledChunk(slot, start, end + count, source, target)
+        return ScheduledChunk(slot, start, end, source, target, end - known)
 
     def commit(self, chunks: list[ScheduledChunk], failed: Container[Sequence]) -> None:
-        """Record that a step ran, and cache the prefixes that other sequences may continue from."""
-        for slot, start, end, _, target in chunks:
+        """Record that a step ran, and cache the prefixes that other sequences may continue from.
+
+        Any drafts of these chunks are dropped.
+        """
+        for chunk in chunks:
+            slot, start, end, _, target, drafts = chunk
+            if drafts:
+                self.commit_verified(chunk, accepted=0)
+                continue
             sequence = slot.sequence
             slot.computed = slot.uploaded = end
             slot.state = target
             slot.owns_state = bool(target)
             if start < sequence.prompt_length:
                 sequence.prefilled += min(end, sequence.prompt_length) - start
-        for slot, start, end, _, _ in chunks:
-            if slot.sequence in failed:
+        for slot, start, _, _, _, _ in chunks:
+            end = slot.computed
+            if slot.sequence in failed or end == start:
                 continue
             # A recurrent model can resume only from a snapshot. Any other model shares every prefill chunk.
             reusable = end in slot.sequence.snapshot_points if self._plan.recurrent else end - start > 1
             if reusable or end in slot.fork_points:
                 self.publish(slot)
 
-    def commit_verified(self, chunk: ScheduledChunk, valid_end: int) -> None:
-        """Record a chunk whose drafts were right up to `valid_end`, and free what the others took."""
-        slot, start, end, _, target = chunk
-        self._cache.pages.release(slot.pages[valid_end:end])
-        slot.uploaded = valid_end
-        if self._plan.recurrent and valid_end < self._rewind_limit(end):
+    def commit_verified(self, chunk: ScheduledChunk, accepted: int) -> None:
+        """Record a chunk whose first drafts were right. The slot's next tokens get the others' pages."""
+        slot, start, end, _, target, drafts = chunk
+        valid_end = slot.uploaded = end - drafts + accepted
+        slot.unverified = None
+        if target == slot.state:
+            slot.computed = valid_end
+        elif valid_end < self._rewind_limit(end):
             self._cache.states.release([target])
             slot.lag = valid_end - start
         else:
@@ -116,8 +132,7 @@ class CacheManager:
             self._adopt_state(slot, target)
 
     def commit_failed(self, chunk: ScheduledChunk) -> None:
-        """Record the pages and the state that a failed step took, so that `release` frees them too."""
-        chunk.slot.computed = chunk.end
+        """Record the state that a failed step took, so that `release` frees it too."""
         self._adopt_state(chunk.slot, chunk.target)
 
     def publish(self, slot: Slot) -> None:
@@ -137,13 +152,17 @@ class CacheManager:
 
     def release(self, slot: Slot) -> None:
         """Free the pages and the state that the slot owns."""
-        self._cache.pages.release(slot.pages[slot.node.end : slot.computed + slot.lag])
+        self._cache.pages.release(slot.pages[slot.node.end : slot.paged])
         if slot.owns_state:
             self._cache.states.release([slot.state])
 
     def free_state(self) -> bool:
         """Make sure that a state slot is free. Returns False if running sequences use them all."""
         return bool(self._cache.states.free) or self._cache.evict_snapshot(self._states_in_use())
+
+    def _add_pages(self, slot: Slot, end: int) -> None:
+        slot.pages[slot.paged : end] = self._cache.pages.allocate(end - slot.paged)
+        slot.paged = end
 
     def _resumable(self, path: list[RadixNode]) -> list[RadixNode]:
         """Shorten a path to its last snapshot, if the model is recurrent."""

@@ -15,9 +15,9 @@ from art_hipfire.engine.runner import ModelRunner
 from art_hipfire.engine.sampling import Draws, SampledTokens
 from art_hipfire.engine.scheduler import Scheduler
 from art_hipfire.engine.sequence import Sequence
-from art_hipfire.engine.slot import ScheduledChunk
+from art_hipfire.engine.slot import ScheduledChunk, Slot
 from art_hipfire.engine.speculation.speculator import Speculator
-from art_hipfire.engine.speculation.verification import count_accepted, masks_after_drafts
+from art_hipfire.engine.speculation.verification import count_accepted, drafts_still_follow, drafts_to_check
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.masks import GrammarMasks
 from hipfire_adapters.sampling import SamplerError
@@ -71,6 +71,7 @@ class EngineCore:
         self._speculator.warm_up()
         self._overlap = network.device.type == "cuda" if settings.overlap is None else settings.overlap
         self._in_flight: SampledTokens | None = None  # sampled on the device, and not yet read
+        self._unverified: list[ScheduledChunk] = []  # that step's chunks whose drafts are yet to be counted
         self.borrowing = False  # whether the state pools reach into the trainer's share of memory
         self._may_borrow = True  # off after a loan that failed or was called in, until the engine is idle
         self._delivery = TokenDelivery(masks, self.counts)
@@ -96,51 +97,45 @@ class EngineCore:
             held = sequence.held_output()
             self.counts.update(aborted=1, sampled_tokens=len(held.ids) if held else 0)
         self.scheduler.remove(sequence)
-        sequence.has_placeholder = False
+        sequence.placeholders = 0
 
     def step(self) -> None:
         """Run one step, and deliver the tokens that are ready.
 
-        With overlap, the previous step's tokens are read only after this step has started on the device. If
-        one of them ends its sequence, that final token has then been computed too, which the conversation's
-        next turn needs anyway. A step with drafts does not overlap, because the next step's positions
-        depend on how many of them were right.
+        With overlap, the previous step's tokens are delivered only after this step has started on the device.
+        If one of them ends its sequence, that final token has then been computed too, which the
+        conversation's next turn needs anyway. Drafts that the host makes must follow known tokens, so a step
+        with those does not overlap.
         """
         self._borrow_memory()
         self.scheduler.admit()
         drafts = self._speculator.choose(self.scheduler.running)
-        if drafts and self._in_flight:  # Drafts must follow known tokens, so wait for those and ask again.
+        may_overlap = self._overlap and (self._speculator.on_device or not drafts)
+        if self._in_flight and not may_overlap:
             self._deliver_in_flight()
             self._retire()
             drafts = self._speculator.choose(self.scheduler.running)
+            may_overlap = not drafts
         chunks = self.scheduler.schedule(drafts)
         # The delta rule walks a chunk's tokens in order, so the longest chunks start first.
         ordered = sorted(chunks, key=lambda chunk: chunk.start - chunk.end)
-        drafted = [chunk for chunk in ordered if chunk.drafts] if drafts else []
-        sampled = None
+        verified: list[ScheduledChunk] = []
         request_error = None
-        self.counts["steps"] += bool(chunks)
         try:
-            sampled = self._run(ordered, drafted)
+            if chunks or self._unverified:
+                self._runner.prepare(ordered + self._unverified, self.scheduler.cache.transfers)
+                self._speculator.follow(chunks)
+            # All that does not depend on the last step's drafts has been done while the device ran that step.
+            verified = self.scheduler.schedule_verified(self._verify(), drafts)
+            self._run(ordered + verified, has_drafts=bool(drafts))
         except Exception as error:
             request_error = as_request_error(error)
-            self._deliver_in_flight()
-            self.scheduler.abandon(chunks)
-            if drafted:  # The drafts may be to blame, so all are retried without any.
-                self._speculator.suspend()
-            elif not self.borrowing:  # Otherwise the loan is to blame, and all are retried without it.
-                # Only the largest chunk's request fails. The others are retried in a step that is smaller.
-                self._errors[ordered[0].slot.sequence] = request_error
+            self._recover(verified + chunks, request_error)
         else:
-            plain = [chunk for chunk in chunks if not chunk.drafts] if drafted else chunks
-            self.scheduler.manager.commit(plain, failed=self._errors)
-        if sampled and (drafted or not self._overlap):
-            self._verify(sampled, drafted)
-        elif sampled:
-            self._in_flight = sampled
-            placeholders = self._runner.hold_tokens(sampled.tokens)
-            for sequence, placeholder in zip(sampled.sequences, placeholders, strict=True):
-                sequence.append_placeholder(placeholder)
+            done = [chunk for chunk in chunks + verified if not chunk.slot.unverified]
+            self.scheduler.manager.commit(done, failed=self._errors)
+        if not may_overlap:
+            self._deliver_in_flight()
         self._retire()
         if request_error and self.borrowing:
             self.return_memory()
@@ -178,45 +173,71 @@ class EngineCore:
             self.scheduler.grow()
             self.counts["borrowings"] += 1
 
-    def _run(self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk]) -> SampledTokens | None:
+    def _run(self, chunks: list[ScheduledChunk], has_drafts: bool) -> None:
         """Start the forward pass, deliver the previous step's tokens, and start sampling."""
         if not self._overlap:
             self._flush()
+        drafted = [chunk for chunk in chunks if chunk.drafts] if has_drafts else []
         hidden = None
         if chunks:
-            self._runner.prepare(chunks, self.scheduler.cache.transfers)
-            with self._speculator.drafting(chunks, drafted):
-                hidden = self._runner.run(chunks)
+            self.counts["steps"] += 1
+            self._runner.transfer(self.scheduler.cache.transfers)
+            hidden = self._runner.run(chunks, self._speculator.draft_ids(drafted) if drafted else None)
         # The callers that this wakes compete for the interpreter, so the device gets its work before that.
         self._flush()
         self._deliver_in_flight()
         if hidden is None:
-            return None
-        draft_masks = masks_after_drafts(drafted, self._masks)
+            return
+        drafted = [x for x in drafted if drafts_still_follow(x) and x.slot.sequence not in self._errors]
+        sampled = self._sample(chunks, drafted, hidden)
+        if not sampled:
+            return
+        self._speculator.step_started(chunks, drafted, sampled)
+        placeholders = self._runner.hold_tokens(sampled.tokens)
+        for sequence, row in sampled.draws.first_rows.items():
+            sequence.append_placeholder(placeholders[row])
+        for chunk in drafted:
+            chunk.slot.unverified = chunk
+        self._in_flight = sampled
+        self._unverified = drafted
+
+    def _sample(
+        self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk], hidden: Tensor
+    ) -> SampledTokens | None:
+        """Start a draw after each sequence's last known token, and after each draft that may be accepted."""
+        checked = drafts_to_check(self._speculator.read_drafts(drafted), self._masks) if drafted else {}
         rows = []  # of `hidden`, to sample from
         slots = []
-        draws = Draws([], [], [])
-        end = 0
+        draws = Draws()
+        end_row = 0
         for chunk in chunks:
-            start = end
-            end += chunk.end - chunk.start
-            sequence = chunk.slot.sequence
+            slot, start, end, _, _, drafts = chunk
+            end_row += end - start
+            sequence = slot.sequence
             if sequence.scores_prompt:
-                self._score_prompt(chunk, hidden[start:end])
-            elif chunk.end >= sequence.length and not sequence.finish and sequence not in self._errors:
-                # One draw follows the last known token, and one follows each draft that may be accepted.
-                for length, mask in enumerate(draft_masks.get(sequence) or [sequence.mask], sequence.length):
-                    rows.append(end - 1 - chunk.end + length)
-                    slots.append(chunk.slot)
-                    draws.sequences.append(sequence)
-                    draws.lengths.append(length)
-                    draws.masks.append(mask)
+                self._score_prompt(chunk, hidden[end_row - end + start : end_row])
+            elif end - drafts == sequence.length and not sequence.finish and sequence not in self._errors:
+                draws.add(sequence)
+                rows.append(end_row - drafts - 1)
+                slots.append(slot)
+                for draft, mask in checked.get(sequence, ()):
+                    draws.add_draft(draft, mask)
+                    rows.append(rows[-1] + 1)
+                    slots.append(slot)
         if not rows:
             return None
         logits = self._runner.logits(self._runner.select_rows(hidden, rows), slots)
-        sampled = SampledTokens(self._masks.ban(logits), draws)
-        self._speculator.step_started(chunks, drafted, sampled)
-        return sampled
+        return SampledTokens(self._masks.ban(logits), draws)
+
+    def _recover(self, chunks: list[ScheduledChunk], error: SamplerError) -> None:
+        """Send the sequences of a step that ran out of memory back to the queue."""
+        self._deliver_in_flight()
+        self.scheduler.abandon(chunks)
+        if any(chunk.drafts for chunk in chunks):  # The drafts may be to blame, so all are retried without.
+            self._speculator.suspend()
+        elif chunks and not self.borrowing:  # Otherwise the loan is to blame, and all are retried without it.
+            # Only the largest chunk's request fails. The others are retried in a step that is smaller.
+            self._errors[max(chunks, key=lambda chunk: chunk.end - chunk.start).slot.sequence] = error
 
     def _score_prompt(self, chunk: ScheduledChunk, hidden: Tensor) -> None:
         """Record the logprobs of the prompt tokens that a chunk's hidden states predict."""
@@ -232,26 +253,37 @@ class EngineCore:
                 return
             sequence.prompt_logprobs += scored
 
-    def _verify(self, sampled: SampledTokens, drafted: list[ScheduledChunk]) -> None:
-        """Wait for a step's tokens, undo its wrong drafts if it had any, and deliver the rest."""
-        tokens = sampled.read()
-        verdicts = count_accepted(sampled.sequences, tokens)
-        accepted = [verdicts[chunk.slot.sequence][1] for chunk in drafted]
+    def _verify(self) -> list[Slot]:
+        """Wait for the last step's drafts to be checked, and move its slots past the right ones.
+
+        Returns those slots. Their new tokens are placeholders until they are delivered.
+        """
+        chunks = self._unverified
+        if not (self._in_flight and chunks):
+            return []
+        self._unverified = []
+        sequences = [chunk.slot.sequence for chunk in chunks]
+        accepted = count_accepted(self._in_flight, sequences)
         self._speculator.step_ended(accepted)
-        for chunk, count in zip(drafted, accepted, strict=True):
-            self.scheduler.manager.commit_verified(chunk, valid_end=chunk.slot.sequence.length + count)
-        self._delivery.deliver_verified(sampled, tokens, verdicts)
+        slots = []
+        commit = self.scheduler.manager.commit_verified
+        for chunk, sequence, count in zip(chunks, sequences, accepted, strict=True):
+            if count and sequence.placeholders:  # A sequence's draws have consecutive placeholders.
+                sequence.append_placeholder(sequence.last_token + count, count)
+            if chunk.slot.unverified:  # It has not been aborted or preempted meanwhile.
+                commit(chunk, count)
+                slots.append(chunk.slot)
+        return slots
 
     def _deliver_in_flight(self) -> None:
         """Wait for the tokens that stand behind placeholders, and deliver them."""
+        self._verify()
         sampled = self._in_flight
         self._in_flight = None
         if sampled:
-            tokens = sampled.read()
+            sampled.wait()
             self._speculator.step_ended(accepted=[])
-            # A sequence that was aborted meanwhile has lost its placeholder.
-            rows = [row for row, sequence in enumerate(sampled.sequences) if sequence.has_placeholder]
-            self._delivery.deliver(sampled, tokens, rows)
+            self._delivery.deliver(sampled)
 
     def _retire(self) -> None:
         """Answer the sequences that have failed or finished."""

@@ -2,12 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 
 from art_hipfire.engine.errors import as_request_error
 from art_hipfire.engine.sampling import SampledTokens
-from art_hipfire.engine.sequence import SampledToken, Sequence
-from art_hipfire.engine.speculation.verification import Verdict
+from art_hipfire.engine.sequence import Sequence
 from art_hipfire.models.masks import GrammarMasks
 from hipfire_adapters.sampling import SampleChunk, SamplerError
 
@@ -20,17 +18,24 @@ class TokenDelivery:
         self._counts = counts
         self.errors: dict[Sequence, SamplerError] = {}  # of the sequences that fail when the step ends
 
-    def deliver(self, sampled: SampledTokens, tokens: list[SampledToken], rows: list[int]) -> None:
-        """Append the tokens of `rows` to their sequences, and send what is to be streamed."""
+    def deliver(self, sampled: SampledTokens) -> None:
+        """Put the drawn tokens in place of their placeholders, and send what is to be streamed."""
+        tokens = sampled.read()
         going_on = []
-        for row in rows:
-            sequence = sampled.sequences[row]
-            token = tokens[row]
+        for sequence, first_row in sampled.draws.first_rows.items():
+            if not sequence.placeholders:  # It was aborted meanwhile.
+                continue
+            last_row = first_row + sequence.placeholders - 1
             try:
-                if not math.isfinite(token.logprob):
-                    position = sequence.length - sequence.has_placeholder
-                    raise SamplerError(f"the model's logits at position {position} are not finite")
-                sequence.append_sampled(token, sampled.top_logprobs(row))
+                for row in range(first_row, last_row + 1):
+                    token = tokens[row]
+                    if not math.isfinite(token.logprob):
+                        position = sampled.draws.lengths[row]
+                        raise SamplerError(f"the model's logits at position {position} are not finite")
+                    sequence.append_sampled(token, sampled.top_logprobs(row))
+                    # `drafts_to_check` has shown that the grammar allows this, and forces nothing after it.
+                    if sequence.matcher and row < last_row:
+                        sequence.matcher.take(token.id)
                 if not sequence.finish:
                     going_on.append(sequence)
             except Exception as error:
@@ -39,23 +44,6 @@ class TokenDelivery:
         for sequence in going_on:
             if sequence.request.stream and not sequence.finish and sequence not in self.errors:
                 self.send(sequence, last=False)
-
-    def deliver_verified(
-        self, sampled: SampledTokens, tokens: list[SampledToken], verdicts: Mapping[Sequence, Verdict]
-    ) -> None:
-        """Deliver each sequence's right drafts, and the token that was drawn after them."""
-        last_rows = []
-        for sequence, (first_row, accepted) in verdicts.items():
-            try:
-                # `masks_after_drafts` has shown that the grammar allows these, and forces nothing between.
-                for row in range(first_row, first_row + accepted):
-                    sequence.append_sampled(tokens[row], sampled.top_logprobs(row))
-                    if sequence.matcher:
-                        sequence.matcher.take(tokens[row].id)
-                last_rows.append(first_row + accepted)
-            except Exception as error:
-                self.errors[sequence] = as_request_error(error)
-        self.deliver(sampled, tokens, last_rows)
 
     def send(self, sequence: Sequence, last: bool) -> SampleChunk:
         """Send the sequence's caller the tokens that it has not had yet."""

@@ -57,7 +57,8 @@ class ModelRunner:
         self.hook: HiddenStateHook | None = None
         self._lora_slots = LoraSlots(network, plan.adapters)
         self._host = HostPool(self.pools, plan)
-        self._held = self.pools.table.new_zeros(max(plan.slots, plan.max_drafts * MAX_VERIFIED_ROWS))
+        self._most_draws = max(plan.slots, MAX_VERIFIED_ROWS)
+        self._held = self.pools.table.new_zeros(self._most_draws + plan.drafting_sequences * plan.max_drafts)
         hidden = network.embedding.new_empty(self.launcher.graph_rows, network.config.hidden)
         # A bound method would make a cycle, and the weights would outlive the engine until a collection.
         forward = partial(ModelRunner._forward, weakref.proxy(self))
@@ -82,14 +83,20 @@ class ModelRunner:
         self._load_loras(chunks)
         self._sync_table(chunks)
 
-    def run(self, chunks: list[ScheduledChunk]) -> Tensor:
-        """Return the hidden states of the prepared chunks' tokens. The device may still be computing them."""
+    def run(self, chunks: list[ScheduledChunk], drafts: Ints | None) -> Tensor:
+        """Return the hidden states of the prepared chunks' tokens. The device may still be computing them.
+
+        `drafts` has the drafts of all chunks, in order.
+        """
         segments = _segments(chunks)
         lengths = segments[:, 1]
         positions = row_positions(segments)
+        tokens = np.concatenate([slot.sequence.buffer[start:end] for slot, start, end, _, _, _ in chunks])
+        if drafts is not None:
+            tokens[positions >= np.array([x.end - x.drafts for x in chunks]).repeat(lengths)] = drafts
         table_indices = segments[:, 3].repeat(lengths) * self._plan.context + positions
         columns = (
-            np.concatenate([slot.sequence.buffer[start:end] for slot, start, end, _, _ in chunks]),
+            tokens,
             positions,
             self.page_table.take(table_indices),
             table_indices,
@@ -97,6 +104,10 @@ class ModelRunner:
             *(self.hook.hook_columns(segments, positions) if self.hook else ()),
         )
         return self.launcher.stage(self._program, columns, segments, positions)()
+
+    def transfer(self, transfers: deque[HostTransfer]) -> None:
+        """Make the copies that have been listed since `prepare`."""
+        self._host.apply(transfers)
 
     def resize_states(self, count: int, transfers: deque[HostTransfer]) -> None:
         """Make the pending transfers, and then give the pools `count` state slots."""
@@ -121,11 +132,12 @@ class ModelRunner:
             return tensor
         return tensor.index_select(0, self.launcher.upload(np.array(rows)))
 
-    def hold_tokens(self, tokens: Tensor) -> range:
-        """Keep tokens on the device, and return negative ids that stand for them in the next `run`."""
-        count, room = tokens.shape[0], self._held.shape[0]
-        self._held[:count].copy_(tokens, non_blocking=True)
-        return range(-room, count - room)
+    def hold_tokens(self, tokens: Tensor, *, drafts: bool = False) -> range:
+        """Keep draws or drafts on the device, and return negative ids that stand for them in `run`."""
+        start = self._most_draws * drafts
+        end = start + tokens.shape[0]
+        self._held[start:end].copy_(tokens, non_blocking=True)
+        return range(-self._held.shape[0], 0)[start:end]
 
     def _load_loras(self, chunks: list[ScheduledChunk]) -> None:
         adapters = {chunk.slot.lora_index: chunk.slot.sequence.adapter for chunk in chunks}
@@ -157,7 +169,7 @@ class ModelRunner:
 
     def _sync_table(self, chunks: list[ScheduledChunk]) -> None:
         """Write the pages that a sequence took from the cache to the device's page table."""
-        for slot, start, _, _, _ in chunks:
+        for slot, start, _, _, _, _ in chunks:
             if slot.uploaded < start:
                 pages = self.launcher.pinned(slot.pages[slot.uploaded : start])
                 self.pools.table[slot.number, slot.uploaded : start].copy_(pages, non_blocking=True)
@@ -166,7 +178,7 @@ class ModelRunner:
 def _segments(chunks: list[ScheduledChunk]) -> Ints:
     """Return the fields of each chunk's `Segment`."""
     fields = [
-        (0, end - start, start, slot.number, source, target) for slot, start, end, source, target in chunks
+        (0, end - start, start, slot.number, source, target) for slot, start, end, source, target, _ in chunks
     ]
     segments = np.fromiter(chain.from_iterable(fields), np.int32).reshape(len(chunks), -1)
     segments[1:, 0] = segments[:-1, 1].cumsum()

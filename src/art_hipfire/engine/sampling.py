@@ -1,7 +1,7 @@
 """From logits to the next token of each sequence."""
 
 import hashlib
-from typing import NamedTuple
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -13,26 +13,45 @@ from art_hipfire.models.masks import Mask, stack
 from hipfire_kernels import ops
 
 
-class Draws(NamedTuple):
-    """For each row of a step's logits: its sequence, the number of tokens before the draw, and its mask.
+class Draws:
+    """What each row of a step's logits is drawn for.
 
-    A sequence with drafts has adjacent rows, and its drafts are in its buffer.
+    A sequence has a row for its next token, and then one for the token after each draft that may be accepted.
     """
 
-    sequences: list[Sequence]
-    lengths: list[int]
-    masks: list[Mask | None]
+    def __init__(self) -> None:
+        self.first_rows: dict[Sequence, int] = {}
+        self.sequences: list[Sequence] = []
+        self.lengths: list[int] = []  # the tokens before the draw, of which any drafts are in the buffer too
+        self.masks: list[Mask | None] = []
+        self.drafts: list[int] = []  # what the draw must be for the next row to count; -1 in a last row
+
+    def add(self, sequence: Sequence) -> None:
+        """Add the row of a sequence's next token."""
+        self.first_rows[sequence] = len(self.sequences)
+        self.sequences.append(sequence)
+        self.lengths.append(sequence.length)
+        self.masks.append(sequence.mask)
+        self.drafts.append(-1)
+
+    def add_draft(self, draft: int, mask: Mask | None) -> None:
+        """Add a row that follows the last one's draft."""
+        self.sequences.append(self.sequences[-1])
+        self.lengths.append(self.lengths[-1] + 1)
+        self.masks.append(mask)
+        self.drafts.insert(-1, draft)
 
 
 class SampledTokens:
     """One step's sampled tokens, one for each row of the logits.
 
-    The constructor starts the work on the device. `read` waits for that work, and for none that was started
-    later.
+    The constructor starts the work on the device. `wait` and `read` wait for that work, and for none that was
+    started later.
     """
 
     def __init__(self, logits: Tensor, draws: Draws) -> None:
-        sequences = self.sequences = draws.sequences
+        self.draws = draws
+        sequences = draws.sequences
         device = logits.device
         scales, keys = _upload_scales_and_keys(draws, device)
         masks = stack(draws.masks, device)
@@ -42,25 +61,22 @@ class SampledTokens:
             results = [logits.new_empty((2, len(sequences)), dtype=torch.int32)]
             self.tokens, _ = ops.sample(logits, scales, masks, keys, results[0])
         else:
-            results = self._draw_from_table(logits, scales, masks, keys, draws.lengths, reshaped)
+            results = self._draw_from_table(logits, scales, masks, keys, reshaped)
             self.tokens = results[0]
-        self._host = [x.to("cpu", non_blocking=True) for x in results]
+        self._host = [x.to("cpu", non_blocking=True).numpy() for x in results]  # the fields of `SampledToken`
+        if self._packed:
+            tokens, bits = self._host[0]
+            self._host = [tokens, bits.view(np.float32)]
         self._ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def _draw_from_table(
-        self,
-        logits: Tensor,
-        scales: Tensor,
-        masks: Tensor | None,
-        keys: Tensor,
-        lengths: list[int],
-        reshaped: bool,
+        self, logits: Tensor, scales: Tensor, masks: Tensor | None, keys: Tensor, reshaped: bool
     ) -> list[Tensor]:
         """Return the fields of each row's `SampledToken`, and keep the table for `top_logprobs`."""
-        sequences = self.sequences
+        sequences = self.draws.sequences
         if reshaped:  # The logits are read before they are overwritten.
             settings = [reshaping.Reshaping.of(sequence.params) for sequence in sequences]
-            contexts = [x.buffer[:length] for x, length in zip(sequences, lengths, strict=True)]
+            contexts = [x.buffer[:length] for x, length in zip(sequences, self.draws.lengths, strict=True)]
             repeats = reshaping.find_repeats(logits, settings, contexts)
         scores = self._logprobs = ops.log_softmax(logits, scales, masks)
         kept_counts = None
@@ -76,19 +92,20 @@ class SampledTokens:
             drawn += [reshaping.renormalise(scores).gather(1, columns)[:, 0], kept_counts]
         return drawn
 
-    def read(self) -> list[SampledToken]:
-        """Return each row's token. Allocates nothing on the device."""
+    def wait(self) -> np.ndarray:
+        """Return the id of each row's token."""
         if self._ready:
             self._ready.synchronize()
-        fields = [x.numpy() for x in self._host]
-        if self._packed:
-            tokens, bits = fields[0]
-            fields = [tokens, bits.view(np.float32)]
-        return list(map(SampledToken, *(x.tolist() for x in fields)))
+        return self._host[0]
+
+    def read(self) -> list[SampledToken]:
+        """Return each row's token. Allocates nothing on the device."""
+        self.wait()
+        return list(map(SampledToken, *(x.tolist() for x in self._host)))
 
     def top_logprobs(self, row: int) -> TopLogprobs:
         """Return as many of a row's likeliest (token, logprob) pairs as its request asked for."""
-        count = self.sequences[row].params.top_logprobs
+        count = self.draws.sequences[row].params.top_logprobs
         if not count:
             return ()
         values, tokens = self._logprobs[row].topk(min(count, self._logprobs.shape[1]))
@@ -109,7 +126,10 @@ def _upload_scales_and_keys(draws: Draws, device: torch.device) -> tuple[Tensor,
 
 def noise_key(sequence: Sequence, position: int) -> int:
     """Derive the noise from the seed and the position, so that it is the same in any batch. -1 is greedy."""
-    if not sequence.params.temperature:
-        return -1
-    digest = hashlib.blake2b(f"{sequence.params.seed}/{position}".encode(), digest_size=8).digest()
+    return _hashed(sequence.params.seed, position) if sequence.params.temperature else -1
+
+
+@lru_cache(1 << 13, typed=True)  # With drafts, several steps in a row ask for a position's key.
+def _hashed(seed: int, position: int) -> int:
+    digest = hashlib.blake2b(f"{seed}/{position}".encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1

@@ -40,16 +40,17 @@ class Scheduler:
     def schedule(self, drafts: Mapping[Sequence, int]) -> list[ScheduledChunk]:
         """Choose one step's chunks and reserve their pages and states.
 
-        A sequence in `drafts` gets up to so many more tokens. After the step, commit the chunks to
-        `manager`, or `abandon` them.
+        A sequence in `drafts` gets up to so many more tokens. Slots with unverified drafts are left to
+        `schedule_verified`. After the step, commit the chunks to `manager`, or `abandon` them.
         """
         chunks = []
-        budget = self._plan.chunk
+        ready = [slot for slot in self.running.values() if not slot.unverified]
+        budget = max(self._plan.chunk - len(self.running) + len(ready), 0)
         new_tokens = 0
-        prefilling = [slot for x, slot in self.running.items() if x.length - slot.computed - slot.lag > 1]
+        prefilling = [slot for slot in ready if slot.sequence.length - slot.computed - slot.lag > 1]
         followers = self._followers(prefilling)
         cheap_tokens = _NO_LIMIT if drafts else self._cheap_prompt_tokens(prefilling)
-        for slot in list(self.running.values()):
+        for slot in ready:
             if slot.sequence not in self.running or slot in followers:
                 continue
             # A decoding sequence runs whatever the budget, lag and all, so that no prompt can stall it.
@@ -60,7 +61,9 @@ class Scheduler:
                     wanted = min(wanted, cheap_tokens)
                     cheap_tokens -= wanted
                 count = wanted if wanted == 1 else min(wanted, budget)
-            if count and self._make_room(slot, count - slot.lag):
+            elif slot.lag:
+                count = wanted = min(wanted, self._next_stop(slot) - slot.computed)
+            if count and self._make_room(slot, slot.computed + count - slot.paged):
                 if count < wanted:
                     slot.fork_points.add(slot.computed + count)
                     self._counts["prefill_cuts"] += 1
@@ -71,6 +74,24 @@ class Scheduler:
         self._counts["computed_tokens"] += new_tokens
         if drafts:  # Drafts come last, so that they take only what no sequence needs.
             chunks = [self.manager.with_drafts(chunk, drafts.get(chunk.slot.sequence, 0)) for chunk in chunks]
+        return chunks
+
+    def schedule_verified(self, slots: list[Slot], drafts: Mapping[Sequence, int]) -> list[ScheduledChunk]:
+        """Add to a step the slots whose right drafts have just been counted. The device may be waiting.
+
+        One that lacks a page or a state skips the step, and `schedule` makes room for it in the next.
+        """
+        chunks = []
+        manager = self.manager
+        stateless = not self._plan.recurrent
+        for slot in slots:
+            sequence = slot.sequence
+            has_page = sequence.length <= slot.paged or self.cache.reserve(1)
+            if has_page and not sequence.finish and (slot.owns_state or stateless or manager.free_state()):
+                count = drafts.get(sequence, 0) - slot.lag  # A lag takes the place of drafts.
+                chunk = manager.allocate_chunk(slot, sequence.length - slot.computed)
+                chunks.append(manager.with_drafts(chunk, count))
+        self._counts["computed_tokens"] += len(chunks)
         return chunks
 
     def abandon(self, chunks: list[ScheduledChunk]) -> None:
@@ -90,6 +111,8 @@ class Scheduler:
                 self.waiting.remove(sequence)
             return
         slot = self.running[sequence]
+        if slot.unverified:
+            self.manager.commit_verified(slot.unverified, accepted=0)
         if keep:
             self.manager.publish(slot)
         self.manager.release(slot)
@@ -102,9 +125,7 @@ class Scheduler:
         return [
             sequence
             for sequence, slot in self.running.items()
-            if sequence.finish
-            and not sequence.has_placeholder
-            and slot.computed >= sequence.tokens_to_compute
+            if sequence.finish and not sequence.placeholders and slot.computed >= sequence.tokens_to_compute
         ]
 
     def grow(self) -> None:
@@ -115,7 +136,11 @@ class Scheduler:
     def shrink(self, *, spill: bool) -> None:
         """Undo `grow`. Sequences on borrowed states, and then the youngest, go back to the queue."""
         self._slot_limit = self._plan.own_slots
-        staying = [sequence for sequence, slot in self.running.items() if slot.state <= self._plan.states]
+        staying = [
+            sequence
+            for sequence, slot in self.running.items()
+            if max(slot.state, slot.unverified.target if slot.unverified else 0) <= self._plan.states
+        ]
         for sequence in reversed(list(self.running)):
             if sequence not in staying[: self._slot_limit]:
                 self._preempt(sequence)

@@ -34,14 +34,16 @@ class Sequence:
         # The text after a "/" is a cache salt. It separates cached prefixes, but not queues or limits.
         self.tenant = request.tenant.partition("/")[0]
         self.prompt_length = self.length = len(request.prompt)
-        self.buffer = np.empty(min(context, self.length + self.params.max_tokens), np.int32)
+        self.capacity = min(context, self.length + self.params.max_tokens)  # of prompt and output together
+        self.buffer = np.empty(self.capacity, np.int32)
         self.buffer[: self.length] = request.prompt
         self.snapshot_points = set(request.diverges_at)  # lengths at which a later sequence may branch off
+        self.special_tokens = {*self.params.stop_ids, *request.diverges_after}  # end the turn, or branch
         self.mask: Mask | None = None  # the tokens that the grammar allows next
         self.finish: Literal["stop", "length"] | None = None if self.params.max_tokens else "length"
         self.scores_prompt = request.prompt_logprobs is not None
         self.prompt_logprobs: list[PromptLogprob] = []  # entry i is that of token i + 1
-        self.has_placeholder = False  # the last token stands for one that is still on the device
+        self.placeholders = 0  # how many of the last tokens stand for ones that are yet to be delivered
         self.prefilled = 0  # the prompt tokens that were computed, and not found in the cache
         self.matcher: GrammarMatcher | None = None
         self._unsent: list[tuple[int, float, float, int, TopLogprobs]] = []
@@ -56,11 +58,6 @@ class Sequence:
     def last_token(self) -> int:
         """The newest token."""
         return int(self.buffer[self.length - 1])
-
-    @property
-    def capacity(self) -> int:
-        """The most tokens that the prompt and the output may have together."""
-        return len(self.buffer)
 
     @property
     def tokens_to_compute(self) -> int:
@@ -90,17 +87,20 @@ class Sequence:
         self._append(SampledToken(choices), ((choices, 0.0),))
         return not self.finish
 
-    def append_placeholder(self, placeholder: int) -> None:
-        """Stand in for a token that is still on the device, so that the next step can be scheduled."""
-        self.buffer[self.length] = placeholder
-        self.length = self.length + 1
-        self.has_placeholder = True
+    def append_placeholder(self, placeholder: int, count: int = 1) -> None:
+        """Stand in for tokens that are still on the device, so that the next step can be scheduled.
+
+        `placeholder` is for the last of them. The others are right drafts, which the buffer has already.
+        """
+        self.length += count
+        self.buffer[self.length - 1] = placeholder
+        self.placeholders += count
         self.finish = "length" if self.length == self.capacity else None
 
     def append_sampled(self, token: SampledToken, top: TopLogprobs) -> None:
-        """Add a token, in place of any placeholder. The caller advances the grammar past it."""
-        self.length -= self.has_placeholder
-        self.has_placeholder = False
+        """Add a token, in place of any placeholders. The caller advances the grammar past it."""
+        self.length -= self.placeholders
+        self.placeholders = 0
         self._append(token, top)
         self._count_cached_tokens()
 

@@ -12,7 +12,7 @@ from art_hipfire.models.tokens import Tokens
 class Slot:
     """A running sequence.
 
-    The slot owns `pages[node.end : computed + lag]`, and the cache owns the pages before those.
+    The slot owns `pages[node.end : paged]`, and the cache owns the pages before those.
 
     `lag` is 0 except after a rejected draft in a recurrent model. If the step's state cannot be rewound to
     the last right token, the slot goes back to its state from before the step. That step's right tokens keep
@@ -28,10 +28,12 @@ class Slot:
     resumed_from: RadixNode | None = None  # where an earlier request's work ended
     computed: int = 0  # tokens whose KV and state exist
     lag: int = 0  # tokens after `computed` that have KV, but are not yet in the recurrent state
+    paged: int = 0  # positions that have a page; drafts leave some beyond `computed + lag`
     uploaded: int = 0  # how many of `pages` are in the device's page table
     state: int = 0  # the state slot that holds the recurrent state at `computed`
     owns_state: bool = False  # if not, `state` is a snapshot or the zero state, and is read-only
     fork_points: set[int] = field(default_factory=set)  # lengths at which other sequences need its prefix
+    unverified: "ScheduledChunk | None" = None  # a chunk that has run, until its right drafts are counted
 
 
 class ScheduledChunk(NamedTuple):
@@ -42,8 +44,4 @@ class ScheduledChunk(NamedTuple):
     end: int
     source: int
     target: int
-
-    @property
-    def drafts(self) -> int:
-        """How many of the last tokens are drafts. Valid until the step's tokens have been delivered."""
-        return max(self.end - self.slot.sequence.length, 0)
+    drafts: int = 0  # how many of the last tokens are drafts

@@ -28,16 +28,11 @@ class Drafter(Protocol):
     def offer(self, sequences: list[Sequence], depth: int) -> DraftOffer:
         """Say, without using the device, what `draft` could give. A last token may be a placeholder."""
 
-    def start(self, slots: list[Slot], sampled: SampledTokens, depth: int) -> None:
-        """Start the passes for the next step, behind tokens that the host has not read. Only if `runs_model`.
+    def draft(self, slots: list[Slot], depth: int, sampled: SampledTokens | None) -> Tensor:
+        """Return tokens [slots, depth] for slots of the last offer. Those beyond a slot's offer are ignored.
 
-        The device then drafts while the host delivers those tokens and plans that step.
-        """
-
-    def draft(self, chunks: list[ScheduledChunk]) -> Tensor:
-        """Return tokens [chunks, depth] for sequences of the last offer, on the device if `runs_model`.
-
-        Row i continues the sequence of chunk i, and its first `chunks[i].drafts` tokens count.
+        If `runs_model`, they follow the tokens of `sampled`, which the host has not read, and are on the
+        device. It then drafts while the host plans the next step.
         """
 
     def follow(self, chunks: list[ScheduledChunk]) -> None:

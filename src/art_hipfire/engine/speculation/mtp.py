@@ -18,11 +18,10 @@ from art_hipfire.engine.launcher import StepProgram
 from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, MemoryPlan
 from art_hipfire.engine.past import PagedPast
 from art_hipfire.engine.runner import ModelRunner
-from art_hipfire.engine.sampling import SampledTokens, noise_key
+from art_hipfire.engine.sampling import Draws, SampledTokens, noise_key
 from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.slot import ScheduledChunk, Slot
 from art_hipfire.engine.speculation.drafter import DraftOffer
-from art_hipfire.engine.speculation.verification import draws_and_drafts
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Segments
@@ -59,8 +58,6 @@ class MtpDrafter:
         self._cursors = runner.pools.table.new_zeros(MAX_VERIFIED_ROWS)  # into `_fields`
         # This has the fields of every position that a row may draft from, after zeros for padding rows.
         self._fields = runner.pools.table.new_zeros((1 + self._most_rows) * 2 * plan.max_drafts, _PASS_FIELDS)
-        self._drafts = self._tokens[:, None]  # [rows, depth] of the last `start`
-        self._rows: dict[int, int] = {}  # by the id of the slot, which this must not keep alive
 
         proxy = weakref.proxy(self)  # A cycle would keep the weights and the pools after the engine closes.
         forward = partial(MtpDrafter._pass, proxy)
@@ -72,11 +69,12 @@ class MtpDrafter:
         kinds = np.array([not sequence.params.temperature for sequence in sequences], int)
         return DraftOffer(np.full(len(sequences), depth), kinds)
 
-    def start(self, slots: list[Slot], sampled: SampledTokens, depth: int) -> None:
+    def draft(self, slots: list[Slot], depth: int, sampled: SampledTokens | None) -> Tensor:
         """Start the passes. Only the device knows yet how many of the running step's drafts are right."""
+        assert sampled
         sequences = [slot.sequence for slot in slots]
         numbers, lengths = np.array([(slot.number, slot.sequence.length) for slot in slots]).T
-        rows, drafts = draws_and_drafts(sequences, sampled.sequences)
+        rows, drafts = _rows_and_drafts(sampled.draws, sequences)
         draws = rows.shape[1]
         # The newest token is at `lengths` if no draft is right, and a position later for each that is.
         offsets = np.arange(draws - 1 + depth)
@@ -90,12 +88,7 @@ class MtpDrafter:
         segments[:, :4].T[:] = np.arange(len(slots)), np.ones(len(slots)), lengths - 1, numbers
         scales = np.array([[1 / (x.params.temperature or 1.0) for x in sequences]], np.float32).view(np.int32)
         run_pass = self._runner.launcher.stage(self._program, scales, segments, positions[:, -1] - 1)
-        self._drafts = torch.stack([run_pass().clone() for _ in range(depth)], 1)
-        self._rows = {id(slot): row for row, slot in enumerate(slots)}
-
-    def draft(self, chunks: list[ScheduledChunk]) -> Tensor:
-        """Return what the passes will have drafted."""
-        return self._runner.select_rows(self._drafts, [self._rows[id(chunk.slot)] for chunk in chunks])
+        return torch.stack([run_pass().clone() for _ in range(depth)], 1)
 
     def follow(self, chunks: list[ScheduledChunk]) -> None:
         """Clear a new slot's ring. No hidden state is cached, so the entry after a hit starts from zeros."""
@@ -167,16 +160,20 @@ class MtpDrafter:
     def _load_first_pass(self, drawn: Tensor, outcomes: np.ndarray) -> None:
         """Let the device count each sequence's right drafts, and take the first pass's inputs for that count.
 
-        `outcomes` is [4, sequences, counts]: the two of `draws_and_drafts`, a row of `_hidden`, and a cursor.
+        `outcomes` is [4, sequences, counts]: the two of `_rows_and_drafts`, a row of `_hidden`, and a cursor.
         """
         on_device = self._runner.launcher.upload(outcomes.ravel()).view(outcomes.shape)
         on_device[0] = drawn[on_device[0]]
-        accepted = (on_device[0] == on_device[1]).cumprod(1).sum(1, keepdim=True)
+        accepted = self._count_accepted(on_device[0], on_device[1])
         tokens, _, state_rows, cursors = on_device.take_along_dim(accepted[None], 2)[..., 0]
         rows = len(tokens)
         self._tokens[:rows] = tokens
         torch.index_select(self._hidden, 0, state_rows, out=self._states[:rows])
         self._cursors.zero_()[:rows] = cursors
+
+    def _count_accepted(self, drawn: Tensor, drafts: Tensor) -> Tensor:
+        """Return [sequences, 1], given the tokens and the drafts of each sequence's draws."""
+        return (drawn == drafts).cumprod(1).sum(1, keepdim=True)
 
     def _pass(self, columns: Tensor, segments: Segments) -> Tensor:
         """Draft one token for each row, and leave the inputs of the next pass."""
@@ -193,3 +190,13 @@ class MtpDrafter:
         hidden = self._states[:rows] = self._head(self._tokens[:rows], self._states[:rows], positions, past)
         self._tokens[:rows], _ = ops.sample(self._head.logits(hidden), scales, None, keys)
         return self._tokens[:rows]
+
+
+def _rows_and_drafts(draws: Draws, sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
+    """Return each sequence's rows of `draws` and their drafts. Its last is repeated to fill the arrays."""
+    drafts = np.array(draws.drafts)
+    firsts = np.array([draws.first_rows[sequence] for sequence in sequences])
+    (ends,) = (drafts < 0).nonzero()
+    lasts = ends[ends.searchsorted(firsts)]
+    rows = np.minimum(firsts[:, None] + np.arange((lasts - firsts).max() + 1), lasts[:, None])
+    return rows, drafts[rows]

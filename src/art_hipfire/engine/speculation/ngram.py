@@ -26,16 +26,12 @@ class NgramDrafter:
         """Look the sequences up. Behind a placeholder, a match's first token is the guess for that one."""
         self._tokens, lengths, kinds = self._index.lookup(sequences, depth + 1)
         self._rows = {id(sequence): row for row, sequence in enumerate(sequences)}
-        unknown = np.array([sequence.has_placeholder for sequence in sequences])
+        unknown = np.array([sequence.placeholders for sequence in sequences])
         return DraftOffer((lengths - unknown).clip(0, depth), kinds)
 
-    def start(self, slots: list[Slot], sampled: SampledTokens, depth: int) -> None:
-        """There is nothing to start on the device."""
-
-    def draft(self, chunks: list[ScheduledChunk]) -> Tensor:
+    def draft(self, slots: list[Slot], depth: int, sampled: SampledTokens | None) -> Tensor:
         """Return what the last offer found."""
-        rows = [self._rows[id(chunk.slot.sequence)] for chunk in chunks]
-        return torch.from_numpy(self._tokens[rows, : max(chunk.drafts for chunk in chunks)])
+        return torch.from_numpy(self._tokens[[self._rows[id(slot.sequence)] for slot in slots], :depth])
 
     def follow(self, chunks: list[ScheduledChunk]) -> None:
         """The index catches up when it is next asked."""

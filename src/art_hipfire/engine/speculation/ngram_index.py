@@ -102,7 +102,7 @@ class NgramIndex:
     def finish(self, sequence: Sequence) -> None:
         """Keep a copy of a sequence's tokens for later lookups, which index them."""
         source = self._running.pop(sequence, None) or self._new_source(sequence)
-        known = sequence.length - sequence.has_placeholder
+        known = sequence.length - sequence.placeholders
         if known > source.length:
             self._backlog.append((source.id, source.length, known))
         source.tokens = source.tokens[:known].copy()
@@ -127,7 +127,7 @@ class NgramIndex:
         if source is None:
             source = self._running[sequence] = self._new_source(sequence)
         start = source.length
-        end = source.length = sequence.length - sequence.has_placeholder
+        end = source.length = sequence.length - sequence.placeholders
         if end - start > _FRESH_TOKENS or not start:
             self._backlog.append((source.id, start, end))
             start = end

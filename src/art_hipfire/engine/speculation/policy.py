@@ -19,7 +19,7 @@ _AGEING_STEPS = 16  # that are taken together while nothing is drafted
 
 # What each of `_features` costs before anything is measured, in steps of one row: in a plain step, and in one
 # with drafts. The latter also pays for the host's work, which a plain step overlaps.
-_GPU_COSTS = (1, 0.004, 0.001, 0.1, 0.0025, 0, 0), (1.1, 0.007, 0.001, 0.1, 0.0025, 0.001, 0.06)
+_GPU_COSTS = (1, 0.004, 0.001, 0.1, 0.0025, 0, 0), (1.03, 0.005, 0.001, 0.1, 0.0015, 0.0005, 0.08)
 _CPU_COSTS = (1, 0.01, 0.08, 0.01, 0.001, 0, 0), (1.02, 0.012, 0.08, 0.01, 0.001, 0.01, 0.1)
 _SMALLEST_TILE = 16  # A GPU's products take a little longer for more rows than this,
 _MEMORY_BOUND_ROWS = 128  # and beyond these they grow with each row.

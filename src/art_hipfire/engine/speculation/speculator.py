@@ -2,12 +2,13 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from art_hipfire.engine.errors import as_request_error
 from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, EngineSettings, MemoryPlan
@@ -23,7 +24,33 @@ from art_hipfire.models.decoder import Network
 
 _FRUITLESS_SHARE = 0.02  # the most of the engine's time that may go into offers which lead to no draft
 _SUSPENSION_SECONDS = 10.0  # without drafts, after a step with drafts ran out of memory
-_Wanted = dict[Slot, tuple[int, int]]  # the number of each slot's drafts, and their kind
+
+
+class _Wanted(NamedTuple):
+    """The drafts that the policy wants of one sequence."""
+
+    count: int
+    kind: int
+    row: int  # of `_DraftTokens`
+
+
+class _DraftTokens:
+    """What a drafter gave, as [sequences, depth]. The host can plan a step while the device still drafts."""
+
+    def __init__(self, tokens: Tensor, runner: ModelRunner | None) -> None:
+        """`runner` holds the tokens if they are on the device."""
+        self._host = tokens.to("cpu", non_blocking=True).numpy()
+        self._ready = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+        self.depth = tokens.shape[1]
+        self.ids = self._host  # or placeholders
+        if runner:
+            held = runner.hold_tokens(tokens.flatten(), drafts=True)
+            self.ids = np.arange(held.start, held.stop).reshape(tokens.shape)
+
+    def read(self) -> list[list[int]]:
+        if self._ready:
+            self._ready.synchronize()
+        return self._host.tolist()
 
 
 class _StepEnd(NamedTuple):
@@ -39,7 +66,7 @@ _NO_STEP = _StepEnd(0.0, 0, -1, False)
 
 
 class Speculator:
-    """Decides which sequences get drafts in a step, and writes those behind the sequences' tokens."""
+    """Decides which sequences get drafts in a step, and gets those from the drafter."""
 
     def __init__(
         self,
@@ -52,13 +79,16 @@ class Speculator:
         self.drafter = new_drafter(network, settings, plan, runner)
         if self.drafter:
             self._policy = DepthPolicy(self.drafter, plan.max_drafts, network.device.type == "cuda")
+        # Drafts that are made on the device need not wait for the host to read the tokens before them.
+        self.on_device = bool(self.drafter and self.drafter.runs_model)
         self._fixed_depth = settings.draft_depth is not None
         self._plan = plan
         self._runner = runner
         self._counts = counts
         self._next_offer_at = 0.0
         self._offer_seconds: deque[float] = deque(maxlen=2)  # One may include a wait for the interpreter.
-        self._wanted: _Wanted = {}  # for the next step
+        self._wanted: dict[Sequence, _Wanted] = {}  # for the next step
+        self._tokens = _DraftTokens(torch.zeros(0, 0), None)
         self._running: StepOutcome | None = None  # the step that started last
         self._ended: StepOutcome | None = None  # a step that the policy has yet to learn from
         self._previous_end = _NO_STEP
@@ -69,23 +99,24 @@ class Speculator:
             self.drafter.warm_up()
 
     def choose(self, running: Mapping[Sequence, Slot]) -> dict[Sequence, int]:
-        """Return the drafts that the next step should verify for each sequence."""
-        if self.drafter and not self.drafter.runs_model:
-            self._ask(self.drafter, filter(_is_decoding, running.values()), len(running))
+        """Return the most drafts that the next step should verify for each sequence."""
+        if self.drafter and not self.on_device:
+            self._ask(self.drafter, filter(_is_decoding, running.values()), len(running), None)
         if not self._wanted:
             return {}
-        rows = sum(sequence.tokens_to_compute - slot.computed for sequence, slot in running.items())
+        rows = sum(
+            1 if slot.unverified else x.tokens_to_compute - slot.computed for x, slot in running.items()
+        )
         room = self._most_drafts(len(running), rows)
-        depth = max(self._wanted.values())[0]
         drafts = {}
-        for slot, (count, _) in self._wanted.items():
-            sequence = slot.sequence
-            # A slot's lag takes the place of drafts, so that no chunk is longer than the deepest draft's.
-            # The token that is drawn after the last draft must fit too.
-            count = min(count, depth - slot.lag, sequence.capacity - sequence.length - 1, room)
-            if count > 0 and running.get(sequence) is slot and _is_decoding(slot):
-                drafts[sequence] = count
-                room -= count
+        for sequence, (count, _, _) in self._wanted.items():
+            slot = running.get(sequence)
+            if slot and (slot.unverified or _is_decoding(slot)):
+                # A slot's lag takes the place of drafts, so that no chunk is longer than the deepest draft's.
+                count = min(count, self._tokens.depth - slot.lag, room)
+                if count > 0:
+                    drafts[sequence] = count
+                    room -= count
         return drafts
 
     def suspend(self) -> None:
@@ -93,29 +124,25 @@ class Speculator:
         self._wanted = {}
         self._next_offer_at = time.perf_counter() + _SUSPENSION_SECONDS
 
-    @contextmanager
-    def drafting(self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk]) -> Generator[None]:
-        """Surround the start of a forward pass. Drafts from the device are placeholders within it.
-
-        So the host packs and starts the pass while the device is still drafting.
-        """
+    def follow(self, chunks: list[ScheduledChunk]) -> None:
+        """Tell the drafter of chunks that are about to run."""
         if self.drafter:
             self.drafter.follow(chunks)
-        if not (self.drafter and drafted):
-            yield
-            return
-        tokens = self.drafter.draft(drafted)
-        if not self.drafter.runs_model:
-            _write_drafts(drafted, tokens.numpy())
-            yield
-            return
-        _write_drafts(drafted, np.array(self._runner.hold_tokens(tokens.flatten())).reshape(tokens.shape))
-        on_host = tokens.to("cpu", non_blocking=True)
-        ready = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-        yield
-        if ready:
-            ready.synchronize()
-        _write_drafts(drafted, on_host.numpy())
+
+    def draft_ids(self, drafted: list[ScheduledChunk]) -> np.ndarray:
+        """Return the chunks' drafts in one array, as placeholders if the device makes them."""
+        rows = [self._wanted[chunk.slot.sequence].row for chunk in drafted]
+        counts = np.array([chunk.drafts for chunk in drafted])
+        return self._tokens.ids[rows][np.arange(self._tokens.depth) < counts[:, None]]
+
+    def read_drafts(self, drafted: list[ScheduledChunk]) -> dict[Sequence, list[int]]:
+        """Wait for the chunks' drafts, write them behind the sequences' tokens, and return them."""
+        tokens = self._tokens.read() if drafted else []
+        found = {}
+        for slot, _, end, _, _, count in drafted:
+            sequence = slot.sequence
+            found[sequence] = sequence.buffer[end - count : end] = tokens[self._wanted[sequence].row][:count]
+        return found
 
     def step_started(
         self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk], sampled: SampledTokens
@@ -129,25 +156,28 @@ class Speculator:
         self._running = StepOutcome(
             sequences=len(chunks),
             rows=sum(chunk.end - chunk.start for chunk in chunks),
-            kinds=[self._wanted[chunk.slot][1] for chunk in drafted],
+            kinds=[self._wanted[chunk.slot.sequence].kind for chunk in drafted],
             drafts=[chunk.drafts for chunk in drafted],
         )
         self._wanted = {}
-        if self.drafter.runs_model:
-            drawing = set(sampled.sequences)
-            self._ask(self.drafter, (x.slot for x in chunks if x.slot.sequence in drawing), len(chunks))
-        if self._wanted:
+        if self.on_device:
+            drawing = (x.slot for x in chunks if x.slot.sequence in sampled.draws.first_rows)
             try:
-                self.drafter.start(list(self._wanted), sampled, depth=max(self._wanted.values())[0])
+                self._ask(self.drafter, drawing, len(chunks), sampled)
             except Exception as error:
                 as_request_error(error)  # raises, unless memory ran out
                 self.suspend()
 
     def step_ended(self, accepted: list[int]) -> None:
-        """Note that the step's tokens have arrived, and how many of each chunk's drafts were right."""
-        step = self._ended = self._running
+        """Note that the step's tokens have arrived, and how many of each chunk's drafts were right.
+
+        Only the first call for a step counts.
+        """
+        step = self._running
         if not step:
             return
+        self._running = None
+        self._ended = step
         last = self._previous_end
         end = _StepEnd(
             time.perf_counter(), self._counts["steps"], self._counts["graph_misses"], bool(accepted)
@@ -174,8 +204,10 @@ class Speculator:
         if self.drafter:
             self.drafter.finish(sequence)
 
-    def _ask(self, drafter: Drafter, candidates: Iterable[Slot], running: int) -> None:
-        """Get the drafter's offer, and let the policy decide how much of it is wanted."""
+    def _ask(
+        self, drafter: Drafter, candidates: Iterable[Slot], running: int, sampled: SampledTokens | None
+    ) -> None:
+        """Get the drafter's offer, let the policy decide how much of it is wanted, and have that drafted."""
         self._wanted = {}
         started = time.perf_counter()
         most_drafts = self._most_drafts(running, rows=running)
@@ -188,10 +220,15 @@ class Speculator:
             counts = np.where(offer.lengths.cumsum() <= most_drafts, offer.lengths, 0)
         else:
             counts = self._policy.choose(offer, running, most_drafts)
-        offers = zip(slots, counts.tolist(), offer.kinds.tolist(), strict=True)
-        self._wanted = {slot: (count, kind) for slot, count, kind in offers if count}
         self._offer_seconds.append(time.perf_counter() - started)
-        if not self._wanted and not self._fixed_depth:
+        if slots := list(compress(slots, counts.tolist())):
+            tokens = drafter.draft(slots, int(counts.max()), sampled)
+            self._tokens = _DraftTokens(tokens, self._runner if self.on_device else None)
+            wanted = map(
+                _Wanted, counts[counts > 0].tolist(), offer.kinds[counts > 0].tolist(), range(len(slots))
+            )
+            self._wanted = {slot.sequence: own for slot, own in zip(slots, wanted, strict=True)}
+        elif not self._fixed_depth:
             self._next_offer_at = started + min(self._offer_seconds) / _FRUITLESS_SHARE
 
     def _most_drafts(self, sequences: int, rows: int) -> int:
@@ -214,9 +251,3 @@ def _is_decoding(slot: Slot) -> bool:
     sequence = slot.sequence
     caught_up = slot.computed + slot.lag == sequence.length - 1
     return caught_up and sequence.length > sequence.prompt_length and not sequence.finish
-
-
-def _write_drafts(chunks: list[ScheduledChunk], tokens: np.ndarray) -> None:
-    for chunk, own in zip(chunks, tokens, strict=True):
-        sequence = chunk.slot.sequence
-        sequence.buffer[sequence.length : chunk.end] = own[: chunk.end - sequence.length]
