@@ -62,13 +62,12 @@ class StepShape(NamedTuple):
     mixed: bool  # whether a segment may be longer than one row
     limits: SpanLimits
 
-    def pack(self, segments: Ints, table: Ints, furthest: Ints | None = None) -> Ints:
+    def pack(self, segments: Ints, table: Ints, positions: Ints, furthest: Ints) -> Ints:
         """Return the lists for `segments` [n, 6], whose rows are in order. `table` is the page table.
 
-        They have room for `ShortStep.moved_to` to take each row on as far as its position in `furthest`.
+        The rows are at `positions`. The lists have room for `ShortStep.moved_to` to take each row on as far
+        as its position in `furthest`.
         """
-        positions = row_positions(segments) if self.mixed else segments[:, 2]
-        furthest = positions if furthest is None else furthest
         plan = _plan_items(self, *_what_items_depend_on(segments, positions, furthest, table, self.limits))
         array = plan.array.copy()
         lists = self._split(array)

@@ -27,7 +27,7 @@ def lists_of(table, runs):
     rows, positions = padded_rows(int(starts[-1]), mixed), row_positions(segments)
     count = padded_segments(segments_needed(segments, rows) if mixed else len(runs), mixed)
     shape = StepShape(rows, count, int((positions // LIMITS.keys + 1).sum()), mixed, LIMITS)
-    array = shape.pack(segments, table)
+    array = shape.pack(segments, table, positions, positions)
     assert len(array) <= shape.size(shape.partials)
     return shape._split(array), positions, np.repeat(np.arange(len(runs)), segments[:, 1])
 

@@ -116,9 +116,10 @@ def short_step(segments, table, limits):
     fields = np.array(segments, np.int32)
     rows = int(fields[:, 1].sum())
     needed = segments_needed(fields, rows)
-    partials = int((row_positions(fields) // limits.keys + 1).sum())
+    positions = row_positions(fields)
+    partials = int((positions // limits.keys + 1).sum())
     shape = StepShape(rows + 3, needed + 3, partials + 3, rows > len(segments), limits)
-    return shape.unpack(torch.from_numpy(shape.pack(fields, table)).to(DEVICE))
+    return shape.unpack(torch.from_numpy(shape.pack(fields, table, positions, positions)).to(DEVICE))
 
 
 def short_steps(tree, group, q, window=None):
@@ -187,7 +188,7 @@ def test_single_rows_that_the_device_moves_on(monkeypatch):
     v[-1] = torch.nan
     segments = [Segment(i, 1, int(at), i, 0, 0) for i, at in enumerate(first)]
     shape = StepShape(6, 6, 12, False, gpu.span_limits([(4, 32, None)], q))
-    lists = shape.pack(np.array(segments, np.int32), table.cpu().numpy(), furthest=first + 6)
+    lists = shape.pack(np.array(segments, np.int32), table.cpu().numpy(), first, furthest=first + 6)
     step = shape.unpack(torch.from_numpy(lists).to(DEVICE))
     for ahead in ([0, 0, 0, 0], [6, 4, 2, 1], [1, 6, 1, 6]):
         positions = torch.from_numpy(first + ahead).to(DEVICE, torch.int32)

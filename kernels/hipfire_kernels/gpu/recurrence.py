@@ -297,13 +297,14 @@ def recur(qk: Tensor, v: Tensor, gates: Tensor, states: Tensor, segments: Segmen
     factors = gates.new_empty(chunks, heads, 4, CHUNK)
     precision = tiles.precision(v)
     # With so few registers, a Hopper multiprocessor holds 16 programs of `_prepare`, or 3 of `_scan`.
-    limits = ({"maxnreg": 128}, {"maxnreg": 168}) if precision == "tf32" and key_dim <= 128 else ({}, {})
+    is_limited = precision == "tf32" and key_dim <= 128
+    prepare_limit, scan_limit = ({"maxnreg": 128}, {"maxnreg": 168}) if is_limited else ({}, {})
     options = forward_options(v)
     _prepare[(work.shape[0], heads)](
         qk, gates, states, matrices, factors, segments.table, work, int(has_tiles), qk.stride(0),
-        key_dim**-0.5, *shape, precision, num_warps=1, **options, **limits[0],
+        key_dim**-0.5, *shape, precision, num_warps=1, **options, **prepare_limit,
     )  # fmt: skip
     _scan[(shards, len(segments))](
         qk, v, gates, states, matrices, factors, out, segments.table, qk.stride(0), v.stride(0), *shape,
-        num_warps=tiles.RECUR_TILE.warps, num_stages=tiles.RECUR_TILE.stages, **options, **limits[1],
+        num_warps=tiles.RECUR_TILE.warps, num_stages=tiles.RECUR_TILE.stages, **options, **scan_limit,
     )  # fmt: skip

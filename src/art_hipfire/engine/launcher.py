@@ -15,7 +15,7 @@ from art_hipfire.engine.memory import SPANS_PER_ROW, MemoryPlan
 from art_hipfire.models.decoder import Network
 from hipfire_kernels import ops
 from hipfire_kernels.layout import Segment, Segments
-from hipfire_kernels.short_step import Ints, SpanLimits, StepShape, aligned, row_positions, segments_needed
+from hipfire_kernels.short_step import Ints, SpanLimits, StepShape, aligned, segments_needed
 
 _MOST_COLUMNS = 7
 _PREPARED_ROWS = 64  # decode steps up to this size get their graphs at the start, and others on demand
@@ -48,12 +48,12 @@ class StepLauncher:
             self._graphs = StepGraphs(torch.empty(size, dtype=torch.int32, device=self._device), counts)
 
     def stage(
-        self, program: StepProgram, columns: Any, segments: Ints, furthest: Ints | None = None
+        self, program: StepProgram, columns: Any, segments: Ints, positions: Ints, furthest: Ints
     ) -> Callable[[], Tensor]:
         """Upload `columns` [columns, rows], and return a function that starts `program` on them.
 
         It may be called repeatedly until the next `stage`. Each call may overwrite the result of the last.
-        `furthest` is as in `StepShape.pack`.
+        `positions` and `furthest` are as in `StepShape.pack`.
         """
         rows = len(columns[0])
         shape, in_graph = self._short_shape(segments, rows, furthest)
@@ -61,7 +61,7 @@ class StepLauncher:
         _split_columns(program, padded, shape.rows if shape else rows)[: len(columns), :rows] = columns
         if shape is None:
             return self._stage_long(program, padded, rows, list(map(Segment._make, segments.tolist())))
-        inputs = self.pinned(padded, shape.pack(segments, program.page_table, furthest))
+        inputs = self.pinned(padded, shape.pack(segments, program.page_table, positions, furthest))
         forward = partial(_forward_short, program, shape)
         graphs = self._graphs
         if graphs and in_graph:
@@ -109,13 +109,11 @@ class StepLauncher:
         np.concatenate(arrays, out=joined.numpy())
         return joined
 
-    def _short_shape(self, segments: Ints, rows: int, furthest: Ints | None) -> tuple[StepShape | None, bool]:
+    def _short_shape(self, segments: Ints, rows: int, furthest: Ints) -> tuple[StepShape | None, bool]:
         """Return the shape under which the step runs as a short one, and whether that is a graph's shape."""
         mixed = rows > len(segments)
         if not self._limits or rows > self._plan.graph_rows:
             return None, False
-        if furthest is None:
-            furthest = row_positions(segments) if mixed else segments[:, 2]
         partials = rows + int((furthest // self._limits.keys).sum())
         needed = segments_needed(segments, rows) if mixed else rows
         padded = self._graph_shape(rows, needed, mixed)

@@ -103,7 +103,7 @@ class ModelRunner:
             np.array([chunk.slot.lora_index for chunk in chunks]).repeat(lengths),
             *(self.hook.hook_columns(segments, positions) if self.hook else ()),
         )
-        return self.launcher.stage(self._program, columns, segments, positions)()
+        return self.launcher.stage(self._program, columns, segments, positions, furthest=positions)()
 
     def transfer(self, transfers: deque[HostTransfer]) -> None:
         """Make the copies that have been listed since `prepare`."""

@@ -87,7 +87,9 @@ class MtpDrafter:
         segments = np.zeros((len(slots), 6), np.int32)  # as in `Segment`; the head has no state slots
         segments[:, :4].T[:] = np.arange(len(slots)), np.ones(len(slots)), lengths - 1, numbers
         scales = np.array([[1 / (x.params.temperature or 1.0) for x in sequences]], np.float32).view(np.int32)
-        run_pass = self._runner.launcher.stage(self._program, scales, segments, positions[:, -1] - 1)
+        run_pass = self._runner.launcher.stage(
+            self._program, scales, segments, lengths - 1, positions[:, -1] - 1
+        )
         return torch.stack([run_pass().clone() for _ in range(depth)], 1)
 
     def follow(self, chunks: list[ScheduledChunk]) -> None:
