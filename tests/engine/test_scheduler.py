@@ -42,12 +42,13 @@ STOP, DIVERGES, WRONG = 0, 1, 99
 class Simulation:
     """Takes steps as `EngineCore` does, and asserts that each chunk finds what it continues from."""
 
-    def __init__(self, plan, seed=0, forcing=0):
+    def __init__(self, plan, seed=0, forcing=0, failing=0):
         self.plan, self.rng, self.counts = plan, random.Random(seed), Counter()
         self.scheduler = Scheduler(plan, self.counts)
         self.pages, self.states, self.host = {}, {0: ()}, {}
         self.table = {}  # the device's page table, by (row, position)
         self.forcing = forcing  # the chance that a grammar forces tokens after a draw
+        self.failing = failing  # the chance that a step with drafts runs out of memory
         self.drawn, self.unverified, self.ended = {}, [], []
 
     def add(self, prompt, count):
@@ -75,7 +76,7 @@ class Simulation:
         }
         for chunk in chunks:
             self.run(chunk)
-        if drafted and self.rng.random() < 0.01:
+        if drafted and self.rng.random() < self.failing:
             self.counts["abandoned"] += 1
             return scheduler.abandon(chunks)
         self.drawn, self.unverified = drawn, drafted
@@ -172,7 +173,7 @@ class Simulation:
 
 def random_steps(plan, seed):
     """Steps with random arrivals, aborts, forced tokens and loans. Returns what happened."""
-    simulation = Simulation(plan, seed, forcing=0.05)
+    simulation = Simulation(plan, seed, forcing=0.05, failing=0.01)
     rng, scheduler, counts = simulation.rng, simulation.scheduler, simulation.counts
     borrowing = False
 
@@ -249,3 +250,32 @@ def test_a_token_that_asks_for_a_snapshot_gets_it_although_drafts_ran_behind_it(
         simulation.step(simulation.offer(lambda slot: 4), lambda _: (next(tokens), True), overlap=True)
     assert simulation.counts["dropped_drafts"] == 1 and sequence.snapshot_points == {9, 14}
     assert {node.end for node in simulation.scheduler.cache.snapshots} == {9, 14, 39}
+
+
+@pytest.mark.parametrize(
+    ("sequences", "depth", "prompt", "sizes"),
+    [
+        (44, 2, 0, [128, 128]),  # 4 of 88 drafts go
+        (56, 2, 0, [168, 168]),  # 40 would have to
+        (6, 2, 0, [18, 18]),  # below a tile, padding costs next to nothing
+        (100, 2, 256, [512, 344]),  # the prompt's rest waits for the next step's padding
+        (100, 2, 1500, [1024, 1024, 352]),  # and it stays a short step
+        (100, 2, 2500, [2600, 300]),  # but for a long prompt
+    ],
+)
+def test_a_gpus_step_with_drafts_is_cut_to_a_graphs_size(sequences, depth, prompt, sizes):
+    roomy = {"slots": 101, "own_slots": 101, "context": 2600, "chunk": 8192, "kv_tokens": 9000}
+    simulation = Simulation(replace(PLAN, **roomy, recurrent=False, cheap_rows=256))
+    rows = []
+    simulation.run = lambda chunk: rows.append(chunk.end - chunk.start)
+    for number in range(sequences):
+        simulation.add([100 + number], 50)
+    found = []
+    for step in range(2 + len(sizes)):
+        if step == 2 and prompt:
+            simulation.add([3] * prompt, 1)
+        simulation.scheduler.admit()
+        rows.clear()
+        simulation.step(simulation.offer(lambda slot: depth), lambda _: (2, True), overlap=True)
+        found.append(sum(rows))
+    assert found[2:] == sizes

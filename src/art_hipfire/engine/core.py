@@ -122,12 +122,10 @@ class EngineCore:
         verified: list[ScheduledChunk] = []
         request_error = None
         try:
-            if chunks or self._unverified:
-                self._runner.prepare(ordered + self._unverified, self.scheduler.cache.transfers)
-                self._speculator.follow(chunks)
-            # All that does not depend on the last step's drafts has been done while the device ran that step.
+            self._prepare(ordered)
+            # Up to here the device was busy with the last step. `_verify` waits for it, if it had drafts.
             verified = self.scheduler.schedule_verified(self._verify(), drafts)
-            self._run(ordered + verified, has_drafts=bool(drafts))
+            self._run(ordered + verified)
         except Exception as error:
             request_error = as_request_error(error)
             self._recover(verified + chunks, request_error)
@@ -173,11 +171,19 @@ class EngineCore:
             self.scheduler.grow()
             self.counts["borrowings"] += 1
 
-    def _run(self, chunks: list[ScheduledChunk], has_drafts: bool) -> None:
+    def _prepare(self, chunks: list[ScheduledChunk]) -> None:
+        """Get the device ready for these chunks, and for the slots that will join them once verified."""
+        # An aborted slot is not among those: its LoRA's index may be another's by now.
+        joining = [chunk for chunk in self._unverified if chunk.slot.unverified]
+        if chunks or joining:
+            self._runner.prepare(chunks + joining, self.scheduler.cache.transfers)
+            self._speculator.follow(chunks)
+
+    def _run(self, chunks: list[ScheduledChunk]) -> None:
         """Start the forward pass, deliver the previous step's tokens, and start sampling."""
         if not self._overlap:
             self._flush()
-        drafted = [chunk for chunk in chunks if chunk.drafts] if has_drafts else []
+        drafted = [chunk for chunk in chunks if chunk.drafts]
         hidden = None
         if chunks:
             self.counts["steps"] += 1
@@ -264,7 +270,7 @@ class EngineCore:
         self._unverified = []
         sequences = [chunk.slot.sequence for chunk in chunks]
         accepted = count_accepted(self._in_flight, sequences)
-        self._speculator.step_ended(accepted)
+        self._speculator.step_verified(accepted)
         slots = []
         commit = self.scheduler.manager.commit_verified
         for chunk, sequence, count in zip(chunks, sequences, accepted, strict=True):
@@ -282,7 +288,7 @@ class EngineCore:
         self._in_flight = None
         if sampled:
             sampled.wait()
-            self._speculator.step_ended(accepted=[])
+            self._speculator.step_ended()
             self._delivery.deliver(sampled)
 
     def _retire(self) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Forward = Callable[[Tensor], Tensor]
+ROW_TILE = 128  # the rows of a product's tallest tile
 _CAPTURE_BYTES = 1 << 30
 
 
@@ -73,9 +74,9 @@ class StepGraphs:
 
 def padded_rows(rows: int, mixed: bool) -> int:
     """Round a step's rows up to those of a graph. They fill whole tiles, since a part of one is slower."""
-    if rows <= 128:
+    if rows <= ROW_TILE:
         return max(16 * mixed, 1 << (rows - 1).bit_length())
-    return rows + -rows % (64 if rows <= 256 else 128)
+    return rows + -rows % (ROW_TILE // 2 if rows <= 2 * ROW_TILE else ROW_TILE)
 
 
 def padded_segments(segments: int, mixed: bool) -> int:

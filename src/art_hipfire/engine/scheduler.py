@@ -10,11 +10,9 @@ from art_hipfire.engine.memory import MemoryPlan
 from art_hipfire.engine.radix_cache import RadixCache
 from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.slot import ScheduledChunk, Slot
+from art_hipfire.engine.step_size import cheap_prompt_tokens, size_with_drafts
 from art_hipfire.engine.waiting import WaitingQueue
 from art_hipfire.models.tokens import common_prefix
-
-_MOST_SPREAD_STEPS = 3  # over which a short prefill may be spread
-_NO_LIMIT = 1 << 62
 
 
 class Scheduler:
@@ -30,6 +28,7 @@ class Scheduler:
         self.manager = CacheManager(plan, self.cache, self.running)
         self._free_slots = list(range(plan.slots, 0, -1))
         self._slot_limit = plan.own_slots
+        self._free_rows = 0  # of a step with drafts that is being scheduled
         self._lora_indices: dict[int, int] = {}  # LoRA key -> index, least recently used first
 
     def admit(self) -> None:
@@ -45,11 +44,12 @@ class Scheduler:
         """
         chunks = []
         ready = [slot for slot in self.running.values() if not slot.unverified]
-        budget = max(self._plan.chunk - len(self.running) + len(ready), 0)
+        unverified = len(self.running) - len(ready)
+        budget = max(self._plan.chunk - unverified, 0)
         new_tokens = 0
         prefilling = [slot for slot in ready if slot.sequence.length - slot.computed - slot.lag > 1]
         followers = self._followers(prefilling)
-        cheap_tokens = _NO_LIMIT if drafts else self._cheap_prompt_tokens(prefilling)
+        cheap_tokens = self._size_step(prefilling, drafts)
         for slot in ready:
             if slot.sequence not in self.running or slot in followers:
                 continue
@@ -61,9 +61,11 @@ class Scheduler:
                     wanted = min(wanted, cheap_tokens)
                     cheap_tokens -= wanted
                 count = wanted if wanted == 1 else min(wanted, budget)
-            elif slot.lag:
+            elif slot.lag:  # Its last token may have asked for a snapshot.
                 count = wanted = min(wanted, self._next_stop(slot) - slot.computed)
-            if count and self._make_room(slot, slot.computed + count - slot.paged):
+            if count and not self._make_room(slot, slot.computed + count - slot.paged):
+                self._free_rows = 0  # Drafts must not hold what this slot waits for.
+            elif count:
                 if count < wanted:
                     slot.fork_points.add(slot.computed + count)
                     self._counts["prefill_cuts"] += 1
@@ -73,7 +75,8 @@ class Scheduler:
         # A token counts once, as it would without speculation. A draft counts when it is accepted.
         self._counts["computed_tokens"] += new_tokens
         if drafts:  # Drafts come last, so that they take only what no sequence needs.
-            chunks = [self.manager.with_drafts(chunk, drafts.get(chunk.slot.sequence, 0)) for chunk in chunks]
+            self._free_rows -= sum(x.end - x.start for x in chunks) + unverified
+            chunks = [self._with_drafts(x, drafts.get(x.slot.sequence, 0)) for x in chunks]
         return chunks
 
     def schedule_verified(self, slots: list[Slot], drafts: Mapping[Sequence, int]) -> list[ScheduledChunk]:
@@ -84,13 +87,14 @@ class Scheduler:
         chunks = []
         manager = self.manager
         stateless = not self._plan.recurrent
+        self._free_rows -= sum(slot.lag for slot in slots)
         for slot in slots:
             sequence = slot.sequence
             has_page = sequence.length <= slot.paged or self.cache.reserve(1)
             if has_page and not sequence.finish and (slot.owns_state or stateless or manager.free_state()):
                 count = drafts.get(sequence, 0) - slot.lag  # A lag takes the place of drafts.
                 chunk = manager.allocate_chunk(slot, sequence.length - slot.computed)
-                chunks.append(manager.with_drafts(chunk, count))
+                chunks.append(self._with_drafts(chunk, count))
         self._counts["computed_tokens"] += len(chunks)
         return chunks
 
@@ -198,15 +202,20 @@ class Scheduler:
         self._lora_indices[key] = self._lora_indices.pop(key, len(self._lora_indices))
         return self._lora_indices[key]
 
-    def _cheap_prompt_tokens(self, prefilling: list[Slot]) -> int:
-        """Return how many prompt tokens to take now, if a few steps of the decoding rows can take them all.
-
-        Those steps run anyway, and their first rows cost little. A tool's result is best spread over them.
-        """
+    def _size_step(self, prefilling: list[Slot], drafts: Mapping[Sequence, int]) -> int:
+        """Return how many prompt tokens the step may take. With drafts, also set its rows."""
         decoding = len(self.running) - len(prefilling)
-        room = self._plan.cheap_rows - decoding
-        backlog = sum(slot.sequence.length - slot.computed for slot in prefilling)
-        return room if decoding and backlog <= _MOST_SPREAD_STEPS * room else _NO_LIMIT
+        if not drafts:
+            backlog = sum(slot.sequence.length - slot.computed for slot in prefilling)
+            return cheap_prompt_tokens(self._plan, decoding, backlog)
+        backlog = sum(self._next_stop(slot) - slot.computed for slot in prefilling)
+        self._free_rows, tokens = size_with_drafts(self._plan, decoding, backlog, sum(drafts.values()))
+        return tokens
+
+    def _with_drafts(self, chunk: ScheduledChunk, count: int) -> ScheduledChunk:
+        chunk = self.manager.with_drafts(chunk, count if count < self._free_rows else self._free_rows)
+        self._free_rows -= chunk.drafts
+        return chunk
 
     def _followers(self, prefilling: list[Slot]) -> set[Slot]:
         """Return the slots that skip this step because an older one will compute their next tokens."""

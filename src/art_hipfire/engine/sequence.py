@@ -90,7 +90,7 @@ class Sequence:
     def append_placeholder(self, placeholder: int, count: int = 1) -> None:
         """Stand in for tokens that are still on the device, so that the next step can be scheduled.
 
-        `placeholder` is for the last of them. The others are right drafts, which the buffer has already.
+        `placeholder` is for the last of them. The others are right drafts, which stay as the buffer has them.
         """
         self.length += count
         self.buffer[self.length - 1] = placeholder

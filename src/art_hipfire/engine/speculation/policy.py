@@ -17,10 +17,18 @@ _REMEMBERED_DRAFTS = 100
 _EVIDENCE_DECAY = 0.995  # in each step; it makes drafts that failed get another try
 _AGEING_STEPS = 16  # that are taken together while nothing is drafted
 
-# What each of `_features` costs before anything is measured, in steps of one row: in a plain step, and in one
-# with drafts. The latter also pays for the host's work, which a plain step overlaps.
-_GPU_COSTS = (1, 0.004, 0.001, 0.1, 0.0025, 0, 0), (1.03, 0.005, 0.001, 0.1, 0.0015, 0.0005, 0.08)
-_CPU_COSTS = (1, 0.01, 0.08, 0.01, 0.001, 0, 0), (1.02, 0.012, 0.08, 0.01, 0.001, 0.01, 0.1)
+# What each of `_features` costs before anything is measured, in steps of one row: in a plain step, in one
+# with drafts from the host, whose work a GPU then waits for, and in one with drafts from a model's passes.
+_GPU_COSTS = (
+    (1, 0.004, 0.001, 0.1, 0.0025, 0, 0, 0),
+    (1.1, 0.007, 0.001, 0.1, 0.0025, 0.001, 0, 0),
+    (1.03, 0.004, 0.001, 0.1, 0.0025, 0.0003, 0.07, 0.0008),
+)
+_CPU_COSTS = (
+    (1, 0.01, 0.08, 0.01, 0.001, 0, 0, 0),
+    (1.02, 0.012, 0.08, 0.01, 0.001, 0.01, 0, 0),
+    (1.02, 0.012, 0.08, 0.01, 0.001, 0.01, 0.1, 0.001),
+)
 _SMALLEST_TILE = 16  # A GPU's products take a little longer for more rows than this,
 _MEMORY_BOUND_ROWS = 128  # and beyond these they grow with each row.
 _CALIBRATION_STEPS = 8
@@ -104,9 +112,11 @@ class StepCosts:
     Each has a model of its own. Otherwise a long spell of drafts would drag the plain estimate up with it.
     """
 
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self, on_gpu: bool, runs_model: bool) -> None:
         self._on_gpu = on_gpu
-        self._plain, self._drafted = map(CostModel, _GPU_COSTS if on_gpu else _CPU_COSTS)
+        plain, from_host, from_model = _GPU_COSTS if on_gpu else _CPU_COSTS
+        self._plain = CostModel(plain)
+        self._drafted = CostModel(from_model if runs_model else from_host)
         self._first_steps: list[tuple[tuple[int, ...], float]] = []
         self._steps_since_plain = 0
         self._unit = 0.0  # the seconds that a cost of 1 stands for
@@ -141,7 +151,8 @@ class StepCosts:
 
     def _features(self, sequences: int, rows: int, drafts: int, passes: int) -> tuple[int, ...]:
         rows = padded_rows(rows, mixed=True) if self._on_gpu else rows
-        return 1, sequences, rows, rows > _SMALLEST_TILE, max(rows - _MEMORY_BOUND_ROWS, 0), drafts, passes
+        many_rows = max(rows - _MEMORY_BOUND_ROWS, 0)
+        return 1, sequences, rows, rows > _SMALLEST_TILE, many_rows, drafts, passes, passes * sequences
 
 
 class DepthPolicy:
@@ -149,7 +160,7 @@ class DepthPolicy:
 
     def __init__(self, drafter: Drafter, depth: int, on_gpu: bool) -> None:
         self.acceptance = AcceptanceRates(drafter.prior_acceptance, depth)
-        self.costs = StepCosts(on_gpu)
+        self.costs = StepCosts(on_gpu, drafter.runs_model)
         self._unaged_steps = 0
         self._runs_model = drafter.runs_model
         self._depths = np.arange(1, depth + 1)[:, None]

@@ -104,10 +104,7 @@ class Speculator:
             self._ask(self.drafter, filter(_is_decoding, running.values()), len(running), None)
         if not self._wanted:
             return {}
-        rows = sum(
-            1 if slot.unverified else x.tokens_to_compute - slot.computed for x, slot in running.items()
-        )
-        room = self._most_drafts(len(running), rows)
+        room = self._most_drafts(len(running))
         drafts = {}
         for sequence, (count, _, _) in self._wanted.items():
             slot = running.get(sequence)
@@ -153,6 +150,8 @@ class Speculator:
         if self._ended:
             self._policy.learn(self._ended)
             self._ended = None
+        if self._wanted and not drafted:  # It paid for drafts and checks none, so its time says nothing.
+            self._previous_end = _NO_STEP
         self._running = StepOutcome(
             sequences=len(chunks),
             rows=sum(chunk.end - chunk.start for chunk in chunks),
@@ -168,31 +167,29 @@ class Speculator:
                 as_request_error(error)  # raises, unless memory ran out
                 self.suspend()
 
-    def step_ended(self, accepted: list[int]) -> None:
-        """Note that the step's tokens have arrived, and how many of each chunk's drafts were right.
+    def step_verified(self, accepted: list[int]) -> None:
+        """Note how many of each chunk's drafts were right."""
+        assert self._running
+        self._running.accepted = accepted
+        self._counts["drafted_tokens"] += sum(self._running.drafts)
+        self._counts["accepted_drafts"] += sum(accepted)
+        self._counts["computed_tokens"] += sum(accepted)
 
-        Only the first call for a step counts.
-        """
-        step = self._running
+    def step_ended(self) -> None:
+        """Note that the step's tokens have arrived."""
+        step = self._ended = self._running
         if not step:
             return
-        self._running = None
-        self._ended = step
         last = self._previous_end
         end = _StepEnd(
-            time.perf_counter(), self._counts["steps"], self._counts["graph_misses"], bool(accepted)
+            time.perf_counter(), self._counts["steps"], self._counts["graph_misses"], bool(step.drafts)
         )
         self._previous_end = end
         # The time between two ends is a step's only if one step started in it, and no graph had to be made.
-        # A plain step after drafts could not overlap, and would make plain steps look slower than they are.
+        # A plain step after drafts waited for the host, and would make plain steps look slower than they are.
         is_typical = (end.steps, end.misses) == (last.steps + 1, last.misses) and end.drafted >= last.drafted
         if is_typical and step.rows <= self._plan.graph_rows:
             step.seconds = end.time - last.time
-        if accepted:
-            step.accepted = accepted
-            self._counts["drafted_tokens"] += sum(step.drafts)
-            self._counts["accepted_drafts"] += sum(accepted)
-            self._counts["computed_tokens"] += sum(accepted)
 
     def pause(self) -> None:
         """Note that the engine does something else now, so that this time is not taken for a step's."""
@@ -210,7 +207,7 @@ class Speculator:
         """Get the drafter's offer, let the policy decide how much of it is wanted, and have that drafted."""
         self._wanted = {}
         started = time.perf_counter()
-        most_drafts = self._most_drafts(running, rows=running)
+        most_drafts = self._most_drafts(running)
         slots = list(candidates) if started >= self._next_offer_at and most_drafts > 0 else []
         if not slots:
             return
@@ -231,8 +228,8 @@ class Speculator:
         elif not self._fixed_depth:
             self._next_offer_at = started + min(self._offer_seconds) / _FRUITLESS_SHARE
 
-    def _most_drafts(self, sequences: int, rows: int) -> int:
-        return min(self._plan.graph_rows - rows, MAX_VERIFIED_ROWS - sequences)
+    def _most_drafts(self, sequences: int) -> int:
+        return min(self._plan.graph_rows, MAX_VERIFIED_ROWS) - sequences
 
 
 def new_drafter(
