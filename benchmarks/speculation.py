@@ -31,11 +31,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import art_hipfire as art
 from art_hipfire.local import LocalBackend
 from art_hipfire.models.formats.source import resolve
-from art_hipfire.models.mtp import approximate_logits
 from art_hipfire.runs.folder import Run
 from benchmarks import file_edits, mtp_pupil
 from examples import shop
 from hipfire_kernels import ops
+from hipfire_kernels.layout import RESCORED_TOKENS
 from hipfire_kernels.packed import GROUP, quantize
 
 Model = art.TrainableModel[Any]
@@ -206,12 +206,14 @@ def lm_head(flags: argparse.Namespace) -> Figures:
         ids = tokenizer.encode((root / path).read_text())[: 16 if flags.tiny else 1024]
         hidden = F.pad(model.model(torch.tensor([ids]), use_cache=False).last_hidden_state[0], padding)
         noise = -torch.empty(len(ids), len(weight)).exponential_().log()
-        draws = (hidden @ weight.T + noise).argmax(1)
-        copies = {
-            "rounded": ops.logits(hidden, rounded),
-            "rescored": approximate_logits(hidden, weight, rounded),
-        }
-        changed = {key: ((x + noise).argmax(1) != draws).float().mean().item() for key, x in copies.items()}
+        exact = hidden @ weight.T + noise
+        scores = ops.logits(hidden, rounded) + noise
+        # These are the candidates of a GPU's `ops.draw_rescored`.
+        best = scores.unflatten(1, (-1, RESCORED_TOKENS)).argmax(1)
+        candidates = best * RESCORED_TOKENS + torch.arange(RESCORED_TOKENS)
+        rescored = candidates.gather(1, exact.gather(1, candidates).argmax(1, keepdim=True))[:, 0]
+        draws = {"rounded": scores.argmax(1), "rescored": rescored}
+        changed = {key: (x != exact.argmax(1)).float().mean().item() for key, x in draws.items()}
         figures[f"lm_head_{kind}"] = {"draws": len(ids), **changed}
     return figures
 

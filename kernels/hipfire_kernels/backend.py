@@ -211,6 +211,11 @@ class KernelBackend(Protocol):
     def draw(self, scores: Tensor, keys: Tensor) -> Tensor:
         """Sample a token for each row, with noise that depends only on the row's key and the token."""
 
+    def draw_rescored(
+        self, logits: Tensor, x: Tensor, weight: Tensor, scales: Tensor, keys: Tensor
+    ) -> Tensor:
+        """Return int32 tokens that are mostly a draw's from x @ weight.T, which `logits` approximates."""
+
     def sample(
         self,
         logits: Tensor,

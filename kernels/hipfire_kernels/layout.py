@@ -15,6 +15,7 @@ from torch import Tensor
 
 # The delta rule adds this to the squared length of a query or key before normalising it.
 L2_NORM_EPS = 1e-6
+RESCORED_TOKENS = 32  # the candidates of a draw from approximate logits
 # GELU's tanh approximation equals x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x**2)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR

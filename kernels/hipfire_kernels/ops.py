@@ -414,6 +414,14 @@ def draw(scores: Tensor, keys: Tensor) -> Tensor:
     return _backend(scores.device).draw(scores, keys)
 
 
+def draw_rescored(logits: Tensor, x: Tensor, weight: Tensor, scales: Tensor, keys: Tensor) -> Tensor:
+    """Return int32 tokens that are mostly those that `sample` would take from x @ weight.T.
+
+    `logits` approximates that product, and a GPU computes it only for the `RESCORED_TOKENS` best candidates.
+    """
+    return _backend(logits.device).draw_rescored(logits, x, weight, scales, keys)
+
+
 def sample(
     logits: Tensor, scales: Tensor, masks: Tensor | None, keys: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

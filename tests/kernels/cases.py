@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hipfire_kernels import cpu, gpu
-from hipfire_kernels.layout import PackedLora, Segment, Segments, Tree
+from hipfire_kernels.layout import RESCORED_TOKENS, PackedLora, Segment, Segments, Tree
 from hipfire_kernels.short_step import SpanLimits, StepShape, row_positions, segments_needed
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -351,6 +351,28 @@ def test_sample_gives_the_bits_of_a_draw_from_the_table(forms, vocab):
         assert torch.equal(tokens[:4].long(), wanted[:4]) and tokens[3] == 1500
         assert torch.equal(logprobs[:4], table.gather(1, wanted[:, None])[:4, 0])
         assert not logprobs[4:].isfinite().any() and 0 <= tokens.min() <= tokens.max() < vocab
+
+
+@dtypes
+@pytest.mark.parametrize("forms", [gpu, cpu], ids=["triton", "torch"])
+def test_a_rescored_draw_is_that_of_the_exact_logits(forms, dtype):
+    device, rows, vocab = DEVICE if forms is gpu else HOST, 16, 9001
+    x, weight = rand(rows, 300, dtype=dtype, scale=0.2).to(device), rand(vocab, 300, dtype=dtype).to(device)
+    weight[vocab - 1] = 2 * x[0]  # which wins in a last block that is short
+    scales = torch.tensor([1.0, 1.5, 0.3, 1.0] * 4, device=device)
+    keys = torch.tensor([5, 1 << 62, 7, -1] * 4, device=device) * torch.arange(rows, device=device).clamp(
+        max=1
+    )
+    exact = x.float() @ weight.float().T
+    wanted = forms.draw(forms.log_softmax(exact.clone(), scales, None), keys)
+    assert wanted[0] == vocab - 1
+    # The approximation prefers the wrong classes, and keeps the order within each.
+    logits = exact + 50 * torch.rand(RESCORED_TOKENS).to(device)[torch.arange(vocab) % RESCORED_TOKENS]
+    assert (forms.draw(forms.log_softmax(logits.clone(), scales, None), keys) != wanted).sum() > rows // 2
+    assert torch.equal(forms.draw_rescored(logits, x, weight, scales, keys), wanted.int())
+    if forms is gpu and not INTERPRETED:  # numpy finds no maximum among NaNs alone
+        tokens = forms.draw_rescored(logits * torch.nan, x * torch.nan, weight, scales, keys)
+        assert 0 <= tokens.min() <= tokens.max() < vocab
 
 
 @pytest.mark.parametrize("forms", [gpu, cpu], ids=["triton", "torch"])

@@ -136,6 +136,7 @@ def rows():
     gpu.rope(empty(9, 16, 256), floats(9, 32), floats(9, 32))
     gpu.delta_gates(empty(9, 64), floats(32), floats(32))
     gpu.draw(gpu.log_softmax(floats(2, 248320), floats(2), None), empty(2, dtype=torch.int64))
+    gpu.draw_rescored(floats(2, 248320), x[:2], empty(248320, 4096), floats(2), empty(2, dtype=torch.int64))
     gpu.sample(
         floats(2, 248320),
         floats(2),

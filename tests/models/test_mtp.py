@@ -15,8 +15,7 @@ from art_hipfire.models import mtp
 from art_hipfire.models.formats.source import ModelError
 from art_hipfire.models.loading import load_network, read_config
 from art_hipfire.models.lora import Lora, LoraSpec
-from hipfire_kernels import ops
-from hipfire_kernels.packed import QuantizedWeight, quantize
+from hipfire_kernels.packed import QuantizedWeight
 from tests.models.test_fp8 import write_pair
 from tests.models.test_mq4 import unpacked
 from tests.support.checkpoints import random_head, random_model
@@ -105,23 +104,14 @@ def test_a_gpu_drafts_with_an_mq4_copy_of_a_large_lm_head(quantized, device, mon
     assert not isinstance(network.head.weight, QuantizedWeight)
     error = (draft_logits(network) - draft_logits(exact)).norm() / draft_logits(exact).norm()
     copy_bytes = network.mtp.weight_bytes - exact.mtp.weight_bytes
+    hidden = exact.mtp(*inputs(exact), WholeSequence())
+    scales, keys = torch.full((len(hidden),), 8.0, device=device), torch.arange(len(hidden), device=device)
+    drafts, wanted = (x.mtp.draw(hidden, scales, keys) for x in (network, exact))
+    assert (drafts == wanted).float().mean() > 0.9
     if device == "cpu":
         assert error == copy_bytes == 0
     else:
         assert 0 < error < 0.13 and copy_bytes == network.head.weight.numel() * 136 // 256
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_likeliest_logits_of_the_copy_are_computed_again(dtype, device):
-    generator = torch.Generator().manual_seed(0)
-    hidden, weight = (torch.randn(rows, 256, generator=generator).to(device, dtype) for rows in (3, 1300))
-    weight[[5, 700, 1279]] = hidden / 2  # each row's likeliest token
-    rounded = quantize(weight, "mq4", dtype)
-    exact = hidden.float() @ weight.float().T
-    plain, rescored = ops.logits(hidden, rounded), mtp.approximate_logits(hidden, weight, rounded)
-    changed = rescored != plain
-    assert changed[range(3), [5, 700, 1279]].all() and changed.sum(1).max() <= mtp._RESCORED_TOKENS
-    assert (rescored - exact)[changed].abs().mean() < (plain - exact)[changed].abs().mean() / 20
 
 
 def test_the_head_is_loaded_only_for_an_engine_that_uses_it(checkpoint):

@@ -35,7 +35,7 @@ from hipfire_kernels.cpu.rows import (
     sigmoid_gate_backward,
     softcap,
 )
-from hipfire_kernels.cpu.sampling import draw, entropy, keep_largest, log_softmax, sample
+from hipfire_kernels.cpu.sampling import draw, draw_rescored, entropy, keep_largest, log_softmax, sample
 
 __all__ = [
     "attention",
@@ -47,6 +47,7 @@ __all__ = [
     "delta_gates",
     "dequantize",
     "draw",
+    "draw_rescored",
     "entropy",
     "glu",
     "glu_backward",

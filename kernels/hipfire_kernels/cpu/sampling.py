@@ -52,6 +52,11 @@ def sample(
     logprobs.copy_(table.gather(1, drawn[:, None])[:, 0])
 
 
+def draw_rescored(logits: Tensor, x: Tensor, weight: Tensor, scales: Tensor, keys: Tensor) -> Tensor:
+    """Draw from the exact logits. A CPU's noise depends on whole blocks of them, so it needs them all."""
+    return draw(log_softmax(x.float() @ weight.float().T, scales, None), keys).int()
+
+
 def _exponential_race(probs: np.ndarray, key: int) -> int:
     """Sample from unnormalised `probs` by taking the largest probs[i] / noise[i], with exponential noise.
 

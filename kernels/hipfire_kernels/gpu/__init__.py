@@ -19,6 +19,7 @@ from hipfire_kernels.gpu.linear import linear, logits, lora_rank
 from hipfire_kernels.gpu.q8 import store_q8
 from hipfire_kernels.gpu.recurrence import delta_gates, recur, recur_chunk
 from hipfire_kernels.gpu.recurrence_backward import recur_backward
+from hipfire_kernels.gpu.rescoring import draw_rescored
 from hipfire_kernels.gpu.rows import (
     glu,
     glu_backward,
@@ -45,6 +46,7 @@ __all__ = [
     "delta_gates",
     "dequantize",
     "draw",
+    "draw_rescored",
     "entropy",
     "glu",
     "glu_backward",

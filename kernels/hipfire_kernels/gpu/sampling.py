@@ -96,6 +96,18 @@ def _keep_largest(scores, thresholds, ties, row_size, VOCAB: tl.constexpr, BLOCK
     tl.store(scores + token, tl.where(banned, float("-inf"), score), token < VOCAB)
 
 
+@triton.jit
+def gumbel_noise(key, token):
+    """Return the noise of tokens, which is 0 under a negative key."""
+    # A small uniform wins. Floats are dense near 0, so even very rare tokens keep their probability.
+    uniform = tl.minimum((tl.randint(key, token).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # This is -log(1 - uniform), by its series where 1 - uniform would lose digits.
+    exponential = tl.where(
+        uniform < 1e-2, uniform * (1 + uniform * (0.5 + uniform / 3)), -tl.log(1 - uniform)
+    )
+    return -tl.where(key >= 0, tl.log(exponential), 0.0)
+
+
 @triton.jit(do_not_specialize=["words"], do_not_specialize_on_alignment=["scales", "keys"])
 def _gumbel_argmax(
     scores, scales, masks, words, normalisers, keys, block_maxima, winners, row_size,
@@ -107,19 +119,13 @@ def _gumbel_argmax(
     """
     row = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    key = tl.load(keys + row)
-    # A small uniform wins. Floats are dense near 0, so even very rare tokens keep their probability.
-    uniform = tl.minimum((tl.randint(key, token).to(tl.uint32).to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # This is -log(1 - uniform), by its series where 1 - uniform would lose digits.
-    exponential = tl.where(
-        uniform < 1e-2, uniform * (1 + uniform * (0.5 + uniform / 3)), -tl.log(1 - uniform)
-    )
+    noise = gumbel_noise(tl.load(keys + row), token)
     if normalisers is None:
         score = tl.load(scores + row * row_size + token, token < VOCAB, float("-inf"))
     else:
         scaled = _load_scaled(scores, scales, masks, words, row, token, row_size, VOCAB)
         score = tl.where(token < VOCAB, _normalised(scaled, normalisers, row), float("-inf"))
-    best, winner = tl.max(score - tl.where(key >= 0, tl.log(exponential), 0.0), 0, return_indices=True)
+    best, winner = tl.max(score + noise, 0, return_indices=True)
     index = row * tl.num_programs(1) + tl.program_id(1)
     tl.store(block_maxima + index, best)
     tl.store(winners + index, tl.minimum(tl.program_id(1) * BLOCK + winner, VOCAB - 1))

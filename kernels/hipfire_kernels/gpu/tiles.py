@@ -76,6 +76,13 @@ _MQ4_SMALL_SMEM = {
     16: (Tile(16, 16, 0, 0, 2), Tile(16, 64, 256, 4, 3)),
     1 << 31: (Tile(32, 64, 256, 4, 2), Tile(32, 128, 256, 4, 2)),
 }
+# An LM head has so many columns that narrow tiles would spend their time reading x from L2.
+_MQ4_HEAD_OUTPUTS = 1 << 16
+_MQ4_HEAD_LARGE_SMEM = {
+    32: Tile(32, 128, 256, 4, 3),
+    64: Tile(64, 128, 256, 4, 3),
+    1 << 31: Tile(128, 128, 256, 8, 3),
+}
 _FUSED_ROWS = 256
 _SCRATCH_WEIGHTS = 1 << 27
 
@@ -132,6 +139,8 @@ def packed_tile(rows: int, weight: QuantizedWeight) -> tuple[Tile, bool]:
         return tile._replace(columns=min(tile.columns, 128), warps=8) if split > 1 else tile, True
     if is_float32:
         return Tile(16, 16, GROUP * (split if rows <= 16 else 1), 4, 1), False
+    if rows > 16 and len(weight) >= _MQ4_HEAD_OUTPUTS and has_large_shared_memory(weight.device):
+        return next(tile for max_rows, tile in _MQ4_HEAD_LARGE_SMEM.items() if rows <= max_rows), False
     table = _MQ4_LARGE_SMEM if has_large_shared_memory(weight.device) else _MQ4_SMALL_SMEM
     tile = next(tiles for max_rows, tiles in table.items() if rows <= max_rows)[len(weight) > _NARROW_OUTPUTS]
     return tile if tile.depth else tile._replace(depth=split * GROUP, warps=split), False

@@ -27,7 +27,6 @@ _TENSOR_NAMES = {
     "final_norm": "mtp.norm",
 }
 _LARGE_HEAD_BYTES = 128 << 20  # A smaller LM head is read in about the time of a few kernel launches.
-_RESCORED_TOKENS = 128
 
 
 def supports_mtp(config: DecoderConfig) -> bool:
@@ -77,7 +76,7 @@ class MtpHead:
         self.weight_bytes = sum(weight.nbytes for weight in weights)
 
     def __call__(self, tokens: Tensor, hidden: Tensor, positions: Tensor, past: Past) -> Tensor:
-        """The head's normed hidden states, for `logits` and as the `hidden` of a deeper draft.
+        """The head's normed hidden states, for `draw` and as the `hidden` of a deeper draft.
 
         Calls `past.attend` once, for the layer that comes after the network's `kv_layers`.
         """
@@ -92,10 +91,15 @@ class MtpHead:
         return ops.rope(self._attention.key_norm(k), *self._rope.angles(positions)), v
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The float32 logits of the head's hidden states."""
+        """The float32 logits of the head's hidden states. They are approximate if the LM head has a copy."""
+        return ops.logits(hidden, self._lm_head if self._rounded_lm_head is None else self._rounded_lm_head)
+
+    def draw(self, hidden: Tensor, scales: Tensor, keys: Tensor) -> Tensor:
+        """Draft int32 tokens from the head's hidden states. `scales` and `keys` are as in `ops.sample`."""
+        logits = self.logits(hidden)
         if self._rounded_lm_head is not None and isinstance(self._lm_head, Tensor):
-            return approximate_logits(hidden, self._lm_head, self._rounded_lm_head)
-        return ops.logits(hidden, self._lm_head)
+            return ops.draw_rescored(logits, hidden, self._lm_head, scales, keys)
+        return ops.sample(logits, scales, None, keys)[0]
 
     def _input(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         embedded = self._embedding_norm(ops.embed(self._embedding, tokens))
@@ -107,19 +111,6 @@ def _head_config(config: DecoderConfig) -> DecoderConfig:
     layer = next(layer for layer in config.layers if layer.mixer is config.attention_layers[0])
     names = {role: name.replace("model.", MTP_PREFIX, 1) for role, name in config.family.tensor_names.items()}
     return replace(config, layers=(layer,), family=replace(config.family, tensor_names=names | _TENSOR_NAMES))
-
-
-def approximate_logits(hidden: Tensor, weight: Tensor, rounded: QuantizedWeight) -> Tensor:
-    """Logits from `rounded`, a packed copy of `weight`, with the likeliest ones computed again from `weight`.
-
-    Those are the best of each class of ids modulo `_RESCORED_TOKENS`, which is far cheaper than a top-k.
-    """
-    logits = ops.logits(hidden, rounded)
-    whole = len(weight) - len(weight) % _RESCORED_TOKENS
-    best = logits[:, :whole].unflatten(1, (-1, _RESCORED_TOKENS)).argmax(1)
-    ids = torch.arange(_RESCORED_TOKENS, device=best.device).add(best, alpha=_RESCORED_TOKENS)
-    exact = weight[ids].mul_(hidden[:, None]).sum(2, dtype=torch.float32)
-    return logits.scatter_(1, ids, exact)
 
 
 def _rounded_lm_head(network: Network) -> QuantizedWeight | None:

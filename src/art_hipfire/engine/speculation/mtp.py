@@ -190,7 +190,7 @@ class MtpDrafter:
         pools.table.view(-1)[table_indices] = pages
         past = PagedPast(pools, pools.table[:, 1:], segments.moved_to(table_positions), pages)
         hidden = self._states[:rows] = self._head(self._tokens[:rows], self._states[:rows], positions, past)
-        self._tokens[:rows], _ = ops.sample(self._head.logits(hidden), scales, None, keys)
+        self._tokens[:rows] = self._head.draw(hidden, scales, keys)
         return self._tokens[:rows]
 
 
