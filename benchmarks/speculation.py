@@ -209,7 +209,8 @@ def lm_head(flags: argparse.Namespace) -> Figures:
         exact = hidden @ weight.T + noise
         scores = ops.logits(hidden, rounded) + noise
         # These are the candidates of a GPU's `ops.draw_rescored`.
-        best = scores.unflatten(1, (-1, RESCORED_TOKENS)).argmax(1)
+        whole = F.pad(scores, (0, -len(weight) % RESCORED_TOKENS), value=-torch.inf)
+        best = whole.unflatten(1, (-1, RESCORED_TOKENS)).argmax(1)
         candidates = best * RESCORED_TOKENS + torch.arange(RESCORED_TOKENS)
         rescored = candidates.gather(1, exact.gather(1, candidates).argmax(1, keepdim=True))[:, 0]
         draws = {"rounded": scores.argmax(1), "rescored": rescored}

@@ -417,7 +417,7 @@ def draw(scores: Tensor, keys: Tensor) -> Tensor:
 def draw_rescored(logits: Tensor, x: Tensor, weight: Tensor, scales: Tensor, keys: Tensor) -> Tensor:
     """Return int32 tokens that are mostly those that `sample` would take from x @ weight.T.
 
-    `logits` approximates that product, and a GPU computes it only for the `RESCORED_TOKENS` best candidates.
+    `logits` approximates that product, and a GPU computes it only for `RESCORED_TOKENS` likely candidates.
     """
     return _backend(logits.device).draw_rescored(logits, x, weight, scales, keys)
 

@@ -18,7 +18,7 @@ from hipfire_adapters.sampling import SamplerError
 from tests.engine.test_invariance import Size, Workload, cramped_settings
 from tests.engine.test_speculation import use_chunked_states
 from tests.support.drafters import use_oracle
-from tests.support.engines import join, request
+from tests.support.engines import gib_of, join, request
 from tests.support.networks import masks_of, network_of, random_adapter, random_tokens, tokenizer_of
 
 LONG, OTHER = request(random_tokens(20, 1), 60, seed=1), request(random_tokens(20, 2), 8, seed=2)
@@ -86,6 +86,7 @@ def test_the_next_step_starts_before_the_tokens_are_delivered(checkpoint, device
     engine.finish()
     assert [join(output)] == expected
     assert undelivered[2:] == [1] + [4] * 14
+    assert engine.core.counts["computed_tokens"] == 20 + 59
 
 
 def test_an_aborted_sequences_adapter_does_not_reach_the_next_in_its_place(checkpoint, device, monkeypatch):
@@ -109,6 +110,17 @@ def test_an_unverified_sequence_keeps_its_adapter_when_the_buffers_grow(checkpoi
     engine.until_unverified(sequence)
     (later,) = engine.results((OTHER, second))
     assert [join(output), later] == expected
+
+
+def test_what_the_next_drafts_evict_reaches_the_host_before_they_overwrite_it(
+    checkpoint, device, monkeypatch
+):
+    folder = checkpoint("llama")
+    expected, _ = expect(folder, device, monkeypatch, (OTHER,), (LONG,))
+    spill_gib = gib_of(network_of(folder, device), 200, 0)
+    engine = Stepper(folder, device, context=80, kv_tokens=80, spill_gib=spill_gib, **OVERLAPPED)
+    *_, (again,) = (engine.results((asked,)) for asked in (OTHER, LONG, OTHER))
+    assert again == expected and again.cached == engine.core.counts["restored_pages"] == 19
 
 
 def test_drafts_leave_a_new_sequence_the_state_that_it_waits_for(checkpoint, monkeypatch):

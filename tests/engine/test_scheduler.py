@@ -259,6 +259,7 @@ def test_a_token_that_asks_for_a_snapshot_gets_it_although_drafts_ran_behind_it(
         (56, 2, 0, [168, 168]),  # 40 would have to
         (6, 2, 0, [18, 18]),  # below a tile, padding costs next to nothing
         (100, 2, 256, [512, 344]),  # the prompt's rest waits for the next step's padding
+        (64, 3, 90, [256, 256, 256, 256]),  # drafts make room for a short prompt
         (100, 2, 1500, [1024, 1024, 352]),  # and it stays a short step
         (100, 2, 2500, [2600, 300]),  # but for a long prompt
     ],
@@ -279,3 +280,4 @@ def test_a_gpus_step_with_drafts_is_cut_to_a_graphs_size(sequences, depth, promp
         simulation.step(simulation.offer(lambda slot: depth), lambda _: (2, True), overlap=True)
         found.append(sum(rows))
     assert found[2:] == sizes
+    assert all(x.length > x.prompt_length for x in simulation.scheduler.running), "no prompt is left"

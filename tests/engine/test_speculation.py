@@ -155,7 +155,12 @@ async def test_control_a_trace_of_a_rejected_draft_is_caught(
     answers = {}
     use_oracle(monkeypatch, answers, ACCURACY["random"], runs_model)
     fault(monkeypatch)
-    unlike, _ = await compare(checkpoint("qwen3.5"), device, "float32", 0, answers, replace(SIZE, waves=1))
+    for seed in (1, 2, 4):  # On a GPU, a wrong state shows only if a rejected draft crosses a chunk's end.
+        unlike, _ = await compare(
+            checkpoint("qwen3.5"), device, "float32", seed, answers, replace(SIZE, waves=1)
+        )
+        if unlike:
+            break
     assert unlike
 
 

@@ -360,9 +360,7 @@ def test_a_rescored_draw_is_that_of_the_exact_logits(forms, dtype):
     x, weight = rand(rows, 300, dtype=dtype, scale=0.2).to(device), rand(vocab, 300, dtype=dtype).to(device)
     weight[vocab - 1] = 2 * x[0]  # which wins in a last block that is short
     scales = torch.tensor([1.0, 1.5, 0.3, 1.0] * 4, device=device)
-    keys = torch.tensor([5, 1 << 62, 7, -1] * 4, device=device) * torch.arange(rows, device=device).clamp(
-        max=1
-    )
+    keys = torch.tensor([5, 1 << 62, 7, -1] * 4, device=device)
     exact = x.float() @ weight.float().T
     wanted = forms.draw(forms.log_softmax(exact.clone(), scales, None), keys)
     assert wanted[0] == vocab - 1

@@ -27,7 +27,7 @@ def test_logits(dtype, kind, vocab):
     assert whole.dtype == torch.float32
     few = PackedLora(*host(a, b), (vocab,), slots[:18].cpu())
     close(whole[:18], cpu.logits(*host(x[:18], dense), few), dtype)
-    for n in (2,) if INTERPRETED else (1, 2, 9, 17, 65):
+    for n in (2,) if INTERPRETED else (1, 2, 9, 17, 33, 65):
         same(gpu.logits(x[:n], weight, PackedLora(a, b, (vocab,), slots[:n])), whole[:n])
     same(gpu.logits(x, weight)[slots < 0], whole[slots < 0])
     # The trainer has one adapter at its own rank, where the engine pads all to the highest.

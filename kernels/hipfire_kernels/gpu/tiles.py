@@ -175,7 +175,7 @@ def warmup_rows() -> list[int]:
     """Return row counts that between them reach every compiled variant of `linear`."""
     return [
         1,
-        *(max_rows + 1 for max_rows in sorted({*_LARGE_SMEM, *_MQ4_LARGE_SMEM})[:-1]),
+        *(max_rows + 1 for max_rows in sorted({*_LARGE_SMEM, *_MQ4_LARGE_SMEM, *_MQ4_HEAD_LARGE_SMEM})[:-1]),
         _PARALLEL_ROWS + 1,
     ]
 

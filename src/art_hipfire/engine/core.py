@@ -71,7 +71,7 @@ class EngineCore:
         self._speculator.warm_up()
         self._overlap = network.device.type == "cuda" if settings.overlap is None else settings.overlap
         self._in_flight: SampledTokens | None = None  # sampled on the device, and not yet read
-        self._unverified: list[ScheduledChunk] = []  # that step's chunks whose drafts are yet to be counted
+        self._drafted: list[Sequence] = []  # those of that step whose right drafts are yet to be counted
         self.borrowing = False  # whether the state pools reach into the trainer's share of memory
         self._may_borrow = True  # off after a loan that failed or was called in, until the engine is idle
         self._delivery = TokenDelivery(masks, self.counts)
@@ -173,8 +173,7 @@ class EngineCore:
 
     def _prepare(self, chunks: list[ScheduledChunk]) -> None:
         """Get the device ready for these chunks, and for the slots that will join them once verified."""
-        # An aborted slot is not among those: its LoRA's index may be another's by now.
-        joining = [chunk for chunk in self._unverified if chunk.slot.unverified]
+        joining = self.scheduler.unverified() if self._drafted else []
         if chunks or joining:
             self._runner.prepare(chunks + joining, self.scheduler.cache.transfers)
             self._speculator.follow(chunks)
@@ -205,7 +204,7 @@ class EngineCore:
         for chunk in drafted:
             chunk.slot.unverified = chunk
         self._in_flight = sampled
-        self._unverified = drafted
+        self._drafted = [chunk.slot.sequence for chunk in drafted]
 
     def _sample(
         self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk], hidden: Tensor
@@ -264,22 +263,20 @@ class EngineCore:
 
         Returns those slots. Their new tokens are placeholders until they are delivered.
         """
-        chunks = self._unverified
-        if not (self._in_flight and chunks):
+        sequences = self._drafted
+        if not (self._in_flight and sequences):
             return []
-        self._unverified = []
-        sequences = [chunk.slot.sequence for chunk in chunks]
-        accepted = count_accepted(self._in_flight, sequences)
-        self._speculator.step_verified(accepted)
-        slots = []
-        commit = self.scheduler.manager.commit_verified
-        for chunk, sequence, count in zip(chunks, sequences, accepted, strict=True):
+        self._drafted = []
+        # These lack any that were aborted or preempted meanwhile. The oldest get the next drafts first.
+        chunks = self.scheduler.unverified()
+        accepted = dict(zip(sequences, count_accepted(self._in_flight, sequences), strict=True))
+        self._speculator.step_verified(list(accepted.values()))
+        for sequence, count in accepted.items():
             if count and sequence.placeholders:  # A sequence's draws have consecutive placeholders.
                 sequence.append_placeholder(sequence.last_token + count, count)
-            if chunk.slot.unverified:  # It has not been aborted or preempted meanwhile.
-                commit(chunk, count)
-                slots.append(chunk.slot)
-        return slots
+        for chunk in chunks:
+            self.scheduler.manager.commit_verified(chunk, accepted[chunk.slot.sequence])
+        return [chunk.slot for chunk in chunks]
 
     def _deliver_in_flight(self) -> None:
         """Wait for the tokens that stand behind placeholders, and deliver them."""

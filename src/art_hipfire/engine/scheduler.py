@@ -124,6 +124,10 @@ class Scheduler:
         self._free_slots.append(slot.number)
         del self.running[sequence]
 
+    def unverified(self) -> list[ScheduledChunk]:
+        """Return the running sequences' chunks whose right drafts are yet to be counted, oldest first."""
+        return [slot.unverified for slot in self.running.values() if slot.unverified]
+
     def finished(self) -> list[Sequence]:
         """Return the running sequences that have ended and have nothing left to compute."""
         return [

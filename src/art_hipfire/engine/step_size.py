@@ -24,11 +24,12 @@ def size_with_drafts(plan: MemoryPlan, decoding: int, backlog: int, drafts: int)
     The step is rounded down to a graph's size, if some prompt tokens can wait or a few drafts can go.
     """
     rows = decoding + drafts
-    fewest_tokens = -(-backlog // _MOST_SPREAD_STEPS)
+    spared = int(_SPARED_DRAFTS * drafts)
+    fewest_tokens = max(-(-backlog // _MOST_SPREAD_STEPS), min(backlog, spared))
     if not plan.cheap_rows or rows + fewest_tokens > plan.graph_rows:
         return plan.graph_rows, _NO_LIMIT
     size = rows + backlog
     if size > ROW_TILE:
-        size = max(rows + fewest_tokens - int(_SPARED_DRAFTS * drafts), size - ROW_TILE + 1, ROW_TILE)
+        size = max(rows + fewest_tokens - spared, size - ROW_TILE + 1, ROW_TILE)
     size = min(padded_rows(size, mixed=True), plan.graph_rows)
     return size, max(size - rows, fewest_tokens)

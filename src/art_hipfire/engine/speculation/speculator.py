@@ -221,9 +221,8 @@ class Speculator:
         if slots := list(compress(slots, counts.tolist())):
             tokens = drafter.draft(slots, int(counts.max()), sampled)
             self._tokens = _DraftTokens(tokens, self._runner if self.on_device else None)
-            wanted = map(
-                _Wanted, counts[counts > 0].tolist(), offer.kinds[counts > 0].tolist(), range(len(slots))
-            )
+            taken = counts > 0
+            wanted = map(_Wanted, counts[taken].tolist(), offer.kinds[taken].tolist(), range(len(slots)))
             self._wanted = {slot.sequence: own for slot, own in zip(slots, wanted, strict=True)}
         elif not self._fixed_depth:
             self._next_offer_at = started + min(self._offer_seconds) / _FRUITLESS_SHARE
