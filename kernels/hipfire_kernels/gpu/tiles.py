@@ -79,8 +79,8 @@ _MQ4_SMALL_SMEM = {
 # An LM head has so many columns that narrow tiles would spend their time reading x from L2.
 _MQ4_HEAD_OUTPUTS = 1 << 16
 _MQ4_HEAD_LARGE_SMEM = {
-    32: Tile(32, 128, 256, 4, 3),
-    64: Tile(64, 128, 256, 4, 3),
+    32: Tile(32, 64, 256, 4, 3),
+    64: Tile(64, 128, 256, 8, 2),
     1 << 31: Tile(128, 128, 256, 8, 3),
 }
 _FUSED_ROWS = 256
