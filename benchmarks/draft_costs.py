@@ -54,6 +54,16 @@ class FreeDrafter(NgramDrafter):
         return torch.zeros(len(slots), depth, dtype=torch.int32)
 
 
+class FreeDeviceDrafter(FreeDrafter):
+    """The same on the device, so that steps overlap as they do with an MTP head."""
+
+    runs_model = True
+
+    def draft(self, slots: list[Slot], depth: int, sampled: SampledTokens | None) -> torch.Tensor:
+        assert sampled
+        return sampled.tokens.new_zeros(len(slots), depth)
+
+
 class SimulatedDrafter(MtpDrafter):
     """Its drafts reach the engine only when the head's passes have ended, as real ones do."""
 
@@ -100,8 +110,13 @@ def running(network: Network, **settings: Any) -> Generator[Stack]:
 async def verify(plain: Network, _: Network, sizes: Sizes, repeats: int, results: Results) -> None:
     """A step of 4 tokens a row against a plain one. No draft is right, so each step gives one token."""
     context, count = 2048 // sizes.divisor, max(64 // sizes.divisor, 12)
-    for name, settings in (("plain", {"speculate": "off"}), ("verify", {"draft_depth": 3})):
-        with patch.object(speculator, "NgramDrafter", FreeDrafter), running(plain, **settings) as stack:
+    variants = [
+        ("plain", FreeDrafter, {"speculate": "off"}),
+        ("verify", FreeDrafter, {"draft_depth": 3}),
+        ("verify_on_device", FreeDeviceDrafter, {"draft_depth": 3}),
+    ]
+    for name, drafter, settings in variants:
+        with patch.object(speculator, "NgramDrafter", drafter), running(plain, **settings) as stack:
             for rows in (16, 8, 4, 1):
                 await decode_seconds(stack, rows, context, count)  # captures the graphs
                 for _ in range(repeats):

@@ -284,3 +284,13 @@ async def test_a_cuda_capture_survives_an_earlier_engine_becoming_garbage(folder
     with engine_of(folder, "cuda") as engine:
         assert await sample(engine, request(PROMPT)) == expected
     assert not graphs and gc.isenabled()
+
+
+async def test_a_stream_gets_its_tokens_before_a_job_runs(folder, device):
+    def unsent():
+        return [sequence.take_output(last=False).ids for sequence in engine._core.scheduler.running]
+
+    with engine_of(folder, device) as engine:
+        async with aclosing(engine.sample(request(PROMPT[:5], 400))) as chunks:
+            await anext(chunks)
+            assert await engine.run(unsent) == [()]

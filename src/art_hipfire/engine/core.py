@@ -59,7 +59,7 @@ class EngineCore:
         """`flush` hands the output that has been delivered so far to the waiting callers."""
         self._network = network
         self._masks = masks
-        self._flush = flush
+        self._wake_callers = flush
         self.plan = plan_memory(network, settings)
         self.counts = Counter(dict.fromkeys(_COUNTERS, 0))
         self.scheduler = Scheduler(self.plan, self.counts)
@@ -138,6 +138,11 @@ class EngineCore:
         if request_error and self.borrowing:
             self.return_memory()
 
+    def flush(self) -> None:
+        """Hand all delivered tokens to the waiting callers."""
+        self._delivery.stream()
+        self._wake_callers()
+
     def return_memory(self, *, spill: bool = True) -> None:
         """Give back what was borrowed from the trainer. Call this before any job, and when idle.
 
@@ -181,7 +186,7 @@ class EngineCore:
     def _run(self, chunks: list[ScheduledChunk]) -> None:
         """Start the forward pass, deliver the previous step's tokens, and start sampling."""
         if not self._overlap:
-            self._flush()
+            self.flush()
         drafted = [chunk for chunk in chunks if chunk.drafts]
         hidden = None
         if chunks:
@@ -189,7 +194,7 @@ class EngineCore:
             self._runner.transfer(self.scheduler.cache.transfers)
             hidden = self._runner.run(chunks, self._speculator.draft_ids(drafted) if drafted else None)
         # The callers that this wakes compete for the interpreter, so the device gets its work before that.
-        self._flush()
+        self.flush()
         self._deliver_in_flight()
         if hidden is None:
             return
@@ -302,6 +307,7 @@ class EngineCore:
         self.counts.update(finished=1, prompt_tokens=sequence.prompt_length, cached_tokens=cached)
 
     def _fail(self, sequence: Sequence, error: SamplerError) -> None:
+        self._delivery.stream()  # so that the sequence's earlier tokens come before its error
         self.scheduler.remove(sequence, keep=False)
         self.counts["failed"] += 1
         sequence.deliver(error)

@@ -17,9 +17,10 @@ class TokenDelivery:
         self._masks = masks
         self._counts = counts
         self.errors: dict[Sequence, SamplerError] = {}  # of the sequences that fail when the step ends
+        self._streams: dict[Sequence, None] = {}  # those with tokens to send, in order
 
     def deliver(self, sampled: SampledTokens) -> None:
-        """Put the drawn tokens in place of their placeholders, and send what is to be streamed."""
+        """Put the drawn tokens in place of their placeholders. `stream` sends them on."""
         tokens = sampled.read()
         going_on = []
         for sequence, first_row in sampled.draws.first_rows.items():
@@ -41,12 +42,19 @@ class TokenDelivery:
             except Exception as error:
                 self.errors[sequence] = as_request_error(error)
         self._advance_grammars([sequence for sequence in going_on if sequence.matcher])
-        for sequence in going_on:
-            if sequence.request.stream and not sequence.finish and sequence not in self.errors:
-                self.send(sequence, last=False)
+        streams = (x for x in going_on if x.request.stream and not x.finish and x not in self.errors)
+        self._streams.update(dict.fromkeys(streams))
+
+    def stream(self) -> None:
+        """Send the tokens that have been delivered to streams. This can wait until the device has work."""
+        for sequence in self._streams:
+            self.send(sequence, last=False)
+        self._streams.clear()
 
     def send(self, sequence: Sequence, last: bool) -> SampleChunk:
         """Send the sequence's caller the tokens that it has not had yet."""
+        if last:
+            self._streams.pop(sequence, None)
         output = sequence.take_output(last)
         self._counts["sampled_tokens"] += len(output.ids)
         sequence.deliver(output)

@@ -203,7 +203,7 @@ class Engine:
         return future
 
     def _run_job(self, job: Callable[[], T], future: Future[T]) -> None:
-        self._flush()
+        self._core.flush()
         # A job after all sampling has ended is usually the update, which outdates every snapshot.
         self._core.return_memory(spill=self._core.busy)
         if future.set_running_or_notify_cancel():
