@@ -125,7 +125,7 @@ async def verify(plain: Network, _: Network, sizes: Sizes, repeats: int, results
 
 async def one_slot(plain: Network, with_head: Network, sizes: Sizes, repeats: int, results: Results) -> None:
     prompt = w.tokens(512 // sizes.divisor, below=plain.config.vocab // 2)
-    count = max(256 // sizes.divisor, 40)
+    count = max(1024 // sizes.divisor, 40)  # The luck of the drafts moves a run of 256 tokens by 7%.
 
     async def decode(stack: Stack, name: str) -> tuple[Any, ...]:
         """The first run warms up."""

@@ -68,17 +68,24 @@ async def test_a_crowd_borrows_states_and_a_job_gets_them_back(lender):
     assert lender.stats()["preemptions"]
 
 
-async def test_a_crowd_waits_if_the_memory_is_gone(lender, monkeypatch):
-    resize = DevicePools.resize_states
+@pytest.mark.parametrize(("room", "slots"), [(3, 2), (5, 4), (6, 5)])
+async def test_a_crowd_borrows_what_memory_is_left(lender, room, slots, monkeypatch):
+    alone = [await cold(lender, asked) for asked in CROWD]
+    resize, run, seen = DevicePools.resize_states, ModelRunner.run, []
 
     def fail_to_grow(pools, count):
         resize(pools, count)
-        if count > 3:
+        if count > room:
             raise torch.OutOfMemoryError
 
+    def noting(runner, chunks, drafts):
+        seen.append((state_slots(lender), lender.stats()["running"]))
+        return run(runner, chunks, drafts)
+
     monkeypatch.setattr(DevicePools, "resize_states", fail_to_grow)
-    assert await together(lender, *CROWD[:4]) == [await cold(lender, asked) for asked in CROWD[:4]]
-    assert (lender.stats()["borrowings"], state_slots(lender)) == (0, 3)
+    monkeypatch.setattr(ModelRunner, "run", noting)
+    assert await together(lender, *CROWD) == alone
+    assert max(seen) == (room, slots) and lender.stats()["borrowings"] == (room > 3)
 
 
 async def test_a_step_that_the_loan_leaves_no_room_fails_no_request(lender, monkeypatch):

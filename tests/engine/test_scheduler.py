@@ -196,11 +196,11 @@ def random_steps(plan, seed):
             borrowing = not borrowing
             counts["loans_in_lag"] += any(slot.lag for slot in scheduler.running.values())
             if borrowing:
-                scheduler.grow()
+                scheduler.grow(rng.randint(1, plan.borrowed_states))
             else:
                 scheduler.shrink(spill=True)
         scheduler.admit()
-        simulation.step(simulation.offer(lambda slot: rng.randint(0, 7) - slot.lag), draw, rng.random() < 0.7)
+        simulation.step(simulation.offer(lambda slot: rng.randint(0, 7)), draw, rng.random() < 0.7)
         if step >= 150 and not (scheduler.running or scheduler.waiting):
             break
     scheduler.check_idle()
@@ -235,7 +235,7 @@ def test_rejected_drafts_stall_no_sequence_and_count_no_token_twice(cheap_rows):
     sequences = [simulation.add([first], 10) for first in (2, 3, 4)]
     simulation.scheduler.admit()
     for step in range(10):
-        simulation.step(simulation.offer(lambda slot: 1 - slot.lag), lambda sequence: (2, False))
+        simulation.step(simulation.offer(lambda slot: 1), lambda sequence: (2, False))
         assert [sequence.length for sequence in sequences] == [2 + step] * 3
     assert simulation.counts["lags"] and simulation.counts["computed_tokens"] == 3 * 10
 

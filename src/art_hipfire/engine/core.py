@@ -22,6 +22,7 @@ from art_hipfire.models.decoder import Network
 from art_hipfire.models.masks import GrammarMasks
 from hipfire_adapters.sampling import SamplerError
 
+_LOAN_SHARES = (1, 0.75, 0.5, 0.25)  # of the states that the plan may borrow, in the order of trying
 _COUNTERS = (
     "steps",
     "graph_replays",
@@ -162,19 +163,24 @@ class EngineCore:
         crowded = len(self.scheduler.running) + len(self.scheduler.waiting) > plan.own_slots
         if self.borrowing or not (crowded and plan.borrowed_states and self._may_borrow):
             return
-        # A teacher or another process may hold the memory, and a loan that cannot fit must not fill the card.
+        # A teacher, another process or the allocator's gaps may take some of the memory. Most of a loan
+        # is far better than none, and one that cannot fit must not fill the card.
         on_gpu = self._network.device.type == "cuda"
-        if on_gpu and self._network.free_bytes() < plan.borrowed_states * plan.state_bytes:
-            self._may_borrow = False
-            return
-        self.borrowing = True
-        try:
-            self._runner.resize_states(plan.states + plan.borrowed_states, self.scheduler.cache.transfers)
-        except torch.OutOfMemoryError:  # moving a pool needs room for both copies
-            self.return_memory()
-        else:
-            self.scheduler.grow()
-            self.counts["borrowings"] += 1
+        transfers = self.scheduler.cache.transfers
+        for share in _LOAN_SHARES:
+            borrowed = math.ceil(share * plan.borrowed_states)
+            if on_gpu and self._network.free_bytes() < borrowed * plan.state_bytes:
+                continue
+            try:
+                self._runner.resize_states(plan.states + borrowed, transfers)
+            except torch.OutOfMemoryError:  # moving a pool needs room for both copies
+                self._runner.resize_states(plan.states, transfers)
+            else:
+                self.borrowing = True
+                self.scheduler.grow(borrowed)
+                self.counts["borrowings"] += 1
+                return
+        self._may_borrow = False
 
     def _prepare(self, chunks: list[ScheduledChunk]) -> None:
         """Get the device ready for these chunks, and for the slots that will join them once verified."""

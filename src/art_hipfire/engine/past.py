@@ -21,6 +21,7 @@ class DevicePools:
     """
 
     def __init__(self, network: Network, plan: MemoryPlan) -> None:
+        torch.cuda.empty_cache()  # so that each pool has a block of its own, which `resize_states` can free
         config = network.config
         empty = network.embedding.new_empty
         self.table = torch.zeros(plan.slots + 1, plan.context, dtype=torch.int32, device=network.device)

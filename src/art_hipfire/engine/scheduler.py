@@ -28,7 +28,9 @@ class Scheduler:
         self.manager = CacheManager(plan, self.cache, self.running)
         self._free_slots = list(range(plan.slots, 0, -1))
         self._slot_limit = plan.own_slots
-        self._free_rows = 0  # of a step with drafts that is being scheduled
+        # Of a step with drafts that is being scheduled: its unused rows, and a chunk's most lag and drafts.
+        self._free_rows = 0
+        self._deepest = 0
         self._lora_indices: dict[int, int] = {}  # LoRA key -> index, least recently used first
 
     def admit(self) -> None:
@@ -92,9 +94,8 @@ class Scheduler:
             sequence = slot.sequence
             has_page = sequence.length <= slot.paged or self.cache.reserve(1)
             if has_page and not sequence.finish and (slot.owns_state or stateless or manager.free_state()):
-                count = drafts.get(sequence, 0) - slot.lag  # A lag takes the place of drafts.
                 chunk = manager.allocate_chunk(slot, sequence.length - slot.computed)
-                chunks.append(self._with_drafts(chunk, count))
+                chunks.append(self._with_drafts(chunk, drafts.get(sequence, 0)))
         self._counts["computed_tokens"] += len(chunks)
         return chunks
 
@@ -136,10 +137,11 @@ class Scheduler:
             if sequence.finish and not sequence.placeholders and slot.computed >= sequence.tokens_to_compute
         ]
 
-    def grow(self) -> None:
-        """Take the borrowed states into use, with the slots that they allow."""
-        self._slot_limit = self._plan.slots
-        self.cache.resize_states(self._plan.states + self._plan.borrowed_states)
+    def grow(self, borrowed: int) -> None:
+        """Take so many borrowed states into use, with the slots that they allow."""
+        plan = self._plan
+        self._slot_limit = plan.own_slots + (plan.slots - plan.own_slots) * borrowed // plan.borrowed_states
+        self.cache.resize_states(plan.states + borrowed)
 
     def shrink(self, *, spill: bool) -> None:
         """Undo `grow`. Sequences on borrowed states, and then the youngest, go back to the queue."""
@@ -214,10 +216,13 @@ class Scheduler:
             return cheap_prompt_tokens(self._plan, decoding, backlog)
         backlog = sum(self._next_stop(slot) - slot.computed for slot in prefilling)
         self._free_rows, tokens = size_with_drafts(self._plan, decoding, backlog, sum(drafts.values()))
+        # Where every row costs time, a lag takes the place of drafts.
+        self._deepest = self._plan.max_drafts if self._plan.cheap_rows else max(drafts.values())
         return tokens
 
     def _with_drafts(self, chunk: ScheduledChunk, count: int) -> ScheduledChunk:
-        chunk = self.manager.with_drafts(chunk, count if count < self._free_rows else self._free_rows)
+        lag = chunk.end - chunk.start - 1
+        chunk = self.manager.with_drafts(chunk, min(count, self._deepest - lag, self._free_rows))
         self._free_rows -= chunk.drafts
         return chunk
 

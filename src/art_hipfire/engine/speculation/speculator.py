@@ -108,12 +108,9 @@ class Speculator:
         drafts = {}
         for sequence, (count, _, _) in self._wanted.items():
             slot = running.get(sequence)
-            if slot and (slot.unverified or _is_decoding(slot)):
-                # A slot's lag takes the place of drafts, so that no chunk is longer than the deepest draft's.
-                count = min(count, self._tokens.depth - slot.lag, room)
-                if count > 0:
-                    drafts[sequence] = count
-                    room -= count
+            if slot and room > 0 and (slot.unverified or _is_decoding(slot)):
+                drafts[sequence] = min(count, room)
+                room -= count
         return drafts
 
     def suspend(self) -> None:
