@@ -258,6 +258,7 @@ def test_a_token_that_asks_for_a_snapshot_gets_it_although_drafts_ran_behind_it(
         (44, 2, 0, [128, 128]),  # 4 of 88 drafts go
         (56, 2, 0, [168, 168]),  # 40 would have to
         (6, 2, 0, [18, 18]),  # below a tile, padding costs next to nothing
+        (24, 2, 120, [192, 72]),  # a prompt that fits the cheap rows does not wait
         (100, 2, 256, [512, 344]),  # the prompt's rest waits for the next step's padding
         (64, 3, 90, [256, 256, 256, 256]),  # drafts make room for a short prompt
         (100, 2, 1500, [1024, 1024, 352]),  # and it stays a short step

@@ -25,7 +25,8 @@ def size_with_drafts(plan: MemoryPlan, decoding: int, backlog: int, drafts: int)
     """
     rows = decoding + drafts
     spared = int(_SPARED_DRAFTS * drafts)
-    fewest_tokens = max(-(-backlog // _MOST_SPREAD_STEPS), min(backlog, spared))
+    without_waiting = min(backlog, max(spared, plan.cheap_rows - rows))
+    fewest_tokens = max(without_waiting, -(-backlog // _MOST_SPREAD_STEPS))
     if not plan.cheap_rows or rows + fewest_tokens > plan.graph_rows:
         return plan.graph_rows, _NO_LIMIT
     size = rows + backlog
