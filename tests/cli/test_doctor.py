@@ -230,8 +230,9 @@ def halve_a_norm(network):
 
 
 def change_the_rope_base(network):
+    """The smaller change moves the logits about as far as bfloat16's bound, which differs between CPUs."""
     for rope in network._ropes.values():
-        rope._frequencies **= 0.8
+        rope._frequencies **= 0.8 if network.dtype == torch.float32 else 0.3
 
 
 @pytest.mark.parametrize("weights", [None, "mq4"])
