@@ -225,6 +225,26 @@ async def test_closing_fails_what_runs_and_what_waits(folder, device):
     assert [type(failure) for failure in failures] == [SamplerDeadError] * 3
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_a_stream_gets_every_delivered_token_before_the_engine_dies(folder, device, overlap):
+    with engine_of(folder, device, overlap=overlap, speculate="off") as engine:
+        step, delivered = engine._core.step, []
+
+        def dying_step():
+            step()
+            (sequence,) = engine._core.scheduler.running
+            delivered[:] = sequence.tokens[len(PROMPT) : sequence.length - sequence.placeholders].tolist()
+            if len(delivered) == 5:
+                raise RuntimeError("the device fell off")
+
+        engine._core.step = dying_step
+        streamed = []
+        with pytest.raises(SamplerDeadError, match="the device fell off"):
+            async for chunk in engine.sample(request(PROMPT, 30)):
+                streamed += chunk.ids
+    assert streamed == delivered
+
+
 async def test_a_job_runs_on_the_worker_with_gradients_and_its_error_is_its_own(folder, device):
     with engine_of(folder, device) as engine:
         running = asyncio.create_task(sample(engine, request(PROMPT, 30)))

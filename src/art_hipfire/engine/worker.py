@@ -232,6 +232,8 @@ class Engine:
             self._stopped.set()
 
     def _fail_waiters(self) -> None:
+        with suppress(Exception):  # This may be what the engine died of.
+            self._core.flush()  # so that a stream's last tokens come before its error
         with self._lock:
             unanswered = set().union(*self._requests.values())
         for sequence in unanswered:
