@@ -4,7 +4,7 @@
 
 Random weights cannot draft, so the simulated drafter runs the MTP head for its real cost, and then replaces
 each draft with the token that a run without speculation gave, 70% of the time. The script fails if any token
-or logprob differs between the runs. `rollouts` also times agent, and wide once, without speculation.
+or logprob differs between the runs. `rollouts` also times agent and wide without speculation.
 gpu.py's times, whose drafts never match, are to be compared with those.
 """
 
@@ -160,7 +160,8 @@ async def rollouts(plain: Network, with_head: Network, sizes: Sizes, repeats: in
     torch.manual_seed(0)  # for the adapter
     async with serve(plain, sizes.shape, speculate="off") as served:
         expected = await sample(served, "agent_off")
-        results.add((await client.rollouts(served, "wide_off", sizes.wide))[0])
+        for _ in range(repeats):
+            results.add((await client.rollouts(served, "wide_off", sizes.wide))[0])
     release()
     torch.manual_seed(0)
     with simulating({seed: ids for seed, ids, _ in expected}):

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from art_hipfire.engine.speculation.draft_tokens import DraftTokens
 from art_hipfire.engine.speculation.mtp import MtpDrafter
-from art_hipfire.engine.speculation.speculator import Speculator
 from tests.engine.test_speculation import abandon, assert_same_bits
 from tests.models.test_mtp import DENSE, MOE, WholeSequence
 from tests.support.engines import engine_of, request, sample, together
@@ -36,13 +36,20 @@ async def test_the_head_drafts_from_the_whole_sequence(checkpoint, overlap, devi
     """Through cut prefills and rejections, each pass has the logits of one call on the whole sequence."""
     folder, dtype = checkpoint(DENSE), "float32 speculate=mtp"
     head = network_of(folder, device, dtype).mtp
-    read_drafts, logits, passes, steps = Speculator.read_drafts, head.logits, [], []
+    draft, read, logits = MtpDrafter.draft, DraftTokens.read, head.logits
+    passes, drafted_from, steps = [], {}, []
+
+    def noting_passes(self, slots, depth, sampled):
+        tokens = draft(self, slots, depth, sampled)
+        drafted_from.update(
+            {x.sequence: [own[row] for own in passes[-depth:]] for row, x in enumerate(slots)}
+        )
+        return tokens
 
     def noting_drafts(self, chunks):
-        found = read_drafts(self, chunks)
+        found = read(self, chunks)
         for sequence, drafts in found.items():
-            own = [x[self._wanted[sequence].row] for x in passes[-self._tokens.depth :][: len(drafts)]]
-            steps.append((sequence.tokens.tolist(), drafts, own))
+            steps.append((sequence.tokens.tolist(), drafts, drafted_from[sequence][: len(drafts)]))
         return found
 
     def noting_logits(hidden):
@@ -50,7 +57,8 @@ async def test_the_head_drafts_from_the_whole_sequence(checkpoint, overlap, devi
         passes.append(result.clone())
         return result
 
-    monkeypatch.setattr(Speculator, "read_drafts", noting_drafts)
+    monkeypatch.setattr(MtpDrafter, "draft", noting_passes)
+    monkeypatch.setattr(DraftTokens, "read", noting_drafts)
     monkeypatch.setattr(head, "logits", noting_logits)
     requests = [request(random_tokens(n, n), 20, seed=n, temperature=t) for n, t in ((27, HOT), (1, 0.7))]
     settings = {"speculate": "mtp", "draft_depth": 3, "chunk": 13, "graphs": False, "overlap": overlap}

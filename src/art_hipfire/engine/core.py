@@ -194,18 +194,19 @@ class EngineCore:
         if not self._overlap:
             self.flush()
         drafted = [chunk for chunk in chunks if chunk.drafts]
+        drafts = self._speculator.drafts_for(drafted) if drafted else None
         hidden = None
         if chunks:
             self.counts["steps"] += 1
             self._runner.transfer(self.scheduler.cache.transfers)
-            hidden = self._runner.run(chunks, self._speculator.draft_ids(drafted) if drafted else None)
+            hidden = self._runner.run(chunks, drafts.ids(drafted) if drafts else None)
         # The callers that this wakes compete for the interpreter, so the device gets its work before that.
         self.flush()
         self._deliver_in_flight()
         if hidden is None:
             return
         drafted = [x for x in drafted if drafts_still_follow(x) and x.slot.sequence not in self._errors]
-        sampled = self._sample(chunks, drafted, hidden)
+        sampled = self._sample(chunks, drafts.read(drafted) if drafts else {}, hidden)
         if not sampled:
             return
         self._speculator.step_started(chunks, drafted, sampled)
@@ -218,23 +219,23 @@ class EngineCore:
         self._drafted = [chunk.slot.sequence for chunk in drafted]
 
     def _sample(
-        self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk], hidden: Tensor
+        self, chunks: list[ScheduledChunk], drafts: dict[Sequence, list[int]], hidden: Tensor
     ) -> SampledTokens | None:
         """Start a draw after each sequence's last known token, and after each draft that may be accepted."""
-        checked = drafts_to_check(self._speculator.read_drafts(drafted), self._masks) if drafted else {}
+        checked = drafts_to_check(drafts, self._masks)
         rows = []  # of `hidden`, to sample from
         slots = []
         draws = Draws()
         end_row = 0
         for chunk in chunks:
-            slot, start, end, _, _, drafts = chunk
+            slot, start, end, _, _, drafted = chunk
             end_row += end - start
             sequence = slot.sequence
             if sequence.scores_prompt:
                 self._score_prompt(chunk, hidden[end_row - end + start : end_row])
-            elif end - drafts == sequence.length and not sequence.finish and sequence not in self._errors:
+            elif end - drafted == sequence.length and not sequence.finish and sequence not in self._errors:
                 draws.add(sequence)
-                rows.append(end_row - drafts - 1)
+                rows.append(end_row - drafted - 1)
                 slots.append(slot)
                 for draft, mask in checked.get(sequence, ()):
                     draws.add_draft(draft, mask)

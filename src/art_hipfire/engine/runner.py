@@ -79,7 +79,7 @@ class ModelRunner:
 
     def prepare(self, chunks: list[ScheduledChunk], transfers: deque[HostTransfer]) -> None:
         """Put on the device all that the chunks continue from: pages, states, LoRAs and the page table."""
-        self._host.apply(transfers)
+        self.transfer(transfers)
         self._load_loras(chunks)
         self._sync_table(chunks)
 
@@ -106,12 +106,12 @@ class ModelRunner:
         return self.launcher.stage(self._program, columns, segments, positions, furthest=positions)()
 
     def transfer(self, transfers: deque[HostTransfer]) -> None:
-        """Make the copies that have been listed since `prepare`."""
+        """Make the copies between the device and the host that the cache has listed."""
         self._host.apply(transfers)
 
     def resize_states(self, count: int, transfers: deque[HostTransfer]) -> None:
         """Make the pending transfers, and then give the pools `count` state slots."""
-        self._host.apply(transfers)
+        self.transfer(transfers)
         self.launcher.drop_graphs()
         self.pools.resize_states(count)
 

@@ -41,6 +41,12 @@ class Draws:
         self.masks.append(mask)
         self.drafts.insert(-1, draft)
 
+    def rows_until(self, sequences: list[Sequence], stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each sequence's first row, and the next row from there at which `stops` is true."""
+        firsts = np.array([self.first_rows[sequence] for sequence in sequences])
+        (rows,) = stops.nonzero()
+        return firsts, rows[rows.searchsorted(firsts)]
+
 
 class SampledTokens:
     """One step's sampled tokens, one for each row of the logits.

@@ -197,8 +197,6 @@ class MtpDrafter:
 def _rows_and_drafts(draws: Draws, sequences: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
     """Return each sequence's rows of `draws` and their drafts. Its last is repeated to fill the arrays."""
     drafts = np.array(draws.drafts)
-    firsts = np.array([draws.first_rows[sequence] for sequence in sequences])
-    (ends,) = (drafts < 0).nonzero()
-    lasts = ends[ends.searchsorted(firsts)]
+    firsts, lasts = draws.rows_until(sequences, drafts < 0)
     rows = np.minimum(firsts[:, None] + np.arange((lasts - firsts).max() + 1), lasts[:, None])
     return rows, drafts[rows]

@@ -3,12 +3,9 @@
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from art_hipfire.engine.errors import as_request_error
 from art_hipfire.engine.memory import MAX_VERIFIED_ROWS, EngineSettings, MemoryPlan
@@ -16,6 +13,7 @@ from art_hipfire.engine.runner import ModelRunner
 from art_hipfire.engine.sampling import SampledTokens
 from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.slot import ScheduledChunk, Slot
+from art_hipfire.engine.speculation.draft_tokens import DraftTokens
 from art_hipfire.engine.speculation.drafter import Drafter
 from art_hipfire.engine.speculation.mtp import MtpDrafter
 from art_hipfire.engine.speculation.ngram import NgramDrafter
@@ -31,26 +29,6 @@ class _Wanted(NamedTuple):
 
     count: int
     kind: int
-    row: int  # of `_DraftTokens`
-
-
-class _DraftTokens:
-    """What a drafter gave, as [sequences, depth]. The host can plan a step while the device still drafts."""
-
-    def __init__(self, tokens: Tensor, runner: ModelRunner | None) -> None:
-        """`runner` holds the tokens if they are on the device."""
-        self._host = tokens.to("cpu", non_blocking=True).numpy()
-        self._ready = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
-        self.depth = tokens.shape[1]
-        self.ids = self._host  # or placeholders
-        if runner:
-            held = runner.hold_tokens(tokens.flatten(), drafts=True)
-            self.ids = np.arange(held.start, held.stop).reshape(tokens.shape)
-
-    def read(self) -> list[list[int]]:
-        if self._ready:
-            self._ready.synchronize()
-        return self._host.tolist()
 
 
 class _StepEnd(NamedTuple):
@@ -88,7 +66,7 @@ class Speculator:
         self._next_offer_at = 0.0
         self._offer_seconds: deque[float] = deque(maxlen=2)  # One may include a wait for the interpreter.
         self._wanted: dict[Sequence, _Wanted] = {}  # for the next step
-        self._tokens = _DraftTokens(torch.zeros(0, 0), None)
+        self._device_drafts: DraftTokens | None = None
         self._running: StepOutcome | None = None  # the step that started last
         self._ended: StepOutcome | None = None  # a step that the policy has yet to learn from
         self._previous_end = _NO_STEP
@@ -101,12 +79,12 @@ class Speculator:
     def choose(self, running: Mapping[Sequence, Slot]) -> dict[Sequence, int]:
         """Return the most drafts that the next step should verify for each sequence."""
         if self.drafter and not self.on_device:
-            self._ask(self.drafter, filter(_is_decoding, running.values()), len(running), None)
+            self._ask(self.drafter, filter(_is_decoding, running.values()), len(running))
         if not self._wanted:
             return {}
         room = self._most_drafts(len(running))
         drafts = {}
-        for sequence, (count, _, _) in self._wanted.items():
+        for sequence, (count, _) in self._wanted.items():
             slot = running.get(sequence)
             if slot and room > 0 and (slot.unverified or _is_decoding(slot)):
                 drafts[sequence] = min(count, room)
@@ -115,7 +93,7 @@ class Speculator:
 
     def suspend(self) -> None:
         """Draft nothing for a while."""
-        self._wanted = {}
+        self._drop_drafts()
         self._next_offer_at = time.perf_counter() + _SUSPENSION_SECONDS
 
     def follow(self, chunks: list[ScheduledChunk]) -> None:
@@ -123,20 +101,13 @@ class Speculator:
         if self.drafter:
             self.drafter.follow(chunks)
 
-    def draft_ids(self, drafted: list[ScheduledChunk]) -> np.ndarray:
-        """Return the chunks' drafts in one array, as placeholders if the device makes them."""
-        rows = [self._wanted[chunk.slot.sequence].row for chunk in drafted]
-        counts = np.array([chunk.drafts for chunk in drafted])
-        return self._tokens.ids[rows][np.arange(self._tokens.depth) < counts[:, None]]
-
-    def read_drafts(self, drafted: list[ScheduledChunk]) -> dict[Sequence, list[int]]:
-        """Wait for the chunks' drafts, write them behind the sequences' tokens, and return them."""
-        tokens = self._tokens.read() if drafted else []
-        found = {}
-        for slot, _, end, _, _, count in drafted:
-            sequence = slot.sequence
-            found[sequence] = sequence.buffer[end - count : end] = tokens[self._wanted[sequence].row][:count]
-        return found
+    def drafts_for(self, drafted: list[ScheduledChunk]) -> DraftTokens:
+        """Return the scheduled chunks' drafts. The host makes its own only now, and only those."""
+        assert self.drafter
+        if self._device_drafts:
+            return self._device_drafts
+        slots = [chunk.slot for chunk in drafted]
+        return DraftTokens(slots, self.drafter.draft(slots, max(x.drafts for x in drafted), None), None)
 
     def step_started(
         self, chunks: list[ScheduledChunk], drafted: list[ScheduledChunk], sampled: SampledTokens
@@ -155,11 +126,10 @@ class Speculator:
             kinds=[self._wanted[chunk.slot.sequence].kind for chunk in drafted],
             drafts=[chunk.drafts for chunk in drafted],
         )
-        self._wanted = {}
+        self._drop_drafts()
         if self.on_device:
-            drawing = (x.slot for x in chunks if x.slot.sequence in sampled.draws.first_rows)
             try:
-                self._ask(self.drafter, drawing, len(chunks), sampled)
+                self._draft_on_device(self.drafter, chunks, sampled)
             except Exception as error:
                 as_request_error(error)  # raises, unless memory ran out
                 self.suspend()
@@ -191,38 +161,48 @@ class Speculator:
     def pause(self) -> None:
         """Note that the engine does something else now, so that this time is not taken for a step's."""
         self._previous_end = _NO_STEP
-        self._wanted = {}  # or it would keep finished sequences alive, and their adapters
+        self._drop_drafts()
 
     def finish(self, sequence: Sequence) -> None:
         """Let the drafter learn from a sequence that has ended."""
         if self.drafter:
             self.drafter.finish(sequence)
 
-    def _ask(
-        self, drafter: Drafter, candidates: Iterable[Slot], running: int, sampled: SampledTokens | None
-    ) -> None:
-        """Get the drafter's offer, let the policy decide how much of it is wanted, and have that drafted."""
+    def _ask(self, drafter: Drafter, candidates: Iterable[Slot], running: int) -> None:
+        """Get the drafter's offer, and let the policy decide how much of it is wanted."""
         self._wanted = {}
         started = time.perf_counter()
         most_drafts = self._most_drafts(running)
-        slots = list(candidates) if started >= self._next_offer_at and most_drafts > 0 else []
-        if not slots:
+        may_offer = started >= self._next_offer_at and most_drafts > 0
+        sequences = [slot.sequence for slot in candidates] if may_offer else []
+        if not sequences:
             return
-        sequences = [slot.sequence for slot in slots]
         offer = drafter.offer(sequences, self._plan.max_drafts)
         if self._fixed_depth:
             counts = np.where(offer.lengths.cumsum() <= most_drafts, offer.lengths, 0)
         else:
             counts = self._policy.choose(offer, running, most_drafts)
         self._offer_seconds.append(time.perf_counter() - started)
-        if slots := list(compress(slots, counts.tolist())):
-            tokens = drafter.draft(slots, int(counts.max()), sampled)
-            self._tokens = _DraftTokens(tokens, self._runner if self.on_device else None)
-            taken = counts > 0
-            wanted = map(_Wanted, counts[taken].tolist(), offer.kinds[taken].tolist(), range(len(slots)))
-            self._wanted = {slot.sequence: own for slot, own in zip(slots, wanted, strict=True)}
-        elif not self._fixed_depth:
+        offered = zip(sequences, map(_Wanted, counts.tolist(), offer.kinds.tolist()), strict=True)
+        self._wanted = {sequence: wanted for sequence, wanted in offered if wanted.count}
+        if not self._wanted and not self._fixed_depth:
             self._next_offer_at = started + min(self._offer_seconds) / _FRUITLESS_SHARE
+
+    def _draft_on_device(
+        self, drafter: Drafter, chunks: list[ScheduledChunk], sampled: SampledTokens
+    ) -> None:
+        """Start the drafts that follow the draws of a step that is still running."""
+        drawing = [chunk.slot for chunk in chunks if chunk.slot.sequence in sampled.draws.first_rows]
+        self._ask(drafter, drawing, len(chunks))
+        if self._wanted:
+            slots = [slot for slot in drawing if slot.sequence in self._wanted]
+            tokens = drafter.draft(slots, max(wanted.count for wanted in self._wanted.values()), sampled)
+            self._device_drafts = DraftTokens(slots, tokens, self._runner)
+
+    def _drop_drafts(self) -> None:
+        """Those that stayed would keep finished sequences alive, and their adapters."""
+        self._wanted = {}
+        self._device_drafts = None
 
     def _most_drafts(self, sequences: int) -> int:
         return min(self._plan.graph_rows, MAX_VERIFIED_ROWS) - sequences

@@ -53,10 +53,8 @@ def drafts_to_check(
 
 def count_accepted(sampled: SampledTokens, sequences: list[Sequence]) -> list[int]:
     """Wait for the draws, and count each sequence's drafts up to the first that differs from its draw."""
-    first_rows = np.array([sampled.draws.first_rows[sequence] for sequence in sequences])
-    drafts = np.array(sampled.draws.drafts)
-    (differing,) = (drafts != sampled.wait()).nonzero()
-    return (differing[differing.searchsorted(first_rows)] - first_rows).tolist()
+    firsts, differing = sampled.draws.rows_until(sequences, np.array(sampled.draws.drafts) != sampled.wait())
+    return (differing - firsts).tolist()
 
 
 def _ordinary_drafts(sequence: Sequence, drafts: list[int]) -> list[int]:
