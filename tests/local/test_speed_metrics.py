@@ -1,6 +1,7 @@
 """A step's row says how long it sampled and updated."""
 
 import asyncio
+import gc
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import art_hipfire as art
 from art_hipfire.engine import EngineSettings
 from art_hipfire.pipeline_trainer import PipelineTrainer
+from art_hipfire.rollouts.journal import Journal
 from tests.support.errand import remark, remarks
 
 SAMPLING = {"time/step_actor_s", "throughput/step_actor_tok_per_s"}
@@ -35,6 +37,19 @@ async def test_sampling_time_is_that_of_the_steps_own_rollouts(backend, model):
     )
     tokens = row["throughput/step_trainer_tok_per_s"] * row["time/step_trainer_s"]
     assert tokens == pytest.approx(row["prefix_tree/tokens"])
+
+
+async def test_a_step_is_saved_with_fewer_garbage_collections(backend, model, monkeypatch):
+    """The engine is idle by then, so its own setting does not cover this."""
+    seen, own = [], gc.get_threshold()[0]
+
+    def keep_spare(*_):
+        time.sleep(0.1)
+        seen.append(gc.get_threshold()[0])
+
+    monkeypatch.setattr(Journal, "keep_spare", keep_spare)
+    await backend.train(model, await remarks(model, [0, 1]))
+    assert seen == [50_000] and gc.get_threshold()[0] == own
 
 
 async def test_what_was_not_measured_is_absent(backend, model):

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from openai import AsyncOpenAI
 
 from art_hipfire.common.cancellation import run_in_thread
+from art_hipfire.common.garbage import fewer_collections
 from art_hipfire.common.locks import LoopLock
 from art_hipfire.common.train_settings import TrainResult, TrainSettings, TrainSFTConfig, teacher_name
 from art_hipfire.rl import supervised
@@ -254,7 +255,8 @@ class TrainingRun(Generic[W]):
         async with self._step_lock:
             step = self.checkpoint.step + 1
             try:
-                yield step
+                with fewer_collections():
+                    yield step
             except (asyncio.CancelledError, KeyboardInterrupt):
                 run = self._writer.run
                 kept = max(run.steps(), default=0)
