@@ -10,6 +10,7 @@ from art_hipfire.engine import EngineSettings, core, worker
 from art_hipfire.engine.memory import plan_memory
 from art_hipfire.engine.past import DevicePools
 from art_hipfire.engine.runner import ModelRunner
+from art_hipfire.models.decoder import Network
 from tests.support.engines import cold, engine_of, request, sample, together
 from tests.support.networks import network_of, random_tokens
 
@@ -88,18 +89,34 @@ async def test_a_crowd_borrows_what_memory_is_left(lender, room, slots, monkeypa
     assert max(seen) == (room, slots) and lender.stats()["borrowings"] == (room > 3)
 
 
-async def test_a_step_that_the_loan_leaves_no_room_fails_no_request(lender, monkeypatch):
+@pytest.mark.parametrize(("room", "borrowings"), [(3, 4), (5, 3), (6, 2)])
+async def test_a_step_that_the_loan_leaves_no_room_gets_a_smaller_one(lender, room, borrowings, monkeypatch):
     alone = [await cold(lender, asked) for asked in CROWD]
     run = ModelRunner.run
 
     def fail_while_borrowing(runner, chunks, drafts):
-        if state_slots(lender) > 3 and max(chunk.end for chunk in chunks) > 28:
+        if state_slots(lender) > room and max(chunk.end for chunk in chunks) > 28:
             raise torch.OutOfMemoryError
         return run(runner, chunks, drafts)
 
     monkeypatch.setattr(ModelRunner, "run", fail_while_borrowing)
     assert await together(lender, *CROWD) == alone
-    assert (lender.stats()["borrowings"], lender.stats()["failed"], state_slots(lender)) == (1, 0, 3)
+    stats = lender.stats()
+    assert (stats["borrowings"], stats["borrowed_states"], stats["failed"]) == (borrowings, room - 3, 0)
+    assert state_slots(lender) == room
+
+
+async def test_pools_that_have_no_room_to_shrink_do_so_later(lender, monkeypatch):
+    expected = await together(lender, *CROWD)
+
+    def fail(pools, count):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(DevicePools, "resize_states", fail)
+        assert await lender.run(lambda: state_slots(lender)) == 7
+        assert [x.logprobs for x in await together(lender, *CROWD)] == [x.logprobs for x in expected]
+    assert await lender.run(lambda: state_slots(lender)) == 3
 
 
 async def test_a_loan_outlasts_a_pause_and_not_a_long_rest(lender, monkeypatch):
@@ -117,6 +134,6 @@ async def test_a_loan_outlasts_a_pause_and_not_a_long_rest(lender, monkeypatch):
 async def test_a_loan_that_cannot_fit_is_not_tried(lender, device, monkeypatch):
     if device == "cpu":
         pytest.skip("only a GPU's free memory is known")
-    monkeypatch.setattr(type(lender._core._network), "free_bytes", lambda _: 0)
+    monkeypatch.setattr(Network, "free_bytes", lambda _: 0)
     assert await together(lender, *CROWD[:4]) == [await cold(lender, asked) for asked in CROWD[:4]]
     assert (lender.stats()["borrowings"], state_slots(lender)) == (0, 3)

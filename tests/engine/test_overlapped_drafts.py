@@ -186,7 +186,7 @@ def run_among_accidents(folder, seed, monkeypatch):
             rng.choice([engine.core.abort, scheduler._preempt])(rng.choice(unverified))
         if rng.random() < 0.12:
             engine.core.return_memory()
-            engine.core._may_borrow = True
+            engine.core.loan.allow()
         return bool(waiting)
 
     for _ in range(size.waves):

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from art_hipfire.engine.delivery import TokenDelivery
 from art_hipfire.engine.errors import as_request_error
+from art_hipfire.engine.loan import StateLoan
 from art_hipfire.engine.memory import EngineSettings, plan_memory
 from art_hipfire.engine.prompt_logprobs import PROMPT_LOGIT_ROWS, prompt_logprobs
 from art_hipfire.engine.runner import ModelRunner
@@ -22,7 +22,6 @@ from art_hipfire.models.decoder import Network
 from art_hipfire.models.masks import GrammarMasks
 from hipfire_adapters.sampling import SamplerError
 
-_LOAN_SHARES = (1, 0.75, 0.5, 0.25)  # of the states that the plan may borrow, in the order of trying
 _COUNTERS = (
     "steps",
     "graph_replays",
@@ -58,7 +57,6 @@ class EngineCore:
         self, network: Network, masks: GrammarMasks, settings: EngineSettings, flush: Callable[[], None]
     ) -> None:
         """`flush` hands the output that has been delivered so far to the waiting callers."""
-        self._network = network
         self._masks = masks
         self._wake_callers = flush
         self.plan = plan_memory(network, settings)
@@ -73,8 +71,7 @@ class EngineCore:
         self._overlap = network.device.type == "cuda" if settings.overlap is None else settings.overlap
         self._in_flight: SampledTokens | None = None  # sampled on the device, and not yet read
         self._drafted: list[Sequence] = []  # those of that step whose right drafts are yet to be counted
-        self.borrowing = False  # whether the state pools reach into the trainer's share of memory
-        self._may_borrow = True  # off after a loan that failed or was called in, until the engine is idle
+        self.loan = StateLoan(network, self.plan, self.scheduler, self._runner, self.counts)
         self._delivery = TokenDelivery(masks, self.counts)
         self._errors = self._delivery.errors
 
@@ -108,7 +105,7 @@ class EngineCore:
         conversation's next turn needs anyway. Drafts that the host makes must follow known tokens, so a step
         with those does not overlap.
         """
-        self._borrow_memory()
+        self.loan.borrow()
         self.scheduler.admit()
         drafts = self._speculator.choose(self.scheduler.running)
         may_overlap = self._overlap and (self._speculator.on_device or not drafts)
@@ -136,8 +133,9 @@ class EngineCore:
         if not may_overlap:
             self._deliver_in_flight()
         self._retire()
-        if request_error and self.borrowing:
-            self.return_memory()
+        if request_error and self.loan.states:  # The next step tries a smaller loan.
+            self._speculator.pause()
+            self.loan.give_back()
 
     def flush(self) -> None:
         """Hand all delivered tokens to the waiting callers."""
@@ -150,37 +148,11 @@ class EngineCore:
         With `spill`, the snapshots in that memory move to the host.
         """
         self._speculator.pause()
-        # Borrowing again within a busy spell would move the pools for every job.
-        self._may_borrow = not self.busy or (self._may_borrow and not self.borrowing)
-        if self.borrowing:
-            self.borrowing = False
-            self.scheduler.shrink(spill=spill)
-            self._runner.resize_states(self.plan.states, self.scheduler.cache.transfers)
-
-    def _borrow_memory(self) -> None:
-        """Enlarge the state pools if more sequences have come than their own slots can take."""
-        plan = self.plan
-        crowded = len(self.scheduler.running) + len(self.scheduler.waiting) > plan.own_slots
-        if self.borrowing or not (crowded and plan.borrowed_states and self._may_borrow):
-            return
-        # A teacher, another process or the allocator's gaps may take some of the memory. Most of a loan
-        # is far better than none, and one that cannot fit must not fill the card.
-        on_gpu = self._network.device.type == "cuda"
-        transfers = self.scheduler.cache.transfers
-        for share in _LOAN_SHARES:
-            borrowed = math.ceil(share * plan.borrowed_states)
-            if on_gpu and self._network.free_bytes() < borrowed * plan.state_bytes:
-                continue
-            try:
-                self._runner.resize_states(plan.states + borrowed, transfers)
-            except torch.OutOfMemoryError:  # moving a pool needs room for both copies
-                self._runner.resize_states(plan.states, transfers)
-            else:
-                self.borrowing = True
-                self.scheduler.grow(borrowed)
-                self.counts["borrowings"] += 1
-                return
-        self._may_borrow = False
+        if not self.busy:
+            self.loan.allow()
+        elif self.loan.states:  # Borrowing again within a busy spell would move the pools for every job.
+            self.loan.forbid()
+        self.loan.give_back(spill=spill)
 
     def _prepare(self, chunks: list[ScheduledChunk]) -> None:
         """Get the device ready for these chunks, and for the slots that will join them once verified."""
@@ -252,7 +224,7 @@ class EngineCore:
         self.scheduler.abandon(chunks)
         if any(chunk.drafts for chunk in chunks):  # The drafts may be to blame, so all are retried without.
             self._speculator.suspend()
-        elif chunks and not self.borrowing:  # Otherwise the loan is to blame, and all are retried without it.
+        elif chunks and not self.loan.states:  # Otherwise the loan is to blame, and all are retried.
             # Only the largest chunk's request fails. The others are retried in a step that is smaller.
             self._errors[max(chunks, key=lambda chunk: chunk.end - chunk.start).slot.sequence] = error
 

@@ -142,6 +142,7 @@ class Engine:
             "host_pages": self.plan.host_pages,
             "free_host_pages": scheduler.cache.host.free,
             "snapshots": len(scheduler.cache.snapshots),
+            "borrowed_states": self._core.loan.states,
             "dead": self._stop_reason is not None,
         }
 
@@ -263,7 +264,7 @@ class Engine:
 
     def _wait_for_command(self) -> Callable[[], None]:
         """Block while idle. Borrowed memory is kept over a pause, as when all rollouts wait for tools."""
-        if self._core.borrowing:
+        if self._core.loan.states:
             with suppress(queue.Empty):
                 return self._inbox.get(timeout=_IDLE_LOAN_SECONDS)
         self._core.return_memory()
