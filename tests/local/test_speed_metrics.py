@@ -39,6 +39,26 @@ async def test_sampling_time_is_that_of_the_steps_own_rollouts(backend, model):
     assert tokens == pytest.approx(row["prefix_tree/tokens"])
 
 
+@pytest.mark.parametrize("gathered", [False, True])
+async def test_a_rollout_that_returns_only_a_reward_is_timed_by_itself(backend, model, gathered):
+    async def rollout(reward):
+        await asyncio.sleep(0.1)
+        messages = [{"role": "user", "content": "Hi"}]
+        await model.openai_client().chat.completions.create(model=model.name, messages=messages, max_tokens=2)
+        return art.Trajectory(reward=reward)
+
+    async def judged():
+        start = time.monotonic()
+        group = await art.trajectory_group(map(rollout, range(2)))
+        group.metrics["seconds"] = time.monotonic() - start
+        await asyncio.sleep(0.1)
+        return group
+
+    (group,) = await art.gather_trajectory_groups([judged()]) if gathered else [await judged()]
+    metrics = (await backend.train(model, [group])).metrics
+    assert 0.1 < metrics["time/step_actor_s"] <= group.metrics["seconds"]
+
+
 async def test_a_step_is_saved_with_fewer_garbage_collections(backend, model, monkeypatch):
     """The engine is idle by then, so its own setting does not cover this."""
     seen, own = [], gc.get_threshold()[0]

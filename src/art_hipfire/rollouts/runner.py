@@ -147,12 +147,13 @@ def _attach_turns(result: Any, rollout: capture.Rollout, turns: list[CapturedTur
     for trajectory in trajectories:
         if not isinstance(trajectory, Trajectory):
             raise TypeError(f"a rollout must return a Trajectory, not {type(trajectory).__name__}")
-        trajectory._keep_observations(rollout)
     if isinstance(result, Trajectory) and not (
         result.messages_and_choices or result._captured or result._pruned
     ):
         # This is a copy, because a task that outlives the rollout may go on appending to `turns`.
         result._captured = list(turns)
+    for trajectory in trajectories:
+        trajectory._keep_observations(rollout)
     without_choices = [trajectory for trajectory in trajectories if not trajectory._references()]
     rollout.kept_choices = not without_choices
     if any(trajectory._captured for trajectory in without_choices):
