@@ -1,6 +1,7 @@
 """The engine's own drafters: what they draft, and that they too change no bit."""
 
 import gc
+import time
 import weakref
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import torch
 
 from art_hipfire.engine.speculation.draft_tokens import DraftTokens
 from art_hipfire.engine.speculation.mtp import MtpDrafter
+from art_hipfire.engine.speculation.ngram import NgramDrafter
 from tests.engine.test_speculation import abandon, assert_same_bits
 from tests.models.test_mtp import DENSE, MOE, WholeSequence
 from tests.support.engines import engine_of, request, sample, together
@@ -139,6 +141,21 @@ async def test_closing_frees_the_pools_without_a_collection(checkpoint, drafter)
         assert [alive() for alive in held] == [None, None]
     finally:
         gc.enable()
+
+
+async def test_one_slow_offer_does_not_stop_drafting(checkpoint, monkeypatch):
+    """Fruitless offers are spaced by 50 times what they cost."""
+    offer, offers = NgramDrafter.offer, []
+
+    def slow_at_first(self, sequences, depth):
+        offers.append(depth)
+        time.sleep(0.5 * (len(offers) == 1))
+        return offer(self, sequences, 0)
+
+    monkeypatch.setattr(NgramDrafter, "offer", slow_at_first)
+    with engine_of(checkpoint("llama"), "cpu", speculate="ngram") as engine:
+        await sample(engine, request(random_tokens(9), 30))
+    assert len(offers) > 1
 
 
 async def test_mtp_without_a_head_is_refused(checkpoint):

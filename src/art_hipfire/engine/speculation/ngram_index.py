@@ -57,7 +57,8 @@ class NgramIndex:
     """Drafts from a sequence's own tokens, and from its tenant's running and finished sequences."""
 
     def __init__(self) -> None:
-        self._table = np.zeros((_TABLE_ROWS, 5), np.int32)
+        # With `np.zeros`, the first lookups would wait for the system to provide the table's memory.
+        self._table = np.full((_TABLE_ROWS, 5), 0, np.int32)
         multipliers = np.random.default_rng(0).integers(1 << 62, size=(_WINDOW, len(_CONTEXTS)))
         self._multipliers = multipliers * (np.arange(_WINDOW, 0, -1)[:, None] <= _CONTEXTS)
         # A sequence that is aborted or fails is forgotten when the engine lets go of it.

@@ -64,7 +64,8 @@ class Speculator:
         self._runner = runner
         self._counts = counts
         self._next_offer_at = 0.0
-        self._offer_seconds: deque[float] = deque(maxlen=2)  # One may include a wait for the interpreter.
+        # The shorter of the last two counts, since one may include a wait for the interpreter.
+        self._offer_seconds = deque([0.0], maxlen=2)
         self._wanted: dict[Sequence, _Wanted] = {}  # for the next step
         self._device_drafts: DraftTokens | None = None
         self._running: StepOutcome | None = None  # the step that started last
@@ -173,8 +174,10 @@ class Speculator:
         self._wanted = {}
         started = time.perf_counter()
         most_drafts = self._most_drafts(running)
-        may_offer = started >= self._next_offer_at and most_drafts > 0
-        sequences = [slot.sequence for slot in candidates] if may_offer else []
+        may_draft = most_drafts > 0 and (self._fixed_depth or not self._policy.costs.needs_plain_step)
+        sequences = (
+            [slot.sequence for slot in candidates] if may_draft and started >= self._next_offer_at else []
+        )
         if not sequences:
             return
         offer = drafter.offer(sequences, self._plan.max_drafts)
