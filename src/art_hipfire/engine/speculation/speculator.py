@@ -174,10 +174,10 @@ class Speculator:
         self._wanted = {}
         started = time.perf_counter()
         most_drafts = self._most_drafts(running)
-        may_draft = most_drafts > 0 and (self._fixed_depth or not self._policy.costs.needs_plain_step)
-        sequences = (
-            [slot.sequence for slot in candidates] if may_draft and started >= self._next_offer_at else []
-        )
+        needs_plain_step = not self._fixed_depth and self._policy.costs.needs_plain_step
+        if needs_plain_step or most_drafts <= 0 or started < self._next_offer_at:
+            return
+        sequences = [slot.sequence for slot in candidates]
         if not sequences:
             return
         offer = drafter.offer(sequences, self._plan.max_drafts)
