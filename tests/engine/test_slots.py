@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import math
+import os
 import threading
 from contextlib import aclosing
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from art_hipfire.engine import EngineSettings
+from art_hipfire.engine import EngineSettings, openmp
 from hipfire_adapters.sampling import InvalidSampleError, OverloadedError, SamplerDeadError, SamplerError
 from hipfire_kernels import ops
 from tests.support.engines import cold, engine_of, paused, request, sample, together
@@ -243,6 +244,24 @@ async def test_a_stream_gets_every_delivered_token_before_the_engine_dies(folder
             async for chunk in engine.sample(request(PROMPT, 30)):
                 streamed += chunk.ids
     assert streamed == delivered
+
+
+@pytest.mark.skipif(not openmp._pause_function(), reason="needs GNU OpenMP")
+@pytest.mark.parametrize("work", ["request", "job"])
+async def test_the_callers_openmp_threads_end_before_the_worker_computes(folder, work):
+    def threads():
+        return set(os.listdir("/proc/self/task"))
+
+    own = torch.get_num_threads()
+    with engine_of(folder, "cpu") as engine:
+        before = threads()
+        torch.set_num_threads(2)
+        torch.ones(1 << 20).exp()
+        started = threads() - before
+        torch.set_num_threads(own)
+        await (sample(engine, request(PROMPT, 2)) if work == "request" else engine.run(lambda: None))
+        await asyncio.sleep(0.1)
+        assert started - threads()
 
 
 async def test_a_job_runs_on_the_worker_with_gradients_and_its_error_is_its_own(folder, device):

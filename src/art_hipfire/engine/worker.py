@@ -2,7 +2,6 @@
 
 import asyncio
 import atexit
-import ctypes
 import gc
 import logging
 import os
@@ -24,6 +23,7 @@ from art_hipfire.common.cancellation import JobCancelled, cancellable, check_can
 from art_hipfire.common.garbage import fewer_collections
 from art_hipfire.engine.core import EngineCore
 from art_hipfire.engine.memory import EngineSettings
+from art_hipfire.engine.openmp import release_openmp_threads
 from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.validation import validate_request
 from art_hipfire.models.decoder import Network
@@ -71,7 +71,7 @@ class Engine:
         self._final_stats: dict[str, int] | None = None  # set once the device's memory is released
         self._thread = threading.Thread(target=self._worker_main, name="art-hipfire engine", daemon=True)
         self._thread.start()
-        _release_openmp_threads()
+        release_openmp_threads()
         atexit.register(self._stop_at_exit)
 
     async def sample(
@@ -177,6 +177,7 @@ class Engine:
             os._exit(_INTERRUPTED_STATUS)
 
     def _submit(self, sequence: Sequence) -> None:
+        self._leave_cores_to_worker()
         with self._lock:
             if self._stop_reason:
                 raise SamplerDeadError(self._stop_reason)
@@ -191,10 +192,16 @@ class Engine:
                 weakref.finalize(adapter, self._inbox.put, partial(self._forget, adapter.key))
             self._inbox.put(partial(self._core.add, sequence))
 
+    def _leave_cores_to_worker(self) -> None:
+        """The caller's thread may have used torch since its last call, for advantages or for a reward."""
+        if self._device.type == "cpu":
+            release_openmp_threads()
+
     def _forget(self, adapter_key: int) -> None:
         self._core.scheduler.cache.forget(adapter_key)
 
     def _submit_job(self, job: Callable[[], T], stop_request: threading.Event) -> Future[T]:
+        self._leave_cores_to_worker()
         future: Future[T] = Future()
         with self._lock:
             if self._stop_reason:
@@ -299,19 +306,6 @@ def _ignore_outcome(outcome: asyncio.Future[Any]) -> None:
     """Reading the exception keeps asyncio from logging it as never retrieved."""
     if not outcome.cancelled():
         outcome.exception()
-
-
-def _release_openmp_threads() -> None:
-    """Release the OpenMP threads that loading the model started for the calling thread.
-
-    While GNU OpenMP has more threads than cores, the worker's threads sleep between operations and wake
-    slowly.
-    """
-    if sys.platform != "linux":
-        return
-    libraries = ctypes.CDLL(None)
-    if hasattr(libraries, "GOMP_parallel"):
-        getattr(libraries, "omp_pause_resource_all", lambda _: None)(1)  # omp_pause_soft
 
 
 def _put_all(deliveries: _Deliveries) -> None:
