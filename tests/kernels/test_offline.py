@@ -8,6 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from hipfire_kernels import ops
+from tests.support.engines import engine_of, request, together
+from tests.support.networks import random_tokens
 
 pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
@@ -65,3 +70,24 @@ def test_every_tile_adds_an_experts_bias_after_the_sum(inputs):
             _, routes = gpu.route(floats(rows, 8), 4)
             gpu.grouped_linear(empty(rows, inputs), empty(7, 320, inputs), routes, bias=empty(7, 320))
         assert "math.fma" in compiled[-1].asm["ttir"], rows
+
+
+@pytest.mark.slow
+async def test_the_warm_up_compiles_the_kernels_of_a_plain_draw(checkpoint, monkeypatch):
+    """A CPU's engine runs, and each of its draws is also compiled as a GPU would launch it."""
+    from tests.kernels.offline import compiling, gpu
+
+    sample = ops.sample
+
+    def also_for_a_gpu(logits, scales, masks, keys, out=None):
+        tokens, logprobs = sample(logits, scales, masks, keys, out)
+        gpu.sample(logits, scales, masks, keys, tokens, logprobs)
+        return tokens, logprobs
+
+    monkeypatch.setattr(ops, "sample", also_for_a_gpu)
+    with compiling("sm_90") as compiled, engine_of(checkpoint("llama"), "cpu") as engine:
+        runner = engine._core._runner
+        await engine.run(lambda: runner._warm_up_head(torch.ones(3, runner._network.config.hidden)))
+        warmed = list(compiled)
+        await together(engine, *(request(random_tokens(n), n) for n in range(1, 18)))
+    assert warmed and compiled == warmed

@@ -4,7 +4,10 @@ from types import SimpleNamespace
 
 import torch
 
+from art_hipfire.models.config import DecoderConfig
+from art_hipfire.models.decoder import Network
 from art_hipfire.train import activations
+from benchmarks.workloads import SHAPES
 
 GIB = 1 << 30
 
@@ -19,3 +22,16 @@ def test_kept_activations_leave_room_for_the_allocators_gaps():
     )
     kept = activations._budget(network, SimpleNamespace(positions=range(7000)))
     assert 20 * GIB < kept < (30 - 4 - 4.2) * GIB
+
+
+def test_a_piece_of_the_intended_size_recomputes_no_layer():
+    """Beside the 9B and the engine's pools, an H100 has about 27 GiB free during an update."""
+    network = Network(
+        DecoderConfig.parse(SHAPES["9b"]),
+        lambda name, size, dtype: torch.empty(size, dtype=dtype or torch.bfloat16, device="meta"),
+    )
+    network._capacity = lambda: int(79.2 * GIB)
+    network.free_bytes = lambda: 27 * GIB
+    tokens = activations.kept_tokens(network)
+    budget = activations._budget(network, SimpleNamespace(positions=range(tokens), slots=4))
+    assert 0.9 * budget < tokens * len(network.layers) * network.product_bytes() <= budget

@@ -27,9 +27,8 @@ def kept_tokens(network: Network) -> int:
         return network.tree_tokens()
     fixed = network.training_bytes(0)
     per_token = network.training_bytes(1) - fixed + len(network.layers) * network.product_bytes()
-    return max(
-        int((_ROOM_SHARE * network.room_bytes() - _PREFIX_BYTES - fixed) / per_token), _FEWEST_KEPT_TOKENS
-    )
+    usable = _USABLE_SHARE * (_ROOM_SHARE * network.room_bytes() - _PREFIX_BYTES)
+    return max(int((usable - fixed) / per_token), _FEWEST_KEPT_TOKENS)
 
 
 def layer_runner(network: Network, tree: Tree) -> Callable[..., Tensor]:
