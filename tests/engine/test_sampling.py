@@ -1,11 +1,14 @@
 """Which tokens are drawn, and what their logprobs mean."""
 
+import hashlib
 import math
 from collections import Counter
 
 import pytest
 import torch
 
+from art_hipfire.engine.sampling import noise_key
+from art_hipfire.engine.sequence import Sequence
 from hipfire_adapters.sampling import InvalidSampleError
 from tests.support.checkpoints import random_model
 from tests.support.engines import as_sample, engine_of, request, sample, together
@@ -258,3 +261,12 @@ async def test_a_grammar_that_ends_on_a_logit_without_a_token_is_refused(checkpo
 
 async def test_a_bias_may_be_an_integer_of_any_size(engine):
     assert (await sample(engine, request(SHARES, 2, logit_bias=((4, 10**30),)))).ids == (4, 4)
+
+
+@pytest.mark.parametrize("seed", [0, -7, 2**70])
+def test_a_noise_key_is_the_hash_of_its_seed_and_position_in_any_order(seed):
+    """A resumed run must draw what it would have. Drafts ask ahead, and forced tokens skip positions."""
+    sequence = Sequence(request((1, 2, 3), 200, seed=seed), None, 512, print)
+    for position in (3, 4, 18, 19, 20, 120, 5, 119, 135, 136, 203):
+        digest = hashlib.blake2b(f"{seed}/{position}".encode(), digest_size=8).digest()
+        assert noise_key(sequence, position) == int.from_bytes(digest) >> 1

@@ -12,7 +12,7 @@ import pytest
 from art_hipfire.engine.cache_manager import CacheManager
 from art_hipfire.engine.memory import MemoryPlan
 from art_hipfire.engine.scheduler import Scheduler
-from art_hipfire.engine.sequence import SampledToken, Sequence
+from art_hipfire.engine.sequence import Sequence
 from art_hipfire.engine.speculation.verification import drafts_still_follow
 from tests.support.engines import request
 
@@ -114,7 +114,7 @@ class Simulation:
             if not sequence.placeholders:
                 continue
             for token in tokens:
-                sequence.append_sampled(SampledToken(token), ())
+                sequence.append_sampled((token, 0.0, 0.0, 1, ()))
             if self.rng.random() < self.forcing:
                 slot = self.scheduler.running.get(sequence)
                 self.counts["forced_in_lag"] += bool(slot and slot.lag)

@@ -30,13 +30,16 @@ class TokenDelivery:
             try:
                 for row in range(first_row, last_row + 1):
                     token = tokens[row]
-                    if not math.isfinite(token.logprob):
+                    logprob = token[1]
+                    if not math.isfinite(logprob):
                         position = sampled.draws.lengths[row]
                         raise SamplerError(f"the model's logits at position {position} are not finite")
-                    sequence.append_sampled(token, sampled.top_logprobs(row))
+                    if sequence.params.top_logprobs:
+                        token = (*token[:4], sampled.top_logprobs(row))
+                    sequence.append_sampled(token)
                     # `drafts_to_check` has shown that the grammar allows this, and forces nothing after it.
                     if sequence.matcher and row < last_row:
-                        sequence.matcher.take(token.id)
+                        sequence.matcher.take(sequence.last_token)
                 if not sequence.finish:
                     going_on.append(sequence)
             except Exception as error:

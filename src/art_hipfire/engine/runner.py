@@ -149,7 +149,9 @@ class ModelRunner:
         self._counts["mixed_adapter_steps"] += len(adapters) > 1
 
     def _warm_up_head(self, hidden: Tensor) -> None:
-        _warm_up_draw(self._network.logits(hidden, {}))
+        """Compile the LM head for so many rows, and a plain draw, whose kernels serve any number."""
+        logits = self._network.logits(hidden, {})
+        ops.sample(logits[:1], logits.new_ones(1), None, logits.new_zeros(1, dtype=torch.int64))
         if self._lora_slots.with_head:
             indices = self.launcher.upload(np.zeros(len(hidden), np.int32))
             self._network.logits(hidden, self._lora_slots.head_view(indices))
@@ -173,11 +175,6 @@ class ModelRunner:
             if slot.uploaded < start:
                 pages = self.launcher.pinned(slot.pages[slot.uploaded : start])
                 self.pools.table[slot.number, slot.uploaded : start].copy_(pages, non_blocking=True)
-
-
-def _warm_up_draw(logits: Tensor) -> None:
-    """Compile the kernels of a plain draw, which are the same for any number of rows."""
-    ops.sample(logits[:1], logits.new_ones(1), None, logits.new_zeros(1, dtype=torch.int64))
 
 
 def _segments(chunks: list[ScheduledChunk]) -> Ints:

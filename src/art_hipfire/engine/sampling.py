@@ -1,7 +1,7 @@
 """From logits to the next token of each sequence."""
 
 import hashlib
-from functools import lru_cache
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from art_hipfire.engine.sequence import SampledToken, Sequence, TopLogprobs
 from art_hipfire.models import reshaping
 from art_hipfire.models.masks import Mask, stack
 from hipfire_kernels import ops
+
+_KEYS_AHEAD = 16  # Noise keys take far less time when a sequence's next few are derived together.
 
 
 class Draws:
@@ -61,25 +63,25 @@ class SampledTokens:
         device = logits.device
         scales, keys = _upload_scales_and_keys(draws, device)
         masks = stack(draws.masks, device)
-        reshaped = any(sequence.params.reshaped for sequence in sequences)
-        self._packed = not reshaped and not any(sequence.params.top_logprobs for sequence in sequences)
-        if self._packed:  # Nothing needs the whole table of logprobs.
+        packed = not any(sequence.needs_all_logprobs for sequence in sequences)
+        if packed:
             results = [logits.new_empty((2, len(sequences)), dtype=torch.int32)]
             self.tokens, _ = ops.sample(logits, scales, masks, keys, results[0])
         else:
-            results = self._draw_from_table(logits, scales, masks, keys, reshaped)
+            results = self._draw_from_table(logits, scales, masks, keys)
             self.tokens = results[0]
-        self._host = [x.to("cpu", non_blocking=True).numpy() for x in results]  # the fields of `SampledToken`
-        if self._packed:
+        self._host = [x.to("cpu", non_blocking=True).numpy() for x in results]
+        if packed:
             tokens, bits = self._host[0]
             self._host = [tokens, bits.view(np.float32)]
         self._ready = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def _draw_from_table(
-        self, logits: Tensor, scales: Tensor, masks: Tensor | None, keys: Tensor, reshaped: bool
+        self, logits: Tensor, scales: Tensor, masks: Tensor | None, keys: Tensor
     ) -> list[Tensor]:
-        """Return the fields of each row's `SampledToken`, and keep the table for `top_logprobs`."""
+        """Return the first two or four fields of `SampledToken`, and keep the table for `top_logprobs`."""
         sequences = self.draws.sequences
+        reshaped = any(sequence.params.reshaped for sequence in sequences)
         if reshaped:  # The logits are read before they are overwritten.
             settings = [reshaping.Reshaping.of(sequence.params) for sequence in sequences]
             contexts = [x.buffer[:length] for x, length in zip(sequences, self.draws.lengths, strict=True)]
@@ -105,15 +107,15 @@ class SampledTokens:
         return self._host[0]
 
     def read(self) -> list[SampledToken]:
-        """Return each row's token. Allocates nothing on the device."""
+        """Return each row's token, without its top logprobs. Allocates nothing on the device."""
         self.wait()
-        return list(map(SampledToken, *(x.tolist() for x in self._host)))
+        ids, logprobs, *reshaped = (x.tolist() for x in self._host)
+        reshaped_logprobs, kept_counts = reshaped or (repeat(0.0), repeat(1))
+        return list(zip(ids, logprobs, reshaped_logprobs, kept_counts, repeat(()), strict=False))
 
     def top_logprobs(self, row: int) -> TopLogprobs:
         """Return as many of a row's likeliest (token, logprob) pairs as its request asked for."""
         count = self.draws.sequences[row].params.top_logprobs
-        if not count:
-            return ()
         values, tokens = self._logprobs[row].topk(min(count, self._logprobs.shape[1]))
         pairs = zip(tokens.tolist(), values.tolist(), strict=True)
         return tuple(sorted((x for x in pairs if x[1] > -torch.inf), key=lambda x: (-x[1], x[0])))
@@ -132,10 +134,21 @@ def _upload_scales_and_keys(draws: Draws, device: torch.device) -> tuple[Tensor,
 
 def noise_key(sequence: Sequence, position: int) -> int:
     """Derive the noise from the seed and the position, so that it is the same in any batch. -1 is greedy."""
-    return _hashed(sequence.params.seed, position) if sequence.params.temperature else -1
+    if not sequence.params.temperature:
+        return -1
+    keys = sequence.noise_keys
+    first = sequence.prompt_length
+    if position - first >= len(keys):
+        keys += _derive_keys(sequence.params.seed, range(first + len(keys), position + _KEYS_AHEAD))
+    return keys[position - first]
 
 
-@lru_cache(1 << 13, typed=True)  # With drafts, several steps in a row ask for a position's key.
-def _hashed(seed: int, position: int) -> int:
-    digest = hashlib.blake2b(f"{seed}/{position}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 1
+def _derive_keys(seed: int, positions: range) -> list[int]:
+    """Return 63 bits of the hash of "SEED/POSITION" for each position."""
+    after_seed = hashlib.blake2b(f"{seed}/".encode(), digest_size=8)
+    keys = []
+    for position in positions:
+        hasher = after_seed.copy()
+        hasher.update(b"%d" % position)
+        keys.append(int.from_bytes(hasher.digest()) >> 1)
+    return keys

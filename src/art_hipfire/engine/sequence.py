@@ -1,7 +1,7 @@
 """One request's tokens: what has been sampled or forced, what may come next, and when it ends."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -12,15 +12,9 @@ from hipfire_adapters.sampling import PromptLogprob, SampleChunk, SampleRequest
 
 TopLogprobs = tuple[tuple[int, float], ...]
 Deliver = Callable[[SampleChunk | Exception], None]
-
-
-class SampledToken(NamedTuple):
-    """One token with its entries in a `SampleChunk`. The defaults are those of a forced token."""
-
-    id: int
-    logprob: float = 0.0
-    reshaped_logprob: float = 0.0
-    kept_count: int = 1
+# A token's entries in a `SampleChunk`: its id, logprob, reshaped logprob, kept count and top logprobs.
+# One is made for every row of every step, and a named tuple would take several times as long.
+SampledToken = tuple[int, float, float, int, TopLogprobs]
 
 
 class Sequence:
@@ -46,7 +40,9 @@ class Sequence:
         self.placeholders = 0  # how many of the last tokens stand for ones that are yet to be delivered
         self.prefilled = 0  # the prompt tokens that were computed, and not found in the cache
         self.matcher: GrammarMatcher | None = None
-        self._unsent: list[tuple[int, float, float, int, TopLogprobs]] = []
+        self.noise_keys: list[int] = []  # those derived so far, from the first output token on
+        self.needs_all_logprobs = self.params.reshaped or self.params.top_logprobs > 0
+        self._unsent: list[SampledToken] = []
         self._cached_tokens: int | None = 0 if self.scores_prompt else None
 
     @property
@@ -84,7 +80,7 @@ class Sequence:
         if not isinstance(choices, int):
             self.mask = choices
             return False
-        self._append(SampledToken(choices), ((choices, 0.0),))
+        self._append((choices, 0.0, 0.0, 1, ((choices, 0.0),)))
         return not self.finish
 
     def append_placeholder(self, placeholder: int, count: int = 1) -> None:
@@ -97,11 +93,11 @@ class Sequence:
         self.placeholders += count
         self.finish = "length" if self.length == self.capacity else None
 
-    def append_sampled(self, token: SampledToken, top: TopLogprobs) -> None:
+    def append_sampled(self, token: SampledToken) -> None:
         """Add a token, in place of any placeholders. The caller advances the grammar past it."""
         self.length -= self.placeholders
         self.placeholders = 0
-        self._append(token, top)
+        self._append(token)
         self._count_cached_tokens()
 
     def take_output(self, last: bool) -> SampleChunk:
@@ -141,11 +137,11 @@ class Sequence:
             prompt_logprobs=tuple(self.prompt_logprobs),
         )
 
-    def _append(self, sampled: SampledToken, top: TopLogprobs) -> None:
-        token = sampled.id
+    def _append(self, sampled: SampledToken) -> None:
+        token = sampled[0]
         self.buffer[self.length] = token
         self.length += 1
-        self._unsent.append((*sampled, top))
+        self._unsent.append(sampled)
         if token in self.request.diverges_after:
             self.snapshot_points.add(self.length)
         if token in self.params.stop_ids:

@@ -174,6 +174,7 @@ class Speculator:
         self._wanted = {}
         started = time.perf_counter()
         most_drafts = self._most_drafts(running)
+        # The policy would refuse this offer, which would then count as fruitless and delay the next.
         needs_plain_step = not self._fixed_depth and self._policy.costs.needs_plain_step
         if needs_plain_step or most_drafts <= 0 or started < self._next_offer_at:
             return
@@ -195,10 +196,10 @@ class Speculator:
         self, drafter: Drafter, chunks: list[ScheduledChunk], sampled: SampledTokens
     ) -> None:
         """Start the drafts that follow the draws of a step that is still running."""
-        drawing = [chunk.slot for chunk in chunks if chunk.slot.sequence in sampled.draws.first_rows]
+        drawing = (chunk.slot for chunk in chunks if chunk.slot.sequence in sampled.draws.first_rows)
         self._ask(drafter, drawing, len(chunks))
         if self._wanted:
-            slots = [slot for slot in drawing if slot.sequence in self._wanted]
+            slots = [chunk.slot for chunk in chunks if chunk.slot.sequence in self._wanted]
             tokens = drafter.draft(slots, max(wanted.count for wanted in self._wanted.values()), sampled)
             self._device_drafts = DraftTokens(slots, tokens, self._runner)
 
