@@ -84,6 +84,7 @@ def _attend_span(
     ones = tl.full((BN, 16), 1.0, tl.float32).to(q.dtype)
     total = tl.zeros((q.shape[0], 16), tl.float32)
     acc = tl.zeros(q.shape, tl.float32)
+    earliest = tl.min(positions)
     for block in range(start, end, BN):
         key_positions = block + tl.arange(0, BN)
         rows = tl.load(table + tl.minimum(key_positions, end - 1)).to(tl.int64) * KV_HEADS
@@ -93,8 +94,10 @@ def _attend_span(
             keys = unpack(codes, scales, q.dtype, False).T
         else:
             keys = tl.load(k + rows[None, :] * DIM + d[:, None])
-        visible = sees(positions[:, None], key_positions[None, :], WINDOW)
-        scores = tl.where(visible, dot(q, keys) * scale, float("-inf"))
+        scores = dot(q, keys) * scale
+        if WINDOW or block + BN > earliest:  # Otherwise every query sees the whole block.
+            visible = sees(positions[:, None], key_positions[None, :], WINDOW)
+            scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         rescale = tl.exp2(row_max - new_max)[:, None]
         weights = tl.exp2(scores - new_max[:, None]).to(q.dtype)
