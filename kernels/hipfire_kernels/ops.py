@@ -71,11 +71,11 @@ def linear(
         return backend.linear(x, weight, bias, lora, residual)
 
     def backward(grad: Tensor, x: Tensor, residual: Tensor | None, a: Tensor | None, b: Tensor | None) -> Any:
-        dx = input_gradient(grad, weight)
         dresidual = None if residual is None else grad
         if a is None or b is None:
-            return dx, dresidual, None, None
-        return dx, dresidual, *lora_gradients(grad, x, a, b, dx)
+            return input_gradient(grad, weight), dresidual, None, None
+        dx, da, db = lora_gradients(grad, x, weight, a, b)
+        return dx, dresidual, da, db
 
     # The empty proxy saves the inputs before the product is computed. Gradient checkpointing stops
     # recomputing once all inputs are saved, so it skips the last product of each layer.
@@ -115,11 +115,17 @@ def input_gradient(grad: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
     return unrotate(dx, weight.awq) if weight.rotated else dx
 
 
-def lora_gradients(grad: Tensor, x: Tensor, a: Tensor, b: Tensor, dx: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the gradients of one adapter's packed factors in x @ a.T @ b.T, and add that of x to `dx`."""
+def lora_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor | QuantizedWeight, a: Tensor, b: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of x and of one adapter's packed factors in x @ weight.T + x @ a.T @ b.T."""
     dlow = grad @ b[0]
-    dx.addmm_(dlow, a[0])
-    return (dlow.T @ x)[None], (grad.T @ (x @ a[0].T))[None]
+    if uses_triton(x.device) and isinstance(weight, Tensor):
+        # The second product must read the first one's result. On a GPU, only a large one hides that time.
+        dx = (dlow @ a[0]).addmm_(grad, weight)
+    else:
+        dx = input_gradient(grad, weight).addmm_(dlow, a[0])
+    return dx, (dlow.T @ x)[None], (grad.T @ (x @ a[0].T))[None]
 
 
 def embed(table: Tensor | QuantizedWeight, tokens: Tensor) -> Tensor:

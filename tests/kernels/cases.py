@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from hipfire_kernels import cpu, gpu
+from hipfire_kernels import cpu, gpu, ops
 from hipfire_kernels.layout import RESCORED_TOKENS, PackedLora, Segment, Segments, Tree
 from hipfire_kernels.short_step import SpanLimits, StepShape, row_positions, segments_needed
 
@@ -77,6 +77,15 @@ def test_linear(dtype, rank, inputs, sizes):
         gpu.linear(x, weight, bias, PackedLora(a[1:], b[1:], sizes), residual)[slots == 1], whole[slots == 1]
     )
     same(gpu.logits(x[:3], weight), gpu.logits(x, weight)[:3])
+
+
+@dtypes
+def test_lora_gradients(dtype):
+    grad, x, weight = rand(70, 48, dtype=dtype), rand(70, 80, dtype=dtype), rand(48, 80, dtype=dtype)
+    a, b = rand(1, 16, 80, dtype=dtype, scale=0.25), rand(1, 48, 16, dtype=dtype)
+    leaves = inputs, down, up = [t.clone().requires_grad_() for t in host(x, a, b)]
+    out = inputs @ (weight.float().cpu() + up[0] @ down[0]).T
+    close(ops.lora_gradients(grad, x, weight, a, b), torch.autograd.grad(out, leaves, host(grad)), dtype)
 
 
 def same(a, b):

@@ -132,12 +132,14 @@ def gradient(
         if chunk.cap_derivative is not None:
             logits_grad.mul_(chunk.cap_derivative)
         logits_grad = logits_grad.to(hidden.dtype)
-        row_grads.append(ops.input_gradient(logits_grad, network.head.weight))
         if factors:
             inputs = hidden[rows[chunk.distributions]]
-            parts = ops.lora_gradients(logits_grad, inputs, factors[0], factors[1], row_grads[-1])
+            row_grad, *parts = ops.lora_gradients(logits_grad, inputs, network.head.weight, *factors)
             for total, part in zip(factor_grads, parts, strict=True):
                 total.add_(part)
+        else:
+            row_grad = ops.input_gradient(logits_grad, network.head.weight)
+        row_grads.append(row_grad)
     return [
         (hidden, _sum_by_row(hidden, rows, torch.cat(row_grads))),
         *zip(factors, factor_grads, strict=True),
