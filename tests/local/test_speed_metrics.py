@@ -39,6 +39,22 @@ async def test_sampling_time_is_that_of_the_steps_own_rollouts(backend, model):
     assert tokens == pytest.approx(row["prefix_tree/tokens"])
 
 
+@pytest.mark.parametrize("trained", ["useful", "sampled"])
+async def test_the_groups_that_dynamic_sampling_discards_count_once(backend, model, trained):
+    async def with_tool(reward):
+        await asyncio.sleep(0.2)
+        return await remark(model, reward)
+
+    attempts = (art.trajectory_group(map(with_tool, rewards)) for rewards in ([1, 1], [0, 0], [0, 1]))
+    start = time.monotonic()
+    groups = await art.gather_useful_groups(attempts, 1)
+    gathering = time.monotonic() - start
+    metrics = (await backend.train(model, getattr(groups, trained))).metrics
+    tokens = sum(len(turn.ids) for group in groups.sampled for x in group for turn in x.sampled_turns())
+    assert 0.6 < metrics["time/step_actor_s"] <= gathering
+    assert metrics["throughput/step_actor_tok_per_s"] == pytest.approx(tokens / metrics["time/step_actor_s"])
+
+
 @pytest.mark.parametrize("gathered", [False, True])
 async def test_a_rollout_that_returns_only_a_reward_is_timed_by_itself(backend, model, gathered):
     async def rollout(reward):

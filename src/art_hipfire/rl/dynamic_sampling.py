@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from art_hipfire.common.train_settings import TrainSettings
 from art_hipfire.rl.selection import select
+from art_hipfire.rl.speed import count_discarded
 from art_hipfire.rollouts.gather import AfterEach, name_split, run_group
 from art_hipfire.rollouts.groups import TrajectoryGroup
 from art_hipfire.rollouts.runner import RolloutRunner, gather_or_cancel
@@ -78,6 +79,7 @@ async def gather_useful_groups(
         await gather_or_cancel([find_one() for _ in range(count)], [])
     ordered = [verdict for index in sorted(verdicts) for verdict in verdicts[index]]
     found = [group for group, useful in ordered if useful]
+    count_discarded((group for group, useful in ordered if not useful), found)
     if len(found) < count:
         cause = "max_groups was reached" if len(verdicts) == max_groups else "there were no more"
         _log.warning("Only %d of %d groups were useful, not %d: %s.", len(found), len(verdicts), count, cause)

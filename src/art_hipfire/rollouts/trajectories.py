@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from datetime import UTC, datetime
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, NamedTuple, Self, overload
 
 from openai.types.chat import ChatCompletionMessage
 from openai.types.chat.chat_completion import Choice
@@ -26,6 +26,14 @@ MessagesAndChoices = list[Any]  # the same, with a `Choice` for each turn to tra
 Tools = list[Any]
 Advantage = float | list[float | list[float]]  # for a trajectory, for each turn, or for each token
 Lookup = Callable[[str, str], Observation | None]  # from a session and an observation's id
+
+
+class RolloutTiming(NamedTuple):
+    """When a rollout began and ended, if that is known, and how many tokens it sampled."""
+
+    last_turn: str  # its id, which tells rollouts apart
+    period: tuple[float, float] | None
+    tokens: int
 
 
 class History(BaseModel):
@@ -117,6 +125,8 @@ class Trajectory(History):
     _turn_advantages: list[float | list[float]] | None = PrivateAttr(None)  # the same in full, if they differ
     _skipped: str | None = PrivateAttr(None)  # why the last training step left it out
     _period: tuple[float, float] | None = PrivateAttr(None)  # when its rollout began and ended
+    # Rollouts that dynamic sampling discarded. They are part of what this one's step cost.
+    _discarded: frozenset[RolloutTiming] = PrivateAttr(frozenset())
 
     def __enter__(self) -> Self:
         helper_tasks.watch()
