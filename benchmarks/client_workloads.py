@@ -14,6 +14,7 @@ from workloads import Figures, RolloutWorkload
 
 import art_hipfire as art
 from art_hipfire.cli.gate.script import TOOLS
+from art_hipfire.engine.core import COUNTERS
 from art_hipfire.models.tokens import common_prefix
 
 _BETWEEN_TURNS = "<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n<think>\n"
@@ -130,7 +131,7 @@ async def rollouts(
         "prefilled_tokens": prefilled,
         "distinct_tokens": distinct,
     }
-    figures |= {f"engine/{key}": value for key, value in counts.items() if value}
+    figures |= {f"engine/{key}": value for key, value in counts.items() if key in COUNTERS}
     return {f"{name}_{key}": value for key, value in figures.items()}, groups
 
 

@@ -3,13 +3,12 @@
     python benchmarks/gate.py ours.json
 
 Exits with 0 if every figure is within 5% of its floor or better and no limit is passed, with 1 on a
-regression, with 2 if the file is no result, and with 3 if the machine is unsuitable: a card without floors,
-or one that falls short of its own ceilings.
+regression, a missing figure or a failed workload, with 2 if the file is no result, and with 3 if the machine
+is unsuitable: a card without floors, or one that falls short of its own ceilings.
 """
 
 import argparse
 import json
-import math
 import operator
 import sys
 from collections.abc import Callable
@@ -24,8 +23,8 @@ FLOORS = Path(__file__).with_name("floors.json")
 
 def judge(result: dict[str, Any], cards: dict[str, Any]) -> tuple[int, list[str]]:
     """The exit code, and a line for each finding."""
-    if (card := cards.get(result.get("card"))) is None:
-        return UNSUITABLE, [f"no floors for {result.get('card')}; there are some for {', '.join(cards)}"]
+    if (card := cards.get(result["card"])) is None:
+        return UNSUITABLE, [f"no floors for {result['card']}; there are some for {', '.join(cards)}"]
     # A slow card under the peer would flatter every ratio.
     peers = (("the peer's", result.get("peer")), ("vLLM's", result.get("vllm")))
     for whose, figures in (("the", result), *(peer for peer in peers if peer[1])):
@@ -35,6 +34,7 @@ def judge(result: dict[str, Any], cards: dict[str, Any]) -> tuple[int, list[str]
         *_misses(result, card["at_least"], operator.ge, 1 - TOLERANCE),
         *_misses(result, card["at_most"], operator.le, 1 + TOLERANCE),
         *_misses(result, card["limits"], operator.le, 1),
+        *(f"the workload {name} failed" for name in result.get("failed", ())),
     ]
     count = len(card["at_least"] | card["at_most"] | card["limits"])
     return (REGRESSION, misses) if misses else (0, [f"{count} figures hold"])
@@ -43,13 +43,26 @@ def judge(result: dict[str, Any], cards: dict[str, Any]) -> tuple[int, list[str]
 def _misses(
     result: dict[str, Any], bounds: dict[str, float], holds: Callable[[float, float], bool], factor: float
 ) -> list[str]:
-    """A figure that is missing or no number is a miss."""
-    values = {key: x if isinstance(x := result.get(key), int | float) else math.nan for key in bounds}
     return [
-        f"{key} is {values[key]:.4g} against {bound:.4g}"
+        f"{key} is {result[key]:.4g} against {bound:.4g}"
+        if _is_number(result.get(key))
+        else f"{key} is missing"
         for key, bound in bounds.items()
-        if not holds(values[key], bound * factor)
+        if not (_is_number(result.get(key)) and holds(result[key], bound * factor))
     ]
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def _describes_a_card(figures: object) -> bool:
+    """Whether this has what every benchmark records first: the card's name and its ceilings."""
+    return (
+        isinstance(figures, dict)
+        and isinstance(figures.get("card"), str)
+        and all(_is_number(figures.get(key)) for key in ("copy_bytes_per_s", "product_flop_per_s"))
+    )
 
 
 if __name__ == "__main__":
@@ -61,10 +74,11 @@ if __name__ == "__main__":
         measured = json.loads(parser.parse_args().result.read_text())
     except (OSError, ValueError) as error:
         parser.error(f"cannot read the result: {error}")
-    if not isinstance(measured, dict) or not all(
-        isinstance(measured.get(peer, {}), dict) for peer in ("peer", "vllm")
-    ):
-        parser.error("this is not a result of gpu.py")
+    if not _describes_a_card(measured):
+        parser.error("this is not a result of gpu.py on a GPU")
+    for peer in ("peer", "vllm"):
+        if measured.get(peer) and not _describes_a_card(measured[peer]):
+            parser.error(f'"{peer}" is not a result: it lacks the card or its ceilings')
     code, lines = judge(measured, json.loads(FLOORS.read_text()))
     print(*lines, sep="\n")
     sys.exit(code)

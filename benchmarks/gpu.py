@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py --json ours.json [--only agent wide] [--peer peer.json] [--vllm vllm.json]
 
-Without --peer it runs peer.py afterwards, which needs fla-core.
+docs/performance.md describes the workloads. The one called peer needs fla-core, unless --peer has its result.
 """
 
 import argparse
@@ -228,8 +228,13 @@ def parse_flags() -> argparse.Namespace:
         parser.error(f"--tiny runs only {', '.join(ON_A_CPU)}")
     if not flags.tiny and not torch.cuda.is_available():
         parser.error("torch sees no GPU")
-    flags.peer = json.loads(flags.peer.read_text()) if flags.peer else {}
-    flags.vllm = json.loads(flags.vllm.read_text()) if flags.vllm else {}
+    if not flags.json.parent.is_dir():
+        parser.error(f"--json: {flags.json.parent} is not a folder")
+    try:
+        flags.peer = json.loads(flags.peer.read_text()) if flags.peer else {}
+        flags.vllm = json.loads(flags.vllm.read_text()) if flags.vllm else {}
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read a peer's result: {error}")
     for peer in filter(None, (flags.peer, flags.vllm)):
         if not flags.tiny and peer["card"] != torch.cuda.get_device_name():
             parser.error(f"a peer ran on {peer['card']}, and this is {torch.cuda.get_device_name()}")

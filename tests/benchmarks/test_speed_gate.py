@@ -7,6 +7,7 @@ import pytest
 from benchmarks.gate import FLOORS, REGRESSION, UNSUITABLE, judge
 
 CARDS = json.loads(FLOORS.read_text())
+SLOW_CARD = {"card": next(iter(CARDS)), "copy_bytes_per_s": 1e12, "product_flop_per_s": 1e15}
 
 
 def at_the_floors(name):
@@ -50,10 +51,16 @@ def test_any_gap_a_missing_figure_or_another_card_does_not_pass(name):
     ("change", "code", "said"),
     [
         ({}, 0, "figures hold"),
-        ({"step_4b_24gb_gap": None}, 1, "step_4b_24gb_gap"),
+        ({"step_4b_24gb_gap": None}, 1, "step_4b_24gb_gap is missing"),
+        ({"agent_gap": False}, 1, "agent_gap is missing"),
+        ({"agent_gap": float("nan")}, 1, "agent_gap is nan"),
+        ({"failed": ["long"]}, 1, "long failed"),
+        ({"card": None}, 2, "not a result"),
+        ({"copy_bytes_per_s": "x"}, 2, "not a result"),
+        ({"vllm": {"a": 1}}, 2, "not a result"),
         ({"peer": [1]}, 2, "not a result"),
-        ({"peer": {"copy_bytes_per_s": 1e12, "product_flop_per_s": 1e15}}, 3, "the peer's card"),
-        ({"vllm": {"copy_bytes_per_s": 1e12, "product_flop_per_s": 1e15}}, 3, "vLLM's card"),
+        ({"peer": SLOW_CARD}, 3, "the peer's card"),
+        ({"vllm": SLOW_CARD}, 3, "vLLM's card"),
     ],
 )
 def test_the_command_exits_with_each_code(tmp_path, change, code, said):

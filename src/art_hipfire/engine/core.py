@@ -22,7 +22,7 @@ from art_hipfire.models.decoder import Network
 from art_hipfire.models.masks import GrammarMasks
 from hipfire_adapters.sampling import SamplerError
 
-_COUNTERS = (
+COUNTERS = (
     "steps",
     "graph_replays",
     "graph_captures",
@@ -60,7 +60,7 @@ class EngineCore:
         self._masks = masks
         self._wake_callers = flush
         self.plan = plan_memory(network, settings)
-        self.counts = Counter(dict.fromkeys(_COUNTERS, 0))
+        self.counts = Counter(dict.fromkeys(COUNTERS, 0))
         self.scheduler = Scheduler(self.plan, self.counts)
         self._runner = ModelRunner(
             network, self.plan, self.scheduler.page_table, settings.graphs, self.counts
