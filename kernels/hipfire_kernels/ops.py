@@ -121,7 +121,7 @@ def lora_gradients(
     """Return the gradients of x and of one adapter's packed factors in x @ weight.T + x @ a.T @ b.T."""
     dlow = grad @ b[0]
     if uses_triton(x.device) and isinstance(weight, Tensor):
-        # The second product must read the first one's result. On a GPU, only a large one hides that time.
+        # `addmm_` also reads dx. A GPU hides that read within the base product, but not within the adapter's.
         dx = (dlow @ a[0]).addmm_(grad, weight)
     else:
         dx = input_gradient(grad, weight).addmm_(dlow, a[0])

@@ -66,7 +66,7 @@ class ModelRunner:
 
     @compiling()
     def warm_up(self) -> None:
-        """Compile every kernel and capture the commonest graphs now, so that no request waits for them."""
+        """Compile the kernels and capture the commonest graphs now, so that no plain request waits."""
         if self._network.device.type != "cuda":
             return
         prefills = [rows for rows in ops.warmup_rows(self._network.device) if rows <= 2 * self._plan.chunk]

@@ -64,7 +64,7 @@ class SampledTokens:
         scales, keys = _upload_scales_and_keys(draws, device)
         masks = stack(draws.masks, device)
         packed = not any(sequence.needs_all_logprobs for sequence in sequences)
-        if packed:
+        if packed:  # One tensor takes the tokens and the bits of their logprobs.
             results = [logits.new_empty((2, len(sequences)), dtype=torch.int32)]
             self.tokens, _ = ops.sample(logits, scales, masks, keys, results[0])
         else:
@@ -110,7 +110,7 @@ class SampledTokens:
         """Return each row's token, without its top logprobs. Allocates nothing on the device."""
         self.wait()
         ids, logprobs, *reshaped = (x.tolist() for x in self._host)
-        reshaped_logprobs, kept_counts = reshaped or (repeat(0.0), repeat(1))
+        reshaped_logprobs, kept_counts = reshaped or (repeat(0.0), repeat(1))  # no caller reads these
         return list(zip(ids, logprobs, reshaped_logprobs, kept_counts, repeat(()), strict=False))
 
     def top_logprobs(self, row: int) -> TopLogprobs:

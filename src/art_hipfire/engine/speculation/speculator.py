@@ -174,7 +174,7 @@ class Speculator:
         self._wanted = {}
         started = time.perf_counter()
         most_drafts = self._most_drafts(running)
-        # The policy would refuse this offer, which would then count as fruitless and delay the next.
+        # While the policy needs a plain step it refuses every offer, and a refusal delays the next offer.
         needs_plain_step = not self._fixed_depth and self._policy.costs.needs_plain_step
         if needs_plain_step or most_drafts <= 0 or started < self._next_offer_at:
             return
