@@ -114,6 +114,21 @@ async def test_a_group_from_a_pinned_old_step_is_left_out_and_counted(model):
     assert trained(model) == [[0], [2]] and column(model, "pipeline/stale_groups") == [0, 1]
 
 
+async def test_a_stale_group_is_part_of_its_steps_sampling_time(model):
+    groups = {}
+
+    async def rollout_fn(model, scenario, config):
+        groups[scenario] = await pair(
+            model, scenario, name=model.get_inference_name(0 if scenario == 1 else None)
+        )
+        return groups[scenario]
+
+    await pipeline(model, rollout_fn, range(3), min_batch_size=1, max_steps_off_policy=0).train()
+    tokens = sum(len(turn.ids) for x in (*groups[1], *groups[2]) for turn in x.sampled_turns())
+    seconds = column(model, "time/step_actor_s")[1]
+    assert seconds * column(model, "throughput/step_actor_tok_per_s")[1] == pytest.approx(tokens)
+
+
 @pytest.mark.parametrize("bound", [0, 2])
 async def test_a_cancelled_run_resumes_with_each_scenario_trained_once(tmp_path, checkpoint, bound):
     async def rollout_fn(model, scenario, config):

@@ -18,6 +18,7 @@ from art_hipfire.common.train_settings import TrainResult, TrainSettings
 from art_hipfire.pipeline_trainer.prefetch import GroupPrefetcher, SampledGroup, SamplingJob
 from art_hipfire.pipeline_trainer.schedule import LearningRate, LearningRateSchedule
 from art_hipfire.rl.dynamic_sampling import is_trainable
+from art_hipfire.rl.speed import count_discarded
 from art_hipfire.rollouts import capture, stalls
 from art_hipfire.rollouts.gather import gather_trajectory_groups
 from art_hipfire.rollouts.groups import TrajectoryGroup, trajectory_group
@@ -51,11 +52,11 @@ class _GroupBatch:
     groups: list[TrajectoryGroup] = field(default_factory=list)
     untrainable: list[TrajectoryGroup] = field(default_factory=list)  # a subset of `groups`
     lags: list[int] = field(default_factory=list)  # one for each trainable group
-    stale: int = 0  # how many groups were dropped for their lag
+    stale: list[TrajectoryGroup] = field(default_factory=list)  # dropped for their lag, so not in `groups`
 
     @property
     def scenarios(self) -> int:
-        return len(self.groups) + self.stale
+        return len(self.groups) + len(self.stale)
 
 
 class PipelineTrainer(Generic[S, C]):
@@ -228,7 +229,7 @@ class PipelineTrainer(Generic[S, C]):
                 break
             lag = self._lag(sampled.group, checkpoint.step)
             if sampled.trainable and lag > self._max_lag:  # The rollout asked for an old step by name.
-                batch.stale += 1
+                batch.stale.append(sampled.group)
                 prefetcher.grant(1)
                 continue
             batch.groups.append(sampled.group)
@@ -262,9 +263,10 @@ class PipelineTrainer(Generic[S, C]):
         metrics = {
             "pipeline/steps_off_policy_max": max(batch.lags, default=math.nan),
             "pipeline/steps_off_policy_mean": fmean(batch.lags or [math.nan]),
-            "pipeline/stale_groups": batch.stale,
+            "pipeline/stale_groups": len(batch.stale),
             "time/wait_seconds": time.monotonic() - start,
         }
+        count_discarded(batch.stale, batch.groups)
         result = await self.backend.train(
             self.model, batch.groups, position=position, verbose=self._verbose, **settings
         )
@@ -295,7 +297,7 @@ def _describe_discards(batch: _GroupBatch, result: TrainResult) -> str:
         f"only {len(batch.lags)} of the last {batch.scenarios} groups had anything to teach ({result.report})"
     )
     if batch.stale:
-        text += f"; {batch.stale} were sampled from a step older than max_steps_off_policy allows"
+        text += f"; {len(batch.stale)} were sampled from a step older than max_steps_off_policy allows"
     failures = [error for group in batch.groups for error in group.exceptions]
     return f"{text}; the last failure:\n{failures[-1].traceback}" if failures else text
 
