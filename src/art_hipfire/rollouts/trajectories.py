@@ -125,7 +125,7 @@ class Trajectory(History):
     _turn_advantages: list[float | list[float]] | None = PrivateAttr(None)  # the same in full, if they differ
     _skipped: str | None = PrivateAttr(None)  # why the last training step left it out
     _period: tuple[float, float] | None = PrivateAttr(None)  # when its rollout began and ended
-    # Rollouts that dynamic sampling discarded. They are part of what this one's step cost.
+    # Rollouts that dynamic sampling or a pipeline discarded. They are part of what this one's step cost.
     _discarded: frozenset[RolloutTiming] = PrivateAttr(frozenset())
 
     def __enter__(self) -> Self:
