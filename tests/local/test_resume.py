@@ -130,14 +130,21 @@ async def test_a_step_is_not_kept_unless_its_weights_and_rollouts_reach_the_disk
 ):
     """The system reports a lost write only once, so no sync's error may be dropped."""
     groups = await remarks(model, [0, 1], max_tokens=2)
-    fsync = os.fsync
+    open_file, fsync = os.open, os.fsync
+    names = {}  # Noted at opening: a search of the run would race with the thread that renames its folders.
+
+    def note_name(path, *args, **options):
+        descriptor = open_file(path, *args, **options)
+        names[descriptor] = Path(path).name
+        return descriptor
 
     def fail_once(descriptor):
-        if any(path.stat().st_ino == os.fstat(descriptor).st_ino for path in model._run.folder.rglob(file)):
+        if names.get(descriptor) == file:
             monkeypatch.undo()
             raise OSError(errno.EIO, "lost")
         fsync(descriptor)
 
+    monkeypatch.setattr(os, "open", note_name)
     monkeypatch.setattr(os, "fsync", fail_once)
     with pytest.raises(art.RunError, match="lost"):
         await backend.train(model, groups)
