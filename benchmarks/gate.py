@@ -9,6 +9,7 @@ is unsuitable: a card without floors, or one that falls short of its own ceiling
 
 import argparse
 import json
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -43,20 +44,22 @@ def judge(result: dict[str, Any], cards: dict[str, Any]) -> tuple[int, list[str]
 def _misses(
     result: dict[str, Any], bounds: dict[str, float], holds: Callable[[float, float], bool], factor: float
 ) -> list[str]:
-    return [
-        f"{key} is {result[key]:.4g} against {bound:.4g}"
-        if _is_number(result.get(key))
-        else f"{key} is missing"
-        for key, bound in bounds.items()
-        if not (_is_number(result.get(key)) and holds(result[key], bound * factor))
-    ]
+    misses = []
+    for key, bound in bounds.items():
+        if not _is_number(result.get(key)):
+            misses.append(f"{key} is missing")
+        elif not 0 <= result[key] < math.inf:
+            misses.append(f"{key} is {result[key]}, which no run can measure")
+        elif not holds(result[key], bound * factor):
+            misses.append(f"{key} is {result[key]:.4g} against {bound:.4g}")
+    return misses
 
 
 def _is_number(value: object) -> bool:
     return type(value) in (int, float)
 
 
-def _describes_a_card(figures: object) -> bool:
+def describes_a_card(figures: object) -> bool:
     """Whether this has what every benchmark records first: the card's name and its ceilings."""
     return (
         isinstance(figures, dict)
@@ -74,10 +77,10 @@ if __name__ == "__main__":
         measured = json.loads(parser.parse_args().result.read_text())
     except (OSError, ValueError) as error:
         parser.error(f"cannot read the result: {error}")
-    if not _describes_a_card(measured):
+    if not describes_a_card(measured):
         parser.error("this is not a result of gpu.py on a GPU")
     for peer in ("peer", "vllm"):
-        if measured.get(peer) and not _describes_a_card(measured[peer]):
+        if measured.get(peer) and not describes_a_card(measured[peer]):
             parser.error(f'"{peer}" is not a result: it lacks the card or its ceilings')
     code, lines = judge(measured, json.loads(FLOORS.read_text()))
     print(*lines, sep="\n")

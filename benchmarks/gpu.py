@@ -29,6 +29,7 @@ import torch
 import triton
 import workloads as w
 from engine_workloads import Stack, made_up
+from gate import describes_a_card
 from random_model import ServedModel, random_network, serve
 from results import Results
 from workloads import Figures, RolloutWorkload
@@ -206,6 +207,18 @@ def run_named(workloads: Mapping[str, Callable[[], Coroutine[Any, Any, Figures]]
     sys.exit(failed)
 
 
+def read_peer(path: Path | None, any_card: bool) -> dict[str, Any]:
+    """A peer's result, which must be from this kind of card."""
+    if path is None:
+        return {}
+    result = json.loads(path.read_bytes())
+    if not describes_a_card(result):
+        raise ValueError(f"{path} lacks the card or its ceilings")
+    if not any_card and result["card"] != torch.cuda.get_device_name():
+        raise ValueError(f"{path} is from {result['card']}, and this is {torch.cuda.get_device_name()}")
+    return result
+
+
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -231,13 +244,10 @@ def parse_flags() -> argparse.Namespace:
     if not flags.json.parent.is_dir():
         parser.error(f"--json: {flags.json.parent} is not a folder")
     try:
-        flags.peer = json.loads(flags.peer.read_text()) if flags.peer else {}
-        flags.vllm = json.loads(flags.vllm.read_text()) if flags.vllm else {}
+        flags.peer = read_peer(flags.peer, flags.tiny)
+        flags.vllm = read_peer(flags.vllm, flags.tiny)
     except (OSError, ValueError) as error:
-        parser.error(f"cannot read a peer's result: {error}")
-    for peer in filter(None, (flags.peer, flags.vllm)):
-        if not flags.tiny and peer["card"] != torch.cuda.get_device_name():
-            parser.error(f"a peer ran on {peer['card']}, and this is {torch.cuda.get_device_name()}")
+        parser.error(f"cannot use a peer's result: {error}")
     if "peer" in flags.only and not flags.peer and not importlib.util.find_spec("fla"):
         parser.error("the peer needs fla-core; install it, give --peer, or leave it out with --only")
     return flags

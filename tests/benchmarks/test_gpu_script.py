@@ -25,6 +25,7 @@ def test_the_workloads_keep_their_sizes_and_floors(workload, sampled, longest, s
     [
         (["--json", "absent/ours.json"], "not a folder"),
         (["--json", "a", "--peer", "absent.json"], "absent.json"),
+        (["--json", "a", "--vllm", FLOORS], "floors.json lacks the card"),
     ],
 )
 def test_a_bad_path_is_refused_before_anything_runs(tmp_path, flags, said):

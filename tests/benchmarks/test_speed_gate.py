@@ -54,6 +54,8 @@ def test_any_gap_a_missing_figure_or_another_card_does_not_pass(name):
         ({"step_4b_24gb_gap": None}, 1, "step_4b_24gb_gap is missing"),
         ({"agent_gap": False}, 1, "agent_gap is missing"),
         ({"agent_gap": float("nan")}, 1, "agent_gap is nan"),
+        ({"agent_gap": -1}, 1, "agent_gap is -1, which no run"),
+        ({"small_model_tok_s": float("inf")}, 1, "small_model_tok_s is inf, which no run"),
         ({"failed": ["long"]}, 1, "long failed"),
         ({"card": None}, 2, "not a result"),
         ({"copy_bytes_per_s": "x"}, 2, "not a result"),
