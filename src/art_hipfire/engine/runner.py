@@ -75,6 +75,8 @@ class ModelRunner:
                 segments = [Segment(0, 0, 0, 0, 0, 0), Segment(0, min(rows, 2), 0, 0, 0, state)]
                 hidden = self.launcher.compile_long(self._program, rows, segments)
                 self._warm_up_head(hidden[:_MAX_LOGIT_ROWS])
+        logits = self._network.logits(hidden[:1], {})  # A draw's kernels serve any number of rows.
+        ops.sample(logits, logits.new_ones(1), None, logits.new_zeros(1, dtype=torch.int64))
         self.launcher.capture(self._program, mixed=True)
 
     def prepare(self, chunks: list[ScheduledChunk], transfers: deque[HostTransfer]) -> None:
@@ -149,9 +151,8 @@ class ModelRunner:
         self._counts["mixed_adapter_steps"] += len(adapters) > 1
 
     def _warm_up_head(self, hidden: Tensor) -> None:
-        """Compile the LM head for so many rows, and a plain draw, whose kernels serve any number."""
-        logits = self._network.logits(hidden, {})
-        ops.sample(logits[:1], logits.new_ones(1), None, logits.new_zeros(1, dtype=torch.int64))
+        """Compile the LM head for so many rows."""
+        self._network.logits(hidden, {})
         if self._lora_slots.with_head:
             indices = self.launcher.upload(np.zeros(len(hidden), np.int32))
             self._network.logits(hidden, self._lora_slots.head_view(indices))
