@@ -4,6 +4,7 @@ Every forward function must be batch invariant: a row gets the same bits whichev
 `ops` describes the arithmetic and the shapes. The docstrings here add what a backend has to know.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -34,6 +35,27 @@ class KernelBackend(Protocol):
         residual: Tensor | None,
     ) -> Tensor:
         """Compute x @ weight.T + each row's LoRA update + bias + residual."""
+
+    def start_linear(
+        self,
+        x: Tensor,
+        weight: Tensor | QuantizedWeight,
+        bias: Tensor | None,
+        lora: PackedLora | None,
+        residual: Tensor | None,
+    ) -> tuple[Callable[[], Tensor], Tensor | None]:
+        """Do `linear` up to its main product.
+
+        Returns a function that does the rest, and x @ a.T if the backend keeps that for `lora_backward`.
+        """
+
+    def lora_backward(
+        self, grad: Tensor, x: Tensor, lora: PackedLora, shrunk: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the gradients of x @ a.T and of b, for one adapter. `shrunk` is what `start_linear` kept.
+
+        Only the diagonal blocks of b's gradient need be computed.
+        """
 
     def logits(self, x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora | None = None) -> Tensor:
         """Compute x @ weight.T + each row's LoRA update, as float32."""

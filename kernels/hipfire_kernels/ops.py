@@ -69,21 +69,24 @@ def linear(
     backend = _backend(x.device)
     if not torch.is_grad_enabled():
         return backend.linear(x, weight, bias, lora, residual)
+    with torch.no_grad():
+        finish, shrunk = backend.start_linear(x, weight, bias, lora, residual)
+    has_residual = residual is not None
 
-    def backward(grad: Tensor, x: Tensor, residual: Tensor | None, a: Tensor | None, b: Tensor | None) -> Any:
-        dresidual = None if residual is None else grad
-        if a is None or b is None:
-            return input_gradient(grad, weight), dresidual, None, None
-        dx, da, db = lora_gradients(grad, x, weight, a, b)
-        return dx, dresidual, da, db
+    def backward(grad: Tensor, x: Tensor, *saved: Any) -> Any:
+        dresidual = grad if has_residual else None
+        if lora is None:
+            return input_gradient(grad, weight), dresidual, None, None, None
+        dx, da, db = lora_gradients(grad, x, weight, lora, shrunk=saved[-1])
+        return dx, dresidual, da, db, None
 
     # The empty proxy saves the inputs before the product is computed. Gradient checkpointing stops
     # recomputing once all inputs are saved, so it skips the last product of each layer.
     factors = (lora.a, lora.b) if lora else (None, None)
     proxy = KernelFunction.apply(
-        lambda x, *_: x.new_empty(()).expand(len(x), len(weight)), backward, x, residual, *factors
+        lambda x, *_: x.new_empty(()).expand(len(x), len(weight)), backward, x, residual, *factors, shrunk
     )
-    return StraightThrough.apply(proxy, lambda: backend.linear(x, weight, bias, lora, residual))
+    return StraightThrough.apply(proxy, finish)
 
 
 def _stacked_linear(
@@ -116,16 +119,19 @@ def input_gradient(grad: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
 
 
 def lora_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor | QuantizedWeight, a: Tensor, b: Tensor
+    grad: Tensor, x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora, shrunk: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradients of x and of one adapter's packed factors in x @ weight.T + x @ a.T @ b.T."""
-    dlow = grad @ b[0]
+    """Return the gradients of x and of one adapter's packed factors in x @ weight.T + x @ a.T @ b.T.
+
+    `shrunk` is x @ a.T, if the forward pass kept it. Of b's gradient, only the diagonal blocks are valid.
+    """
+    dshrunk, db = _backend(x.device).lora_backward(grad, x, lora, shrunk)
     if uses_triton(x.device) and isinstance(weight, Tensor):
         # `addmm_` also reads dx. A GPU hides that read within the base product, but not within the adapter's.
-        dx = (dlow @ a[0]).addmm_(grad, weight)
+        dx = (dshrunk @ lora.a[0]).addmm_(grad, weight)
     else:
-        dx = input_gradient(grad, weight).addmm_(dlow, a[0])
-    return dx, (dlow.T @ x)[None], (grad.T @ (x @ a[0].T))[None]
+        dx = input_gradient(grad, weight).addmm_(dshrunk, lora.a[0])
+    return dx, (dshrunk.T @ x)[None], db[None]
 
 
 def embed(table: Tensor | QuantizedWeight, tokens: Tensor) -> Tensor:

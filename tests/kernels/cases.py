@@ -80,12 +80,31 @@ def test_linear(dtype, rank, inputs, sizes):
 
 
 @dtypes
-def test_lora_gradients(dtype):
-    grad, x, weight = rand(70, 48, dtype=dtype), rand(70, 80, dtype=dtype), rand(48, 80, dtype=dtype)
-    a, b = rand(1, 16, 80, dtype=dtype, scale=0.25), rand(1, 48, 16, dtype=dtype)
+@pytest.mark.parametrize(
+    ("rows", "rank", "sizes"),
+    [(70, 16, (48,)), (1, 32, (130, 7)), (530, 16, (136, 64, 4, 4)), (33, 128, (64, 8, 72))]
+    + [(1100, 16, (8192, 4096, 32, 32)), (2049, 128, (600, 4096))] * (not INTERPRETED),
+)
+def test_lora_gradients(dtype, rows, rank, sizes):
+    outputs = sum(sizes)
+    grad = rand(rows, outputs + 16, dtype=dtype)[:, :outputs]
+    x, weight = rand(rows, 80, dtype=dtype), rand(outputs, 80, dtype=dtype)
+    a = rand(1, len(sizes) * rank, 80, dtype=dtype, scale=0.25)
+    b = torch.block_diag(*(rand(size, rank, dtype=dtype) for size in sizes))[None]
     leaves = inputs, down, up = [t.clone().requires_grad_() for t in host(x, a, b)]
     out = inputs @ (weight.float().cpu() + up[0] @ down[0]).T
-    close(ops.lora_gradients(grad, x, weight, a, b), torch.autograd.grad(out, leaves, host(grad)), dtype)
+    dx, da, db = torch.autograd.grad(out, leaves, host(grad))
+    wanted = dx, da, db * torch.block_diag(*(torch.ones(size, rank) for size in sizes))
+
+    # The LM head keeps no x @ a.T, and a layer does.
+    close(ops.lora_gradients(grad, x, weight, PackedLora(a, b, sizes)), wanted, dtype)
+    leaves = [t.requires_grad_() for t in (x, a, b)]
+    first, second = (
+        torch.autograd.grad(ops.linear(x, weight, lora=PackedLora(a, b, sizes)), leaves, grad)
+        for _ in range(2)
+    )
+    close(first, wanted, dtype)
+    assert all(map(torch.equal, first, second))
 
 
 def same(a, b):

@@ -97,6 +97,11 @@ def linear():
     adapted_head(heights[-1], empty(248320, 4096))
     widest = PackedLora(empty(1, 128, 4096), empty(1, 4096, 128), (4096,))  # the highest rank
     gpu.linear(empty(tallest, 4096), empty(4096, 4096), None, widest, None)
+    stacked = PackedLora(empty(1, 64, 4096), empty(1, 12352, 64), (8192, 4096, 32, 32))
+    middling = PackedLora(empty(1, 32, 4096), empty(1, 4096, 32), (4096,))
+    for lora in (stacked, middling, widest):
+        outputs, width = lora.b.shape[1:]
+        gpu.lora_backward(empty(tallest, outputs), empty(tallest, 4096), lora, floats(tallest, width))
 
 
 def packed():

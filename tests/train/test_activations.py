@@ -8,6 +8,7 @@ from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
 from art_hipfire.train import activations
 from benchmarks.workloads import SHAPES
+from hipfire_kernels.layout import PackedLora
 
 GIB = 1 << 30
 
@@ -34,4 +35,11 @@ def test_a_piece_of_the_intended_size_recomputes_no_layer():
     network.free_bytes = lambda: 27 * GIB
     tokens = activations.kept_tokens(network)
     budget = activations._budget(network, SimpleNamespace(positions=range(tokens), slots=4))
-    assert 0.9 * budget < tokens * len(network.layers) * network.product_bytes() <= budget
+    network.device = torch.device("cuda")
+    loras = {
+        linear: PackedLora(torch.empty(1, 16 * len(linear.sizes), 0), [], linear.sizes)
+        for linear in network.projections
+    }
+    adapter_bytes = activations._adapter_bytes(network, loras)
+    assert adapter_bytes == 4 * 16 * 248 // 32  # a float32 for each rank of 248 projections, in 32 layers
+    assert 0.9 * budget < tokens * len(network.layers) * (network.product_bytes() + adapter_bytes) <= budget

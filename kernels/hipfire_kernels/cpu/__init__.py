@@ -20,8 +20,10 @@ from hipfire_kernels.cpu.linear import (
     limit_onednn_caches,
     linear,
     logits,
+    lora_backward,
     lora_rank,
     rotate,
+    start_linear,
     warmup_rows,
 )
 from hipfire_kernels.cpu.rows import (
@@ -58,6 +60,7 @@ __all__ = [
     "log_softmax",
     "logits",
     "logprob_gradient",
+    "lora_backward",
     "lora_rank",
     "recur",
     "recur_backward",
@@ -72,6 +75,7 @@ __all__ = [
     "sigmoid_gate",
     "sigmoid_gate_backward",
     "softcap",
+    "start_linear",
     "state_shape",
     "store_kv",
     "store_q8",

@@ -8,7 +8,7 @@ import os
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -60,6 +60,22 @@ def linear(
     if bias is not None:
         out += bias
     return out if residual is None else out.add_(residual)
+
+
+def start_linear(
+    x: Tensor,
+    weight: Tensor | QuantizedWeight,
+    bias: Tensor | None,
+    lora: PackedLora | None,
+    residual: Tensor | None,
+) -> tuple[Callable[[], Tensor], None]:
+    """Return all of `linear` as the part that is left. A CPU keeps nothing for `lora_backward`."""
+    return partial(linear, x, weight, bias, lora, residual), None
+
+
+def lora_backward(grad: Tensor, x: Tensor, lora: PackedLora, shrunk: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the gradients of x @ a.T and of b."""
+    return grad @ lora.b[0], grad.T @ (x @ lora.a[0].T)
 
 
 def logits(x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora | None = None) -> Tensor:

@@ -15,7 +15,8 @@ from hipfire_kernels.gpu.attention_backward import attention_backward
 from hipfire_kernels.gpu.convolution import convolve, convolve_backward
 from hipfire_kernels.gpu.experts import combine, grouped_linear, route
 from hipfire_kernels.gpu.head_backward import logprob_gradient
-from hipfire_kernels.gpu.linear import linear, logits, lora_rank
+from hipfire_kernels.gpu.linear import linear, logits, lora_rank, start_linear
+from hipfire_kernels.gpu.lora_backward import lora_backward
 from hipfire_kernels.gpu.q8 import store_q8
 from hipfire_kernels.gpu.recurrence import delta_gates, recur, recur_chunk
 from hipfire_kernels.gpu.recurrence_backward import recur_backward
@@ -56,6 +57,7 @@ __all__ = [
     "log_softmax",
     "logits",
     "logprob_gradient",
+    "lora_backward",
     "lora_rank",
     "recur",
     "recur_backward",
@@ -71,6 +73,7 @@ __all__ = [
     "sigmoid_gate_backward",
     "softcap",
     "span_limits",
+    "start_linear",
     "state_shape",
     "store_kv",
     "store_q8",

@@ -5,7 +5,9 @@ same accumulator, so its bits are the same for every tile size. LoRA's first pro
 always the ordered sum of a fixed number of pieces, which small batches compute in parallel.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,6 +23,18 @@ from hipfire_kernels.layout import PackedLora
 from hipfire_kernels.packed import QuantizedWeight
 
 _SHRINK_PIECES = 8
+
+
+class _Operands(NamedTuple):
+    """What the main product reads, and how it is cut up."""
+
+    x: Tensor  # rotated, for MQ4
+    w: Tensor  # the weight, or a quantised weight's codes
+    scales: Tensor | None  # of those codes
+    tile: tiles.Tile
+    split: int  # the number of split-K pieces
+    slots: Tensor | None  # each row's adapter
+    shrunk: Tensor | None  # [pieces, rows, LoRA's width] float32; x @ a.T is their sum
 
 
 @triton.jit
@@ -89,7 +103,7 @@ def _lora_shrink(
 
 
 @triton.jit
-def _locate_tile(tile, end0, end1, end2, N, BN: tl.constexpr):
+def locate_tile(tile, end0, end1, end2, N, BN: tl.constexpr):
     """Return a column tile's projection, the tile's first column, and the end of that projection.
 
     A weight stacks up to four projections, which end at end0, end1, end2 and N. No tile straddles two.
@@ -181,7 +195,7 @@ def _linear(
     band_start = tl.program_id(0) // band * 8
     in_band = tl.program_id(0) % band
     height = tl.minimum(row_tiles - band_start, 8)
-    part, left, end = _locate_tile(in_band // height, end0, end1, end2, N, BN)
+    part, left, end = locate_tile(in_band // height, end0, end1, end2, N, BN)
     top = (band_start + in_band % height) * BM
     m = top + tl.arange(0, BM)
     n = left + tl.arange(0, BN)
@@ -250,12 +264,28 @@ def linear(
     residual: Tensor | None,
 ) -> Tensor:
     """Compute x @ weight.T + each row's LoRA update + bias + residual."""
-    return _launch(x, weight, bias, lora, residual, x.dtype)
+    return _launch_product(x, _prepare(x, weight, lora), bias, lora, residual, x.dtype)
+
+
+def start_linear(
+    x: Tensor,
+    weight: Tensor | QuantizedWeight,
+    bias: Tensor | None,
+    lora: PackedLora | None,
+    residual: Tensor | None,
+) -> tuple[Callable[[], Tensor], Tensor | None]:
+    """Launch what precedes `linear`'s main product. Return the rest, and any x @ a.T in float32."""
+    operands = _prepare(x, weight, lora)
+    finish = partial(_launch_product, x, operands, bias, lora, residual, x.dtype)
+    pieces = operands.shrunk
+    if pieces is None:
+        return finish, None
+    return finish, pieces[0] if len(pieces) == 1 else pieces.sum(0)
 
 
 def logits(x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora | None = None) -> Tensor:
     """Compute x @ weight.T + each row's LoRA update, as float32."""
-    return _launch(x, weight, None, lora, None, torch.float32)
+    return _launch_product(x, _prepare(x, weight, lora), None, lora, None, torch.float32)
 
 
 @lru_cache(4)
@@ -278,42 +308,37 @@ def _launch_shrink(x: Tensor, a: Tensor, slots: Tensor) -> Tensor:
     return shrunk
 
 
-def _operands(
-    x: Tensor, weight: Tensor | QuantizedWeight
-) -> tuple[Tensor, Tensor, Tensor | None, tiles.Tile, int]:
-    """Return the kernel's two operands, the weight's scales, the tile, and the number of split-K pieces."""
+def _prepare(x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora | None) -> _Operands:
+    """Launch the kernels that the main product reads from. The shrink is last, as `_linear` relies on."""
     if isinstance(weight, Tensor):
-        return x, weight, None, tiles.linear_tile(len(x), weight), 1
-    tile, unpacked = tiles.packed_tile(len(x), weight)
-    x = rotate(x, weight.awq) if weight.rotated else x
-    w, scales = (dequantize(weight, x.dtype), None) if unpacked else (weight.codes, scale_words(weight))
-    return x, w, scales, tile, tiles.split_k_pieces(weight)
+        product = x, weight, None, tiles.linear_tile(len(x), weight), 1
+    else:
+        tile, unpacked = tiles.packed_tile(len(x), weight)
+        rotated = rotate(x, weight.awq) if weight.rotated else x
+        w, scales = (dequantize(weight, x.dtype), None) if unpacked else (weight.codes, scale_words(weight))
+        product = rotated, w, scales, tile, tiles.split_k_pieces(weight)
+    if lora is None:
+        return _Operands(*product, None, None)
+    assert isinstance(lora.a, Tensor)
+    slots = _zero_slots(len(x), x.device) if lora.slots is None else lora.slots
+    return _Operands(*product, slots, _launch_shrink(x, lora.a, slots))
 
 
-def _launch(
+def _launch_product(
     x: Tensor,
-    weight: Tensor | QuantizedWeight,
+    prepared: _Operands,
     bias: Tensor | None,
     lora: PackedLora | None,
     residual: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
     rows, inputs = x.shape
-    outputs = weight.shape[0]
-    x_operand, w, scales, tile, split = _operands(x, weight)
+    x_operand, w, scales, tile, split, slots, shrunk = prepared
+    outputs = w.shape[0]
     # Align the output's rows, so that the kernels that read them compile alike for one row and for many.
     out = x.new_empty((rows, outputs + -outputs % 16), dtype=dtype)
-    shrunk = b = slots = None
-    sizes = (outputs,)
-    width = 0
-    pieces = 0
-    if lora is not None:
-        assert isinstance(lora.a, Tensor)
-        slots = _zero_slots(rows, x.device) if lora.slots is None else lora.slots
-        shrunk = _launch_shrink(x, lora.a, slots)
-        b = lora.b
-        sizes = lora.sizes
-        pieces, _, width = shrunk.shape
+    b, sizes = (None, (outputs,)) if lora is None else (lora.b, lora.sizes)
+    pieces, _, width = (0, 0, 0) if shrunk is None else shrunk.shape
     operands = x_operand, w
     bulk = tile.bulk and inputs % 8 == x_operand.stride(0) % 8 == 0  # TMA needs rows aligned to 16 bytes
     if bulk:

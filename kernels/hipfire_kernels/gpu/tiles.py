@@ -157,6 +157,13 @@ def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), parallel
 
 
+def lora_backward_tile(grad: torch.Tensor, rank: int) -> Tile:
+    """Return the tile of `lora_backward`, whose depth is one program's rows. It sets how gradients round."""
+    if grad.dtype == torch.float32 or not has_large_shared_memory(grad.device):
+        return Tile(32, 128 if rank <= 32 and grad.dtype != torch.float32 else 64, 512, 4, 2)
+    return Tile(64, 256, 512, 4, 3) if rank <= 32 else Tile(64, 128, 512, 8, 3)
+
+
 def expert_tile(rows: int, x: torch.Tensor, weight: ExpertWeight, transposed: bool) -> Tile:
     """Return the experts' tile for a batch of `rows`, of which each expert sees only a few."""
     if x.dtype == torch.float32:

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from art_hipfire.models.decoder import Network
 from art_hipfire.models.layers.layer import Layer
+from art_hipfire.models.layers.weights import Loras
 from hipfire_kernels.backward.recompute import dropping_cheap_results
 from hipfire_kernels.layout import Tree
 
@@ -31,13 +32,14 @@ def kept_tokens(network: Network) -> int:
     return max(int((usable - fixed) / per_token), _FEWEST_KEPT_TOKENS)
 
 
-def layer_runner(network: Network, tree: Tree) -> Callable[..., Tensor]:
+def layer_runner(network: Network, tree: Tree, loras: Loras) -> Callable[..., Tensor]:
     """Runs each layer so that it keeps what fits: everything, its products' results, or only its input."""
     layers = network.layers
-    products = network.product_bytes()
+    products = network.product_bytes() + _adapter_bytes(network, loras)
+    cheap_results = network.activation_bytes() - network.product_bytes()
     budget = max(_budget(network, tree), 0) // len(tree.positions)
     recomputed = max(len(layers) - budget // products, 0)
-    whole = max(budget - len(layers) * products, 0) // (network.activation_bytes() - products)
+    whole = max(budget - len(layers) * products, 0) // cheap_results
 
     def run_layer(layer: Layer, *inputs: Any) -> Tensor:
         index = layers.index(layer)
@@ -49,6 +51,14 @@ def layer_runner(network: Network, tree: Tree) -> Callable[..., Tensor]:
         return layer(*inputs)
 
     return run_layer
+
+
+def _adapter_bytes(network: Network, loras: Loras) -> int:
+    """What an average layer keeps of one token for its adapters. A GPU keeps each x @ a.T, in float32."""
+    if network.device.type == "cpu":
+        return 0
+    width = sum(len(loras[linear].a[0]) for linear in network.projections if linear in loras)
+    return 4 * width // len(network.layers)
 
 
 def _budget(network: Network, tree: Tree) -> int:

@@ -132,9 +132,9 @@ def gradient(
         if chunk.cap_derivative is not None:
             logits_grad.mul_(chunk.cap_derivative)
         logits_grad = logits_grad.to(hidden.dtype)
-        if factors:
+        if lora:
             inputs = hidden[rows[chunk.distributions]]
-            row_grad, *parts = ops.lora_gradients(logits_grad, inputs, network.head.weight, *factors)
+            row_grad, *parts = ops.lora_gradients(logits_grad, inputs, network.head.weight, lora)
             for total, part in zip(factor_grads, parts, strict=True):
                 total.add_(part)
         else:

@@ -161,9 +161,8 @@ class LogprobModel:
             for child in microbatch.children:
                 self._backward(child, carries, state)
         with past.one_pass():
-            hidden = self._hidden(
-                tokens, past, state.loras, activations.layer_runner(self._network, past.tree)
-            )
+            run_layer = activations.layer_runner(self._network, past.tree, state.loras)
+            hidden = self._hidden(tokens, past, state.loras, run_layer)
             if not microbatch.children:
                 slopes = self._score(microbatch, hidden, state)
             for trajectory in microbatch.trajectories:
