@@ -87,7 +87,7 @@ async def test_the_warm_up_compiles_the_kernels_of_a_plain_draw(checkpoint, monk
     monkeypatch.setattr(ops, "sample", also_for_a_gpu)
     with compiling("sm_90") as compiled, engine_of(checkpoint("llama"), "cpu") as engine:
         runner = engine._core._runner
-        await engine.run(lambda: runner._warm_up_head(torch.ones(3, runner._network.config.hidden)))
+        await engine.run(lambda: runner._warm_up_draw(torch.ones(3, runner._network.config.hidden)))
         warmed = list(compiled)
         await together(engine, *(request(random_tokens(n), n) for n in range(1, 18)))
     assert warmed and compiled == warmed

@@ -314,9 +314,9 @@ def _prepare(x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora | Non
         product = x, weight, None, tiles.linear_tile(len(x), weight), 1
     else:
         tile, unpacked = tiles.packed_tile(len(x), weight)
-        rotated = rotate(x, weight.awq) if weight.rotated else x
-        w, scales = (dequantize(weight, x.dtype), None) if unpacked else (weight.codes, scale_words(weight))
-        product = rotated, w, scales, tile, tiles.split_k_pieces(weight)
+        rotated = rotate(x, weight.awq) if weight.rotated else x  # MQ4's products have a dtype of their own
+        w = dequantize(weight, rotated.dtype) if unpacked else weight.codes
+        product = rotated, w, None if unpacked else scale_words(weight), tile, tiles.split_k_pieces(weight)
     if lora is None:
         return _Operands(*product, None, None)
     assert isinstance(lora.a, Tensor)

@@ -75,8 +75,7 @@ class ModelRunner:
                 segments = [Segment(0, 0, 0, 0, 0, 0), Segment(0, min(rows, 2), 0, 0, 0, state)]
                 hidden = self.launcher.compile_long(self._program, rows, segments)
                 self._warm_up_head(hidden[:_MAX_LOGIT_ROWS])
-        logits = self._network.logits(hidden[:1], {})  # A draw's kernels serve any number of rows.
-        ops.sample(logits, logits.new_ones(1), None, logits.new_zeros(1, dtype=torch.int64))
+        self._warm_up_draw(hidden)
         self.launcher.capture(self._program, mixed=True)
 
     def prepare(self, chunks: list[ScheduledChunk], transfers: deque[HostTransfer]) -> None:
@@ -156,6 +155,11 @@ class ModelRunner:
         if self._lora_slots.with_head:
             indices = self.launcher.upload(np.zeros(len(hidden), np.int32))
             self._network.logits(hidden, self._lora_slots.head_view(indices))
+
+    def _warm_up_draw(self, hidden: Tensor) -> None:
+        """Compile a plain draw, whose kernels serve any number of rows."""
+        logits = self._network.logits(hidden[:1], {})
+        ops.sample(logits, logits.new_ones(1), None, logits.new_zeros(1, dtype=torch.int64))
 
     def _forward(self, columns: Tensor, segments: Segments) -> Tensor:
         tokens, positions, pages, table_indices, lora_indices = columns[:5]
