@@ -71,13 +71,14 @@ def linear(
         return backend.linear(x, weight, bias, lora, residual)
     with torch.no_grad():
         finish, shrunk = backend.start_linear(x, weight, bias, lora, residual)
-    has_residual = residual is not None
+    sizes = lora.sizes if lora else ()  # `backward` must hold no tensor that checkpointing would drop
 
-    def backward(grad: Tensor, x: Tensor, *saved: Any) -> Any:
-        dresidual = grad if has_residual else None
-        if lora is None:
+    def backward(grad: Tensor, x: Tensor, *optional: Tensor | None) -> Any:
+        residual, a, b, shrunk = optional
+        dresidual = None if residual is None else grad
+        if a is None or b is None:
             return input_gradient(grad, weight), dresidual, None, None, None
-        dx, da, db = lora_gradients(grad, x, weight, lora, shrunk=saved[-1])
+        dx, da, db = lora_gradients(grad, x, weight, PackedLora(a, b, sizes), shrunk)
         return dx, dresidual, da, db, None
 
     # The empty proxy saves the inputs before the product is computed. Gradient checkpointing stops

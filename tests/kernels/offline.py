@@ -99,7 +99,7 @@ def linear():
     gpu.linear(empty(tallest, 4096), empty(4096, 4096), None, widest, None)
     stacked = PackedLora(empty(1, 64, 4096), empty(1, 12352, 64), (8192, 4096, 32, 32))
     middling = PackedLora(empty(1, 32, 4096), empty(1, 4096, 32), (4096,))
-    for lora in (stacked, middling, widest):
+    for lora in (stacked, middling):
         outputs, width = lora.b.shape[1:]
         gpu.lora_backward(empty(tallest, outputs), empty(tallest, 4096), lora, floats(tallest, width))
 

@@ -1,13 +1,16 @@
 """How much of a GPU's memory a forward pass may keep."""
 
+import weakref
 from types import SimpleNamespace
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from art_hipfire.models.config import DecoderConfig
 from art_hipfire.models.decoder import Network
 from art_hipfire.train import activations
 from benchmarks.workloads import SHAPES
+from hipfire_kernels import ops
 from hipfire_kernels.layout import PackedLora
 
 GIB = 1 << 30
@@ -43,3 +46,19 @@ def test_a_piece_of_the_intended_size_recomputes_no_layer():
     adapter_bytes = activations._adapter_bytes(network, loras)
     assert adapter_bytes == 4 * 16 * 248 // 32  # a float32 for each rank of 248 projections, in 32 layers
     assert 0.9 * budget < tokens * len(network.layers) * (network.product_bytes() + adapter_bytes) <= budget
+
+
+def test_a_recomputed_product_keeps_no_copy_of_its_adapter(device):
+    x, weight, a, b = (torch.randn(16, 16, device=device) for _ in range(4))
+    a.requires_grad_()
+    copies = []
+
+    def product(x):
+        lora = PackedLora(torch.stack([a]), torch.stack([b]), (16,))
+        copies.extend(map(weakref.ref, (lora.a, lora.b)))
+        return ops.linear(x, weight, lora=lora)
+
+    out = checkpoint(product, x, use_reentrant=False)
+    assert [copy() for copy in copies] == [None, None]
+    out.sum().backward()
+    torch.testing.assert_close(a.grad, b.sum(0)[:, None] * x.sum(0), atol=1e-3, rtol=1e-3)

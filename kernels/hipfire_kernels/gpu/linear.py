@@ -274,13 +274,18 @@ def start_linear(
     lora: PackedLora | None,
     residual: Tensor | None,
 ) -> tuple[Callable[[], Tensor], Tensor | None]:
-    """Launch what precedes `linear`'s main product. Return the rest, and any x @ a.T in float32."""
+    """Launch LoRA's shrink. Return the rest of `linear`, and x @ a.T in float32.
+
+    An MQ4 weight leaves all for later: it is unpacked before the shrink, and the caller may skip the rest.
+    """
+    if lora is None or (isinstance(weight, QuantizedWeight) and weight.rotated):
+        return partial(linear, x, weight, bias, lora, residual), None
     operands = _prepare(x, weight, lora)
-    finish = partial(_launch_product, x, operands, bias, lora, residual, x.dtype)
     pieces = operands.shrunk
-    if pieces is None:
-        return finish, None
-    return finish, pieces[0] if len(pieces) == 1 else pieces.sum(0)
+    assert pieces is not None
+    # This sum may come before the main product: an ordinary launch waits until the shrink has ended.
+    shrunk = pieces[0] if len(pieces) == 1 else pieces.sum(0)
+    return partial(_launch_product, x, operands, bias, lora, residual, x.dtype), shrunk
 
 
 def logits(x: Tensor, weight: Tensor | QuantizedWeight, lora: PackedLora | None = None) -> Tensor:

@@ -15,6 +15,7 @@ from hipfire_kernels.gpu.linear import locate_tile
 from hipfire_kernels.layout import PackedLora
 
 _SUMMED_VALUES = 512  # by one program of `_add_partials`
+_HIGHEST_RANK = 32  # above this, the partial sums take more bytes than a second read of the gradient
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -87,7 +88,9 @@ def lora_backward(grad: Tensor, x: Tensor, lora: PackedLora, shrunk: Tensor | No
     grad = grad if grad.stride(1) == 1 else grad.contiguous()
     if shrunk is None:
         shrunk = (x @ lora.a[0].T).to(torch.float32)
-    tile = tiles.lora_backward_tile(grad, rank)
+    if rank > _HIGHEST_RANK:
+        return _separate_products(grad, b, shrunk.to(b.dtype), sizes)
+    tile = tiles.lora_backward_tile(grad)
     column_tiles = sum(cdiv(size, tile.columns) for size in sizes)
     blocks = cdiv(rows, tile.depth)
     shape = rows, outputs, sum(sizes[:1]), sum(sizes[:2]), sum(sizes[:3]), width
@@ -104,3 +107,14 @@ def lora_backward(grad: Tensor, x: Tensor, lora: PackedLora, shrunk: Tensor | No
         num_warps=2, enable_fp_fusion=True,
     )  # fmt: skip
     return dshrunk, db
+
+
+def _separate_products(
+    grad: Tensor, b: Tensor, shrunk: Tensor, sizes: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """Compute `lora_backward` with two of torch's products for each projection."""
+    dshrunk, blocks = [], []
+    for part, (own_grad, own_b) in enumerate(zip(grad.split(sizes, 1), b.split(sizes), strict=True)):
+        dshrunk.append(own_grad @ own_b.chunk(len(sizes), 1)[part])
+        blocks.append(own_grad.T @ shrunk.chunk(len(sizes), 1)[part])
+    return torch.cat(dshrunk, 1), torch.block_diag(*blocks)

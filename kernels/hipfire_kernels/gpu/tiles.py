@@ -1,4 +1,4 @@
-"""Tile sizes. They come from fixed tables and not from autotuning, and they change speed but no bit."""
+"""Tile sizes. They come from fixed tables, not from autotuning, and change no bit of a forward pass."""
 
 import math
 from functools import cache
@@ -157,11 +157,11 @@ def shrink_tile(rows: int, a: torch.Tensor) -> tuple[Tile, bool]:
     return Tile(16 if rows <= 64 else 64, 16 if a.shape[1] == 16 else 64, depth, 4, 4), parallel
 
 
-def lora_backward_tile(grad: torch.Tensor, rank: int) -> Tile:
+def lora_backward_tile(grad: torch.Tensor) -> Tile:
     """Return the tile of `lora_backward`, whose depth is one program's rows. It sets how gradients round."""
-    if grad.dtype == torch.float32 or not has_large_shared_memory(grad.device):
-        return Tile(32, 128 if rank <= 32 and grad.dtype != torch.float32 else 64, 512, 4, 2)
-    return Tile(64, 256, 512, 4, 3) if rank <= 32 else Tile(64, 128, 512, 8, 3)
+    if grad.dtype == torch.float32:
+        return Tile(32, 64, 512, 4, 2)
+    return Tile(64, 256, 512, 4, 3) if has_large_shared_memory(grad.device) else Tile(32, 128, 512, 4, 2)
 
 
 def expert_tile(rows: int, x: torch.Tensor, weight: ExpertWeight, transposed: bool) -> Tile:
