@@ -1,10 +1,10 @@
-"""Hold what gpu.py measured against the floors that are committed for its card.
+"""Hold what gpu.py measured against its card's thresholds in floors.json.
 
     python benchmarks/gate.py ours.json
 
-Exits with 0 if every figure is within 5% of its floor or better and no limit is passed, with 1 on a
+Exits with 0 if every figure is within 5% of its threshold or better and no limit is passed, with 1 on a
 regression, a missing figure or a failed workload, with 2 if the file is no result, and with 3 if the machine
-is unsuitable: a card without floors, or one that falls short of its own ceilings.
+is unsuitable: a card without thresholds, a slow one, or a peer on another kind of card.
 """
 
 import argparse
@@ -25,20 +25,34 @@ FLOORS = Path(__file__).with_name("floors.json")
 def judge(result: dict[str, Any], cards: dict[str, Any]) -> tuple[int, list[str]]:
     """The exit code, and a line for each finding."""
     if (card := cards.get(result["card"])) is None:
-        return UNSUITABLE, [f"no floors for {result['card']}; there are some for {', '.join(cards)}"]
-    # A slow card under the peer would flatter every ratio.
-    peers = (("the peer's", result.get("peer")), ("vLLM's", result.get("vllm")))
-    for whose, figures in (("the", result), *(peer for peer in peers if peer[1])):
-        if slow := _misses(figures, card["ceilings"], operator.ge, 1 - CEILING_TOLERANCE):
-            return UNSUITABLE, [f"{whose} card is throttled or shared:", *slow]
+        return UNSUITABLE, [f"no thresholds for {result['card']}; there are some for {', '.join(cards)}"]
+    failures = [f"the workload {name} failed" for name in result.get("failed", ())]
+    if unsuitable := _unsuitable(result, card["ceilings"]):
+        # A slow card excuses a time, but no gap and no failure.
+        gaps = {key: bound for key, bound in card["limits"].items() if "_gap" in key and key in result}
+        wrong = _misses(result, gaps, operator.le, 1) + failures
+        return REGRESSION if wrong else UNSUITABLE, wrong + unsuitable
     misses = [
         *_misses(result, card["at_least"], operator.ge, 1 - TOLERANCE),
         *_misses(result, card["at_most"], operator.le, 1 + TOLERANCE),
         *_misses(result, card["limits"], operator.le, 1),
-        *(f"the workload {name} failed" for name in result.get("failed", ())),
+        *failures,
     ]
     count = len(card["at_least"] | card["at_most"] | card["limits"])
     return (REGRESSION, misses) if misses else (0, [f"{count} figures hold"])
+
+
+def _unsuitable(result: dict[str, Any], ceilings: dict[str, float]) -> list[str]:
+    """Why the times say nothing about the code. A slower card under a peer would flatter every ratio."""
+    runs = {"the": result, "the peer's": result.get("peer"), "vLLM's": result.get("vllm")}
+    for whose, figures in runs.items():
+        if not figures:
+            continue
+        if figures["card"] != result["card"]:
+            return [f"{whose} card is {figures['card']}, not {result['card']}"]
+        if slow := _misses(figures, ceilings, operator.ge, 1 - CEILING_TOLERANCE):
+            return [f"{whose} card is throttled or shared:", *slow]
+    return []
 
 
 def _misses(
@@ -78,7 +92,11 @@ if __name__ == "__main__":
     except (OSError, ValueError) as error:
         parser.error(f"cannot read the result: {error}")
     if not describes_a_card(measured):
-        parser.error("this is not a result of gpu.py on a GPU")
+        parser.error(
+            "this is not a result from a GPU: it needs card, copy_bytes_per_s and product_flop_per_s"
+        )
+    if not isinstance(measured.get("failed", []), list):
+        parser.error('this is not a result of gpu.py: "failed" must be a list')
     for peer in ("peer", "vllm"):
         if measured.get(peer) and not describes_a_card(measured[peer]):
             parser.error(f'"{peer}" is not a result: it lacks the card or its ceilings')

@@ -63,6 +63,10 @@ def test_any_gap_a_missing_figure_or_another_card_does_not_pass(name):
         ({"peer": [1]}, 2, "not a result"),
         ({"peer": SLOW_CARD}, 3, "the peer's card"),
         ({"vllm": SLOW_CARD}, 3, "vLLM's card"),
+        ({"vllm": SLOW_CARD | {"card": "another"}}, 3, "vLLM's card is another"),
+        (SLOW_CARD | {"agent_gap": 0.5}, 1, "agent_gap is 0.5"),
+        (SLOW_CARD | {"failed": ["long"]}, 1, "long failed"),
+        ({"failed": None}, 2, "must be a list"),
     ],
 )
 def test_the_command_exits_with_each_code(tmp_path, change, code, said):
