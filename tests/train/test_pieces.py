@@ -122,6 +122,7 @@ def test_what_is_kept_changes_no_bit(checkpoint, short_runs, name, dtype, device
         return loss(*arguments)
 
     def gradients(layer_bytes):
+        layer_bytes += activations._adapter_bytes(network, adapter.pack(network))
         monkeypatch.setattr(
             activations, "_budget", lambda _, tree: len(tree.positions) * layers * layer_bytes
         )

@@ -161,7 +161,7 @@ def lora_backward_tile(grad: torch.Tensor) -> Tile:
     """Return the tile of `lora_backward`, whose depth is one program's rows. It sets how gradients round."""
     if grad.dtype == torch.float32:
         return Tile(32, 64, 512, 4, 2)
-    return Tile(64, 256, 512, 4, 3) if has_large_shared_memory(grad.device) else Tile(32, 128, 512, 4, 2)
+    return Tile(64, 256, 1024, 4, 3) if has_large_shared_memory(grad.device) else Tile(32, 128, 512, 4, 2)
 
 
 def expert_tile(rows: int, x: torch.Tensor, weight: ExpertWeight, transposed: bool) -> Tile:
